@@ -12,10 +12,10 @@ from benchmarks.common import PYTHIA_14M, parser, step, timed
 from holdback.geometry.costs import rotation_samples
 from holdback.geometry.direct import design_matrix, form_of
 from holdback.geometry.judge import Judge
-from holdback.geometry.products import evaluate, weighted_outer
+from holdback.geometry.matmul import evaluate, weighted_outer
 from holdback.geometry.samples import Samples
-from holdback.geometry.toys import OneLayer, rms_normalised
 from holdback.geometry.whitening import whiten
+from holdback.papers.toys import OneLayer, rms_normalised
 
 WIDTHS = (64, 128, 256, 512)
 

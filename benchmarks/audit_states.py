@@ -3,16 +3,16 @@
 import time
 
 from benchmarks.common import WORK, timed
-from holdback.auditing.black_box import BlackBox
-from holdback.auditing.probing import probe_rank
-from holdback.auditing.rotation import collect, lasting_basis
-from holdback.auditing.truth import true_rows
 from holdback.geometry.alignment import align_orthogonal
 from holdback.geometry.ellipsoid import Method, fit_ellipsoid
+from holdback.last_layer.black_box import BlackBox
+from holdback.last_layer.probing import probe_rank
+from holdback.last_layer.rotation import collect, lasting_basis
+from holdback.last_layer.truth import true_rows
 from holdback.model.last_layer import read_last_layer
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
-from holdback.progress import SILENT, Progress
+from holdback.run.progress import SILENT, Progress
 
 GOAL = 1e-2
 

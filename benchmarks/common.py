@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from holdback.results.files import write_text
+from holdback.run.files import write_text
 
 WORK = Path("holdback-runs/benchmarks")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

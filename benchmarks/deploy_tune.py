@@ -13,11 +13,11 @@ from holdback.data import load_corpus
 from holdback.deployment.tuning.tuner import train
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
-from holdback.model.parts import Recipe
-from holdback.progress import SILENT
-from holdback.results.deployment import TuneSettings
+from holdback.model.stitching import StitchedModel
+from holdback.run.process_group import ProcessGroup
+from holdback.run.progress import SILENT
+from holdback.settings.tune import TuneSettings
 from holdback.training.objectives import NextToken
-from holdback.training.team import Team
 from holdback.training.trainee import Hardware, Trainee
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -30,7 +30,7 @@ def whole(flags, rate):
         settings.data, model.tokenizer, rows=settings.rows, max_tokens=settings.max_tokens, seed=settings.seed
     ).examples
     objective = NextToken([example.ids for example in examples], [example.answer_start for example in examples])
-    trainee = Trainee.of(Recipe.whole(model.weights), None, Hardware(Team(model.architecture.device)))
+    trainee = Trainee.of(StitchedModel.whole(model.weights), None, Hardware(ProcessGroup(model.architecture.device)))
     before, after = train(trainee, objective, settings, rate, None, SILENT)
     return {"before": before, "gain": before - after}
 

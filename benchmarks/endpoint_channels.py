@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks.common import parser, step
 from benchmarks.endpoint_models import SMOLLM2_BASE, gguf_of
-from holdback.endpoint.dialects import biasing
-from holdback.endpoint.doors import read_tokens
-from holdback.endpoint.readers import ShortlistReader
-from holdback.endpoint.steering_probes import LIFT
+from holdback.servers.dialects import biasing
+from holdback.servers.doors import read_tokens
+from holdback.servers.readers import ShortlistReader
+from holdback.servers.steering_probes import LIFT
 from tests.support.llama_server import llama_server
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import hosted

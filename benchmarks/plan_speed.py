@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM
 
 import holdback
 from benchmarks.common import PYTHIA_70M, SMOLLM2, parser, step, timed
+from holdback.evaluation.planning.resilience import Resilience
 from holdback.inputs import open_victim, read_corpus
 from holdback.model.batches import make_batches
-from holdback.model.products import fast_products
-from holdback.planning.resilience import Resilience
-from holdback.progress import SILENT
-from holdback.results.plan import PlanSettings
+from holdback.model.matmul import fast_matmul
+from holdback.run.progress import SILENT
+from holdback.settings.plan import PlanSettings
 
 SEEDS = range(3)
 
@@ -38,7 +38,7 @@ def loop_score(victim, batches, length, seed):
     total = tokens = 0
     for batch in batches:
         labels = batch.ids.masked_fill(~batch.real, -100)
-        with fast_products(architecture.device):
+        with fast_matmul(architecture.device):
             loss = network(batch.ids, attention_mask=batch.real.long(), labels=labels, use_cache=False).loss
         total, tokens = total + float(loss) * int(batch.scored.sum()), tokens + int(batch.scored.sum())
     return total / tokens

@@ -9,35 +9,35 @@ import torch
 import transformers
 
 from benchmarks.common import PYTHIA_70M, SMOLLM2, parser, run_measured, step, timed
-from holdback.copiers.interface import Given, Published
+from holdback.attacks.interface import Given, PublicWeights
+from holdback.evaluation.oracle import Oracle
+from holdback.evaluation.setting_up import open_study
 from holdback.inputs import open_victim, read_corpus
 from holdback.model.assembly import assemble
 from holdback.model.batches import Batch
-from holdback.model.parts import Recipe
-from holdback.model.weights import Fresh
-from holdback.progress import SILENT
-from holdback.results.verify import VerifySettings
+from holdback.model.stitching import StitchedModel
+from holdback.model.weights import RandomInit
+from holdback.run.process_group import ProcessGroup
+from holdback.run.progress import SILENT
+from holdback.settings.verify import VerifySettings
 from holdback.training.objectives import NextToken
 from holdback.training.schedule import Schedule
-from holdback.training.team import Team
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import Trainer
-from holdback.verification.oracle import Oracle
-from holdback.verification.setting_up import open_study
 
 CPU = torch.device("cpu")
 ROWS, BATCH_ROWS, RATE = 64, 8, 1e-4
 
 
-def with_holdback(recipe, objective):
-    trainee = Trainee.of(recipe, None, Hardware(Team(CPU), micro_batch_tokens=512))
+def with_holdback(stitched, objective):
+    trainee = Trainee.of(stitched, None, Hardware(ProcessGroup(CPU), micro_batch_tokens=512))
     steps = [range(start, start + BATCH_ROWS) for start in range(0, ROWS, BATCH_ROWS)]
     return lambda: Trainer(trainee, objective, steps, Schedule(RATE, shape="cosine")).run_to(
         len(steps)
     ), trainee.network
 
 
-def with_transformers(recipe, objective):
+def with_transformers(stitched, objective):
     def collate(chosen):
         batch = Batch.of(objective.rows, chosen, CPU)
         starts = torch.tensor([[objective.answer_starts[row]] for row in chosen])
@@ -59,7 +59,7 @@ def with_transformers(recipe, objective):
         use_cpu=True,
         disable_tqdm=True,
     )
-    trainer = InOrder(assemble(recipe), arguments, collate, list(range(ROWS)))
+    trainer = InOrder(assemble(stitched), arguments, collate, list(range(ROWS)))
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer.train, trainer.model
 
@@ -71,7 +71,9 @@ def train_once(side, data):
     examples = read_corpus(settings, victim, rows=ROWS).examples
     victim.parts.clear()
     objective = NextToken([e.ids for e in examples], [e.answer_start for e in examples])
-    train, network = SIDES[side](Recipe.whole(victim.weights).replacing([0], Fresh(victim.architecture, 0)), objective)
+    train, network = SIDES[side](
+        StitchedModel.whole(victim.weights).replacing([0], RandomInit(victim.architecture, 0)), objective
+    )
     seconds, _ = timed(train)
     with torch.no_grad():
         ids = torch.tensor([examples[0].ids])
@@ -107,7 +109,7 @@ def copy(name, budget, rate, data):
         device="cpu",
     )
     with (
-        open_study("verify", settings, None, SILENT, lambda victim: [Published(victim.weights, (0,))]) as opened,
+        open_study("verify", settings, None, SILENT, lambda victim: [PublicWeights(victim.weights, (0,))]) as opened,
         mock.patch.object(Trainer, "run_to", counted(Trainer.run_to)),
         mock.patch.object(Oracle, "prepare", counted(Oracle.prepare)),
     ):

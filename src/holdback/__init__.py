@@ -5,8 +5,10 @@ The names in `__all__` are the public interface. Everything else may change betw
 
 from holdback.api.audit import audit
 from holdback.api.guard import GuardMiddleware, GuardPolicy, guard
+from holdback.api.harden import harden
 from holdback.api.join import join
 from holdback.api.load import load
+from holdback.api.mark import mark
 from holdback.api.match import match
 from holdback.api.plan import plan
 from holdback.api.report import load_result, report
@@ -19,6 +21,8 @@ from holdback.api.verify import verify
 from holdback.errors import HoldbackError, InputError, RunError
 from holdback.results.audit import AuditResult
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult
+from holdback.results.harden import HardenResult
+from holdback.results.mark import MarkResult
 from holdback.results.match import MatchResult
 from holdback.results.plan import PlanResult
 from holdback.results.reproduction import ReproductionResult
@@ -30,9 +34,11 @@ __all__ = [
     "AuditResult",
     "GuardMiddleware",
     "GuardPolicy",
+    "HardenResult",
     "HoldbackError",
     "InputError",
     "JoinResult",
+    "MarkResult",
     "MatchResult",
     "PlanResult",
     "ReproductionResult",
@@ -44,9 +50,11 @@ __all__ = [
     "__version__",
     "audit",
     "guard",
+    "harden",
     "join",
     "load",
     "load_result",
+    "mark",
     "match",
     "plan",
     "report",

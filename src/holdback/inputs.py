@@ -7,15 +7,16 @@ from holdback.data import Corpus, ReadOptions, check_sources, load_corpus
 from holdback.errors import InputError
 from holdback.model.opening import Model, open_model
 from holdback.model.options import LoadOptions
-from holdback.progress import Progress
 from holdback.results.common import ModelSummary
 from holdback.results.layers import parse_layers
 from holdback.results.plan import PlanResult
-from holdback.results.settings import Flags, Settings
 from holdback.results.storage import read_result
+from holdback.run.progress import Progress
+from holdback.settings.common import VictimSettings
+from holdback.settings.flags import Flags
 
 
-def open_victim(settings: Settings, progress: Progress, *, stream: bool = False) -> Model:
+def open_victim(settings: VictimSettings, progress: Progress, *, stream: bool = False) -> Model:
     # A mistyped data file should not cost a model's download.
     check_sources(settings.data, read_options(settings))
     progress.note(f"Opening {settings.model}")
@@ -30,7 +31,7 @@ def open_victim(settings: Settings, progress: Progress, *, stream: bool = False)
     return open_model(settings.model, options)
 
 
-def read_corpus(settings: Settings, victim: Model, *, rows: int, token_limit: int | None = None) -> Corpus:
+def read_corpus(settings: VictimSettings, victim: Model, *, rows: int, token_limit: int | None = None) -> Corpus:
     corpus = load_corpus(
         settings.data,
         victim.tokenizer,

@@ -6,7 +6,7 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import entropy
 
 import holdback
-from holdback.auditing.defences import defend, divergence, recommend
+from holdback.last_layer.defences import defend, divergence, recommend
 from holdback.reporting.terminal import print_summary
 
 

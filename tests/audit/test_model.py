@@ -8,8 +8,8 @@ from safetensors import safe_open
 from scipy.linalg import orthogonal_procrustes
 
 import holdback
-from holdback.auditing import rotation
-from holdback.auditing.black_box import BlackBox
+from holdback.last_layer import rotation
+from holdback.last_layer.black_box import BlackBox
 from tests.support import plain, tiny
 
 PYTHIA = "EleutherAI/pythia-14m"

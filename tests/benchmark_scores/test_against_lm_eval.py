@@ -15,7 +15,7 @@ import pytest
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.models.huggingface import HFLM
 
-from holdback.verification.benchmarks import RowScores, Suite, compare
+from holdback.evaluation.lm_eval import RowScores, Suite, compare
 
 # From the paper's table 7.
 PAPER_SCORES = {

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from holdback.errors import InputError
+from holdback.evaluation.lm_eval import RowScores, ScoredRows, compare
 from holdback.results.benchmarks import BenchmarkComparison
-from holdback.verification.benchmarks import RowScores, ScoredRows, compare
 
 
 def scored(values: Iterable[float], task: str = "a", group: str = "math", chance: float = 0) -> ScoredRows:

@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from holdback.verification.benchmarks import RowScores, Suite, models, squad
-from holdback.verification.benchmarks.chance import chance_level
+from holdback.evaluation.lm_eval import RowScores, Suite, models, squad
+from holdback.evaluation.lm_eval.chance import chance_level
 
 Row = dict[str, Any]
 

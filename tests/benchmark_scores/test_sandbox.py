@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from holdback.errors import InputError, RunError
-from holdback.verification.benchmarks import Suite
-from holdback.verification.benchmarks.sandbox import Sandbox
+from holdback.evaluation.lm_eval import Suite
+from holdback.evaluation.lm_eval.sandbox import Sandbox
 
 
 @pytest.fixture(scope="module")

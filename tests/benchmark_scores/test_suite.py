@@ -14,13 +14,12 @@ import pytest
 import torch
 
 from holdback.errors import InputError, RunError
-from holdback.verification.benchmarks import Suite
+from holdback.evaluation.lm_eval import Suite
 
 
 def test_importing_the_package_leaves_the_harness_unloaded() -> None:
     program = (
-        "import sys, holdback.verification.benchmarks\n"
-        "assert not {'lm_eval', 'datasets', 'evaluate'} & set(sys.modules)"
+        "import sys, holdback.evaluation.lm_eval\nassert not {'lm_eval', 'datasets', 'evaluate'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

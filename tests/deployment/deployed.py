@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 
 from holdback.deployment import wire
 from holdback.deployment.bundles.manifest import read_manifest
-from holdback.deployment.server.settings import ServeSettings
-from holdback.deployment.server.starting import serving
-from holdback.progress import SILENT
+from holdback.deployment.serve.starting import serving
+from holdback.run.progress import SILENT
+from holdback.settings.serve import ServeSettings
 from tests.guard.servers import running
 
 ACME, BOLT = "acme-key-for-tests-0001", "bolt-key-for-tests-0002"

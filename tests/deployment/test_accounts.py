@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from holdback import InputError
-from holdback.deployment.asgi import Refusal
-from holdback.deployment.server.conversations import Conversations
-from holdback.deployment.server.keys import Customer, Keys
-from holdback.deployment.server.usage import Usage
+from holdback.deployment.serve.conversations import Conversations
+from holdback.web.asgi import Refusal
+from holdback.web.keys import Customer, Keys
+from holdback.web.usage import Usage
 from tests.deployment.deployed import ACME
 
 KEYS = f'# Café\n["Müller AG"]\nkey = "{ACME}"\nquota = 200_000\nadapters = ["support"]\n'

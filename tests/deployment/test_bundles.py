@@ -171,7 +171,7 @@ def test_cuts_that_cannot_work_are_refused_by_name(family, layers, message, tiny
 
 
 def test_a_cut_that_is_silently_wrong_is_refused(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("holdback.model.private_half.transcripts.is_given", lambda *_: False)
+    monkeypatch.setattr("holdback.deployment.halves.private.transcripts.is_given", lambda *_: False)
 
     with pytest.raises(InputError, match="the halves give other logits"):
         holdback.split(tiny_folder(), private=0, device="cpu", out=tmp_path)

@@ -7,10 +7,10 @@ import pytest
 import holdback
 from holdback import InputError
 from holdback.deployment.bundles.manifest import read_manifest
-from holdback.deployment.server.clearance import clear_to_serve
-from holdback.deployment.server.keys import ANYONE, Customer
-from holdback.deployment.server.settings import ServeSettings
+from holdback.deployment.serve.clearance import clear_to_serve
 from holdback.results.codec import to_json
+from holdback.settings.serve import ServeSettings
+from holdback.web.keys import ANYONE, Customer
 
 CUSTOMERS = [Customer("acme", 300, None), Customer("bolt", 200, None)]
 
@@ -110,7 +110,7 @@ def test_flags_that_cannot_work_are_refused(words, message, command, halves):
 
 
 def test_keys_are_needed_off_loopback(halves, monkeypatch):
-    monkeypatch.setattr("holdback.deployment.listening.is_loopback", lambda _: False)
+    monkeypatch.setattr("holdback.web.listening.is_loopback", lambda _: False)
 
     with pytest.raises(InputError, match="Add --keys"):
         holdback.serve(halves() / "private", whole=True, port=0)

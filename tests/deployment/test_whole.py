@@ -200,7 +200,9 @@ def test_a_quota_ends_an_answer_and_then_refuses(home, tmp_path):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_caller_who_hangs_up_stops_the_work(stream, home, address, client, monkeypatch):
     drawn = []
-    monkeypatch.setattr("holdback.model.decoding._choose", lambda *_: (drawn.append(1), time.sleep(0.01), 7)[2])
+    monkeypatch.setattr(
+        "holdback.deployment.serve.decoding._choose", lambda *_: (drawn.append(1), time.sleep(0.01), 7)[2]
+    )
     asked = {"prompt": "a", "n": 8, "max_tokens": 250, "stream": stream}
 
     with deployed.raw_client(home, address, ACME) as raw:

@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 
 from holdback.deployment import wire
-from holdback.deployment.asgi import Refusal
-from holdback.model.transcripts import transcribe
+from holdback.deployment.halves.transcripts import transcribe
+from holdback.web.asgi import Refusal
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT
 

@@ -3,7 +3,7 @@ import time
 import pytest
 
 import holdback
-from holdback.endpoint import transport
+from holdback.servers import transport
 from tests.support.standins.hosting import hosted
 
 

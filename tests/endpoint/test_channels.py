@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import holdback
-from holdback.endpoint.doors import read_tokens
+from holdback.servers.doors import read_tokens
 from tests.support.llama_server import guarded
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import hosted, refusal

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import holdback
-from holdback.endpoint.doors import read_tokens
+from holdback.servers.doors import read_tokens
 from tests.guard.servers import commanded
 from tests.support.gguf_files import quantise, saved_both_ways, tiny_llama, write_gguf
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp

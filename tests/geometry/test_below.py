@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from holdback.geometry.dimension import intrinsic_dimension
-from holdback.geometry.fibers import FIBERS, Fiber
-from holdback.geometry.polar import polar_cosine
-from holdback.geometry.toys import TwoLayers
+from holdback.papers.fibers import FIBERS, Fiber
+from holdback.papers.polar import polar_cosine
+from holdback.papers.toys import TwoLayers
 
 
 def curved(count, dimension, span=24):

@@ -9,7 +9,7 @@ from holdback.geometry.direct import design_matrix, form_of, solve_direct
 from holdback.geometry.ellipsoid import Method, fit_ellipsoid
 from holdback.geometry.first_guess import first_guess
 from holdback.geometry.linear import recover_linear, undo_soft_cap
-from holdback.geometry.products import evaluate, weighted_outer
+from holdback.geometry.matmul import evaluate, weighted_outer
 from holdback.geometry.samples import Samples
 from holdback.geometry.whitening import whiten
 from tests.geometry.outputs import RECOVERABLE, WIDTH, bfloat16, log_probabilities, plant

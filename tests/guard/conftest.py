@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.deployment.guard.forwarding import Forwarder
+from holdback.proxy.forwarding import Forwarder
 from tests.guard.servers import running
 
 

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, StreamingResponse
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.deployment.guard.forwarding import Forwarder
+from holdback.proxy.forwarding import Forwarder
 from tests.guard.servers import commanded, running
 
 CHAT = "/v1/chat/completions"

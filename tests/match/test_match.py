@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import holdback
-from holdback.auditing.matching.placing import place
-from holdback.auditing.served import open_served
-from holdback.progress import SILENT
-from holdback.results.match import MatchSettings
+from holdback.model.served import open_served
+from holdback.provenance.placing import place
+from holdback.run.progress import SILENT
+from holdback.settings.trace import MatchSettings
 from tests.support.gguf_files import quantise, saved_both_ways, tiny_llama, write_gguf
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.standins.engine import Engine

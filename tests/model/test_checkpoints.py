@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from holdback import InputError
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
-from holdback.model.parts import Recipe
-from holdback.model.scoring import score_recipes
+from holdback.model.scoring import score_models
+from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Checkpoint
 from tests.support import plain, tiny
 
@@ -28,7 +28,7 @@ def opened(folder, **options):
 
 def losses(folder, **options):
     model = opened(folder, **options)
-    (scores,) = score_recipes([Recipe.whole(model.weights)], ROWS, model.parts).values()
+    (scores,) = score_models([StitchedModel.whole(model.weights)], ROWS, model.parts).values()
     return scores.loss
 
 
@@ -183,14 +183,16 @@ def test_streaming_holds_one_layer_and_reads_each_once(tiny_folder, monkeypatch)
         return layer
 
     monkeypatch.setattr(Checkpoint, "layer", watched)
-    score_recipes([Recipe.whole(model.weights)], tiny.random_rows(100), model.parts)
+    score_models([StitchedModel.whole(model.weights)], tiny.random_rows(100), model.parts)
     assert alive == [0, 0, 0, 0]
 
 
 def test_many_rows_score_alike_in_one_pass_or_several(tiny_folder):
     rows, found = tiny.random_rows(400), []
     for model in (opened(tiny_folder(), stream=True), opened(tiny_folder())):
-        found += [score.loss for score in score_recipes([Recipe.whole(model.weights)], rows, model.parts).values()]
+        found += [
+            score.loss for score in score_models([StitchedModel.whole(model.weights)], rows, model.parts).values()
+        ]
     np.testing.assert_array_equal(*found)
 
 

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from holdback.model.head import read_head
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
-from holdback.model.parts import Recipe
-from holdback.model.scoring import score_recipes, scored_tokens
-from holdback.model.weights import Fresh
+from holdback.model.scoring import score_models, scored_tokens
+from holdback.model.stitching import StitchedModel
+from holdback.model.weights import RandomInit
 from tests.support import plain, tiny
 
 ROWS = tiny.random_rows(5)
@@ -28,27 +28,27 @@ def opened(folder, stream=False):
 def test_scores_equal_a_plain_loop(family, tiny_folder):
     folder = tiny_folder(family)
     model = opened(folder)
-    architecture, victim = model.architecture, Recipe.whole(model.weights)
-    fresh = Fresh(architecture, 5)
-    expected = {victim: plain.load(folder), Recipe.whole(fresh): plain.wholly_fresh(folder, architecture, 5)}
+    architecture, victim = model.architecture, StitchedModel.whole(model.weights)
+    fresh = RandomInit(architecture, 5)
+    expected = {victim: plain.load(folder), StitchedModel.whole(fresh): plain.wholly_fresh(folder, architecture, 5)}
     for layers in [(0,), (0, 1), (0, 1, 2), (1,), (3,)]:
         drawn = {index: fresh.layer(index) for index in layers}
         expected[victim.replacing(layers, fresh)] = plain.with_layers(folder, architecture, drawn)
 
-    scores = score_recipes(list(expected), ROWS, model.parts, reference=victim)
+    scores = score_models(list(expected), ROWS, model.parts, reference=victim)
 
-    for recipe, network in expected.items():
-        np.testing.assert_allclose(scores[recipe].loss / TOKENS, plain.row_losses(network, ROWS) / TOKENS, atol=1e-4)
+    for stitched, network in expected.items():
+        np.testing.assert_allclose(scores[stitched].loss / TOKENS, plain.row_losses(network, ROWS) / TOKENS, atol=1e-4)
         divergences = plain.row_divergences(expected[victim], network, ROWS)
-        np.testing.assert_allclose(scores[recipe].divergence / TOKENS, divergences / TOKENS, atol=1e-4)
+        np.testing.assert_allclose(scores[stitched].divergence / TOKENS, divergences / TOKENS, atol=1e-4)
     assert len({round(score.loss.sum(), 5) for score in scores.values()}) == len(expected)
 
 
 def test_streaming_gives_the_same_numbers(family, tiny_folder):
     def losses(model):
-        victim = Recipe.whole(model.weights)
-        recipes = [victim, victim.replacing([0], Fresh(model.architecture, 0))]
-        return [score.loss for score in score_recipes(recipes, ROWS, model.parts).values()]
+        victim = StitchedModel.whole(model.weights)
+        stitched_models = [victim, victim.replacing([0], RandomInit(model.architecture, 0))]
+        return [score.loss for score in score_models(stitched_models, ROWS, model.parts).values()]
 
     streamed = opened(tiny_folder(family), stream=True)
     assert streamed.parts.streams

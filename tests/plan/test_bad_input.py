@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from holdback.results.folder import RunFolder
+from holdback.run.run import Run
 from tests.support import plain, tiny
 from tests.support.refusals import assert_refused
 
@@ -140,7 +140,7 @@ def test_a_full_disk_leaves_the_earlier_result_whole(command, folder, tmp_path, 
 
 
 def test_a_folder_that_is_in_use_or_holds_others_files(command, folder, tmp_path):
-    with RunFolder(tmp_path / "run").claimed():
+    with Run(tmp_path / "run").claimed():
         assert_refused(command(f"plan {folder} --out run"), "Another run")
     (tmp_path / "run" / "result.json").write_text('{"mine": 1}')
     assert_refused(command(f"plan {folder} --out run"), "would be overwritten")

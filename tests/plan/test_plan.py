@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import holdback
+from holdback.evaluation.planning import resilience
 from holdback.inputs import open_victim, read_corpus
-from holdback.planning import resilience
-from holdback.progress import SILENT
+from holdback.run.progress import SILENT
 from tests.support import plain
 
 
@@ -87,7 +87,7 @@ def test_an_untrained_model_gets_no_advice(tiny_folder):
 
 def test_a_stopped_plan_goes_on_to_the_same_result(trained, tmp_path, monkeypatch):
     options = {"data": trained.data, "samples": 70, "seeds": 1}
-    calls, score = [], resilience.score_recipes
+    calls, score = [], resilience.score_models
 
     def watched(*args, **kwargs):
         calls.append(args)
@@ -95,7 +95,7 @@ def test_a_stopped_plan_goes_on_to_the_same_result(trained, tmp_path, monkeypatc
             raise KeyboardInterrupt
         return score(*args, **kwargs)
 
-    monkeypatch.setattr(resilience, "score_recipes", watched)
+    monkeypatch.setattr(resilience, "score_models", watched)
     stop_at = None
     expected, whole = holdback.plan(trained.victim, **options), len(calls)
     calls.clear()

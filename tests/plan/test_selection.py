@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from holdback.estimates import ratio_of_sums, ratio_over_seeds
-from holdback.planning.resilience import FULL, VICTIM
-from holdback.planning.selection import ERROR_RATE, Selector, doubling_looks
+from holdback.evaluation.planning.resilience import FULL, VICTIM
+from holdback.evaluation.planning.selection import ERROR_RATE, Selector, doubling_looks
+from holdback.stats import ratio_of_sums, ratio_over_seeds
 
 
 class Simulated:

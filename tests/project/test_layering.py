@@ -12,15 +12,21 @@ GROUPS = [
     ["cli"],
     ["__init__"],
     ["api.reproduce"],
-    ["reproduction"],
+    ["papers"],
     ["api"],
-    ["planning", "verification", "auditing", "deployment", "reporting"],
-    ["copiers"],
-    ["training", "geometry", "endpoint"],
+    ["evaluation.check"],
+    ["evaluation", "last_layer", "provenance", "deployment", "reporting"],
+    ["proxy"],
+    ["attacks"],
+    ["defences"],
+    ["training", "geometry", "servers", "web"],
     ["inputs"],
     ["model", "data"],
+    ["policy"],
+    ["run"],
     ["results"],
-    ["estimates", "progress", "errors", "version"],
+    ["settings"],
+    ["stats", "errors", "version"],
 ]
 LEVELS = {part: level for level, group in enumerate(GROUPS) for part in group}
 ROOT = Path(holdback.__file__).parent
@@ -51,9 +57,7 @@ def test_imports_go_one_way():
 def test_heavy_libraries_stay_where_they_belong():
     used = {(part_of(module), name.split(".")[0]) for module, name in imports()}
     assert {part for part, library in used if library == "torch"}.isdisjoint({"cli", "api", "reporting", "results"})
-    assert {part for part, library in used if library == "transformers"}.isdisjoint(
-        {"planning", "geometry", "training"}
-    )
+    assert {part for part, library in used if library == "transformers"}.isdisjoint({"geometry", "training"})
 
 
 def test_help_imports_nothing_heavy():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import holdback
-from holdback.reporting.release_story import tell_release
+from holdback.reporting.release import report_release
 from tests.support.refusals import assert_refused
 from tests.support.stored import RESULTS, STORED
 
@@ -38,12 +38,12 @@ def verification(verdict, without=()):
     ],
 )
 def test_the_decision(runs, tone):
-    assert tell_release(runs()).tone == tone
+    assert report_release(runs()).tone == tone
 
 
 def test_runs_of_different_weights_are_not_joined():
     with pytest.raises(holdback.InputError, match="different weights"):
-        tell_release([PLAN, replace(VERIFY, model=replace(PLAN.model, fingerprint="other"))])
+        report_release([PLAN, replace(VERIFY, model=replace(PLAN.model, fingerprint="other"))])
 
 
 def test_the_command_writes_pages_and_overwrites_nothing_else(command, tmp_path):

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from holdback.inputs import open_victim, read_corpus
-from holdback.progress import SILENT
-from holdback.reproduction import collapse_real
-from holdback.reproduction.collapse_model import BOUND, HEAD_WIDTH, TOKENS, WIDTH, Layer, construct, spread, spreads
-from holdback.results.reproduction import ReproductionSettings
-from holdback.results.settings import Settings
+from holdback.papers import collapse_real
+from holdback.papers.collapse_model import BOUND, HEAD_WIDTH, TOKENS, WIDTH, Layer, construct, spread, spreads
+from holdback.run.progress import SILENT
+from holdback.settings.common import VictimSettings
+from holdback.settings.reproduce import ReproductionSettings
 from tests.support import plain
 
 
@@ -41,7 +41,7 @@ def test_uniform_attention_halves_the_differences_between_tokens():
 def test_a_trained_models_curves_are_those_of_the_whole_model(tiny_folder):
     folder = str(tiny_folder())
     outcome = collapse_real.measure(ReproductionSettings(name="collapse", model=folder), SILENT)
-    model = open_victim(source := Settings(model=folder, max_tokens=40), SILENT)
+    model = open_victim(source := VictimSettings(model=folder, max_tokens=40), SILENT)
     rows = [example.ids for example in read_corpus(source, model, rows=6).examples]
 
     def final_spread(layers):

@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 import holdback
-from holdback.reproduction import ex_priv_pieces
-from holdback.verification.presets import resolve
+from holdback.evaluation.presets import resolve
+from holdback.papers import ex_priv_pieces
 
 
 @pytest.fixture(scope="module")

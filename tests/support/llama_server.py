@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.deployment.guard.forwarding import Forwarder
+from holdback.proxy.forwarding import Forwarder
 from tests.guard.servers import running
 
 needs_llama_cpp = pytest.mark.skipif(

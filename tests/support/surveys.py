@@ -2,12 +2,12 @@
 
 from contextlib import contextmanager
 
-from holdback.endpoint.routes import checked_address
-from holdback.endpoint.server import Server, connect
-from holdback.endpoint.survey import Survey
-from holdback.endpoint.vocabulary import Vocabulary
-from holdback.progress import SILENT
-from holdback.results.endpoint import ConnectionSettings
+from holdback.run.progress import SILENT
+from holdback.servers.routes import checked_address
+from holdback.servers.server import Server, connect
+from holdback.servers.survey import Survey
+from holdback.servers.vocabulary import Vocabulary
+from holdback.settings.common import ConnectionSettings
 
 
 @contextmanager

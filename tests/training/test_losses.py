@@ -7,10 +7,10 @@ from holdback.model.batches import Batch
 from holdback.model.head import Head
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
-from holdback.model.parts import Recipe
+from holdback.model.stitching import StitchedModel
+from holdback.run.process_group import ProcessGroup
 from holdback.training.head_loss import head_loss
 from holdback.training.objectives import NextToken
-from holdback.training.team import Team
 from holdback.training.trainee import Hardware, Trainee
 from tests.support import plain, tiny
 
@@ -42,7 +42,7 @@ def test_every_familys_gradients_equal_transformers_own(tiny_folder, family):
     network(batch.ids, attention_mask=batch.real.long(), labels=labels, use_cache=False).loss.backward()
 
     weights = open_model(str(tiny_folder(family)), LoadOptions(device="cpu")).weights
-    trainee = Trainee.of(Recipe.whole(weights), None, Hardware(Team(CPU), recompute=True))
+    trainee = Trainee.of(StitchedModel.whole(weights), None, Hardware(ProcessGroup(CPU), recompute=True))
     counted = sum(map(objective.counted_tokens, range(len(rows))))
     (trainee.run(lambda: objective.loss(trainee, batch)) / counted).backward()
 

@@ -6,11 +6,11 @@ import torch
 from holdback.model.batches import Batch
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
-from holdback.model.parts import Recipe
+from holdback.model.stitching import StitchedModel
+from holdback.run.process_group import ProcessGroup
 from holdback.training import checkpoints
 from holdback.training.objectives import NextToken
 from holdback.training.schedule import Schedule, steps_by_rows, steps_by_tokens
-from holdback.training.team import Team
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer
 from tests.support import plain, tiny
@@ -26,7 +26,7 @@ def start(tiny_folder):
     weights = open_model(str(tiny_folder()), LoadOptions(device="cpu")).weights
 
     def make(layers=None, folder=None, device=CPU, **hardware):
-        trainee = Trainee.of(Recipe.whole(weights), layers, Hardware(Team(device), **hardware))
+        trainee = Trainee.of(StitchedModel.whole(weights), layers, Hardware(ProcessGroup(device), **hardware))
         return trainee, Trainer(trainee, NextToken(ROWS, [0] * len(ROWS)), STEPS, SCHEDULE, folder)
 
     return make

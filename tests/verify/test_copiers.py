@@ -5,28 +5,26 @@ import dataclasses
 import pytest
 import torch
 
-from holdback.copiers.interface import Given, Published
-from holdback.copiers.relatives import Relative
+from holdback.attacks.interface import Given, PublicWeights
+from holdback.attacks.relatives import Relative
+from holdback.evaluation.lineup import line_up
+from holdback.evaluation.oracle import Oracle
+from holdback.evaluation.presets import resolve
+from holdback.evaluation.queries import Queries, make_queries, read_texts
 from holdback.inputs import open_victim
 from holdback.model.assembly import assemble
 from holdback.model.batches import Batch
 from holdback.model.head import read_head
 from holdback.model.opening import open_relative
-from holdback.model.parts import Recipe
-from holdback.progress import SILENT
-from holdback.results.copying import COPIERS
-from holdback.results.folder import RunFolder
-from holdback.results.verify import VerifySettings
-from holdback.training.team import Team
+from holdback.model.stitching import StitchedModel
+from holdback.run.process_group import ProcessGroup
+from holdback.run.progress import SILENT
+from holdback.run.run import Run
+from holdback.settings.verify import COPIERS, VerifySettings
 from holdback.training.trainee import Hardware, Trainee
-from holdback.verification.lineup import line_up
-from holdback.verification.oracle import Oracle
-from holdback.verification.presets import resolve
-from holdback.verification.queries import Queries, make_queries, read_texts
-from holdback.verification.store import Store
 from tests.support import plain, tiny
 
-TEAM = Team(torch.device("cpu"))
+TEAM = ProcessGroup(torch.device("cpu"))
 PRIVATE = (0, 2)
 
 
@@ -43,13 +41,13 @@ def victim(settings):
 @pytest.mark.parametrize("name", COPIERS)
 def test_no_copier_reads_a_private_tensor(name, victim, settings, trained, monkeypatch):
     base = open_relative(victim, str(trained.base), named_by_user=True)
-    (copier,) = line_up(settings, (name,), Relative(base, Recipe.whole(base.weights), "base")).copiers
+    (copier,) = line_up(settings, (name,), Relative(base, StitchedModel.whole(base.weights), "base")).copiers
     asked, read = [], victim.weights.files.read
     monkeypatch.setattr(victim.weights.files, "read", lambda names: asked.extend(names) or read(names))
 
-    given = Given(Published(victim.weights, PRIVATE), "answers", "boundary", base.weights)
+    given = Given(PublicWeights(victim.weights, PRIVATE), "answers", "boundary", base.weights)
     approach = copier.approach(given, 0)
-    replica, true = assemble(approach.recipe).state_dict(), plain.load(trained.victim).state_dict()
+    replica, true = assemble(approach.stitched).state_dict(), plain.load(trained.victim).state_dict()
 
     public = {name for name in true if victim.architecture.layer_of(name) not in PRIVATE}
     assert set(asked) == public == {name for name in true if torch.equal(replica[name], true[name])}
@@ -59,9 +57,9 @@ def test_no_copier_reads_a_private_tensor(name, victim, settings, trained, monke
 
 def test_asking_for_a_private_part_is_an_error(victim):
     with pytest.raises(PermissionError):
-        Published(victim.weights, PRIVATE).layer(2)
+        PublicWeights(victim.weights, PRIVATE).layer(2)
     with pytest.raises(PermissionError):
-        Published(victim.weights, PRIVATE, has_shell=False).shell()
+        PublicWeights(victim.weights, PRIVATE, has_shell=False).shell()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "falcon", "gpt2"])
@@ -70,8 +68,11 @@ def test_stored_answers_are_the_victims_own(family, tiny_folder, tmp_path):
     victim = open_victim(VerifySettings(model=str(tiny_folder(family)), private="0", device="cpu"), SILENT)
     rows, hardware = tiny.random_rows(6), Hardware(TEAM)
     head = read_head(victim.architecture, victim.weights.shell())
-    oracle = Oracle(victim, head, Queries(rows, [0] * 6, 0), "logits", hardware, Store(RunFolder(tmp_path), TEAM))
-    trainee, batch = Trainee.of(Recipe.whole(victim.weights), None, hardware), Batch.of(rows, [4, 1, 2], TEAM.device)
+    oracle = Oracle(victim, head, Queries(rows, [0] * 6, 0), "logits", hardware, Run(tmp_path).cache("copiers"))
+    trainee, batch = (
+        Trainee.of(StitchedModel.whole(victim.weights), None, hardware),
+        Batch.of(rows, [4, 1, 2], TEAM.device),
+    )
 
     def loss(objective):
         oracle.prepare(objective, SILENT)
@@ -93,7 +94,7 @@ def test_queries_fill_the_budget_and_hold_no_scoring_row(victim, settings, tmp_p
     settings = dataclasses.replace(settings, **changes)
     texts = read_texts(victim, settings, resolve(settings))
 
-    queries = make_queries(victim, settings, texts, Store(RunFolder(tmp_path), TEAM), TEAM, SILENT)
+    queries = make_queries(victim, settings, texts, Run(tmp_path).cache("copiers"), TEAM, SILENT)
 
     assert len(set(texts.scoring)) == 10
     assert not set(texts.scoring) & set(queries.rows)

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from holdback.evaluation.judging import Evidence, judge
+from holdback.evaluation.rates import MOST_PROBES, search_rate
 from holdback.results.common import worst
-from holdback.verification.judging import Evidence, judge
-from holdback.verification.rates import MOST_PROBES, search_rate
 
 TOKENS = np.full(40, 100.0)
 

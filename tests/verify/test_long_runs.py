@@ -9,9 +9,9 @@ import sys
 import pytest
 
 import holdback
+from holdback.evaluation import oracle
 from holdback.training import checkpoints
 from holdback.training.trainer import Trainer
-from holdback.verification import oracle
 
 # The command itself, with a check on each step that the weights are sharded, and a way to be killed.
 WATCHED_COMMAND = """

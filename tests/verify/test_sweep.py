@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import holdback
+from holdback.evaluation.study import Study
 from holdback.results.copying import Trial
-from holdback.verification.study import Study
 
 
 @pytest.fixture(scope="module")

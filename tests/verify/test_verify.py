@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 import pytest
 
 import holdback
+from holdback.evaluation.presets import resolve
+from holdback.evaluation.queries import read_texts
 from holdback.inputs import open_victim
-from holdback.progress import SILENT
-from holdback.results.copying import COPIERS
-from holdback.verification.presets import resolve
-from holdback.verification.queries import read_texts
+from holdback.run.progress import SILENT
+from holdback.settings.verify import COPIERS
 from tests.support import plain
 from tests.support.refusals import assert_refused
 
@@ -150,8 +150,8 @@ def test_bad_input(command, trained, tmp_path, flags, message):
 
 def test_a_copier_holds_only_after_the_neighbouring_rates_did_no_better(verify, monkeypatch):
     options = {"private": 0, "copiers": "finetune", "budget": 2000}
-    monkeypatch.setattr("holdback.verification.appraisal.judge", lambda *_: ("holds", "so it seems"))
-    monkeypatch.setattr("holdback.verification.replicas.search_rate", lambda *_: 1e-3)
+    monkeypatch.setattr("holdback.evaluation.appraisal.judge", lambda *_: ("holds", "so it seems"))
+    monkeypatch.setattr("holdback.evaluation.replicas.search_rate", lambda *_: 1e-3)
     (found,) = verify(**options, learning_rate=None).copiers
     fixed = [verify(**options, learning_rate=rate).copiers[0].divergence for rate in (1e-3 / 3, 1e-3, 3e-3)]
     assert found.divergence == pytest.approx(min(fixed))

@@ -1,15 +1,11 @@
 """`holdback.audit`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from holdback.api.arguments import settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.progress import Progress
-from holdback.results.audit import AuditResult, AuditSettings
-from holdback.results.endpoint import BUDGET, RATE, TIMEOUT
-from holdback.results.folder import RunFolder
-from holdback.results.model_audit import ADVERSARY_BUDGET
+from holdback.api.runs import PathLike, execute
+from holdback.results.audit import AuditResult
+from holdback.settings.audit import ADVERSARY_BUDGET, AuditSettings
+from holdback.settings.common import BUDGET, RATE, TIMEOUT
 
 
 def audit(
@@ -44,17 +40,13 @@ def audit(
     Raises `InputError` for what cannot be used and `RunError` for a run that fails. A server that fails gives an
     inconclusive result.
     """
-    settings = settings_from(AuditSettings, locals())
+    settings = AuditSettings.of(locals())
     if settings.is_server:
-        from holdback.auditing.server.audit import audit_server
-        from holdback.endpoint.routes import checked_address
+        from holdback.last_layer.server.audit import audit_server
+        from holdback.servers.routes import checked_address
 
         address = checked_address(settings.target, settings)
-        return run_into(out, lambda folder: audit_server(settings, address, folder, Progress(shown=progress)))
-    from holdback.auditing.model_audit import audit_model
-    from holdback.auditing.rotation import STATE_FOLDER
+        return execute(lambda settings, run: audit_server(settings, address, run), settings, out, progress)
+    from holdback.last_layer.model_audit import audit_model
 
-    result = run_into(out, lambda folder: audit_model(settings, folder, Progress(shown=progress)))
-    if out is not None and settings.full:
-        RunFolder(Path(out).expanduser()).drop_state(STATE_FOLDER)
-    return result
+    return execute(audit_model, settings, out, progress)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from holdback.api.runs import PathLike, as_name, as_names
-from holdback.deployment.guard.middleware import GuardMiddleware
-from holdback.deployment.guard.policy import GuardPolicy
-from holdback.progress import Progress
+from holdback.api.runs import PathLike
+from holdback.proxy.middleware import GuardMiddleware
+from holdback.proxy.policy import GuardPolicy
+from holdback.run.progress import Progress
 
 __all__ = ["GuardMiddleware", "GuardPolicy", "guard"]
 
@@ -30,19 +30,11 @@ def guard(
 
     Each argument is the flag of the same name in `holdback guard --help`. Raises `InputError` for what cannot be used.
     """
-    from holdback.deployment.guard.forwarding import Forwarder
-    from holdback.deployment.listening import Listening, require_extra
+    arguments = dict(locals())
+    from holdback.proxy.forwarding import Forwarder
+    from holdback.web.listening import Listening, require_extra
 
-    policy = GuardPolicy(
-        top_logprobs=top_logprobs,
-        bias_tokens=bias_tokens,
-        bias_limit=bias_limit,
-        decimals=decimals,
-        noise=noise,
-        allow_schemas=allow_schemas,
-        allow_field=as_names(allow_field),
-    )
-    listening = Listening(host=host, port=port, tls_cert=as_name(tls_cert), tls_key=as_name(tls_key))
+    policy, listening = GuardPolicy.of(arguments), Listening.of(arguments)
     require_extra("guard")
     forwarder, notes = Forwarder(upstream), Progress(shown=progress)
     with listening.bound() as listener:

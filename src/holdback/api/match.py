@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from holdback.api.arguments import settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.progress import Progress
-from holdback.results.endpoint import BUDGET, RATE, TIMEOUT
-from holdback.results.match import VECTORS, MatchResult, MatchSettings
+from holdback.api.runs import PathLike, execute
+from holdback.results.match import MatchResult
+from holdback.settings.common import BUDGET, RATE, TIMEOUT
+from holdback.settings.trace import VECTORS, MatchSettings
 
 
 def match(
@@ -22,6 +21,8 @@ def match(
     rate: float = RATE,
     timeout: float = TIMEOUT,
     tokenizer: PathLike | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
     out: PathLike | None = None,
@@ -32,9 +33,9 @@ def match(
     Each argument is the flag of the same name in `holdback match --help`. Nothing is written without `out`.
     Raises `InputError` for what cannot be used. A server that fails gives a result whose `relation` is None.
     """
-    settings = settings_from(MatchSettings, locals())
-    from holdback.auditing.matching.matcher import match_server
-    from holdback.endpoint.routes import checked_address
+    settings = MatchSettings.of(locals())
+    from holdback.provenance.matcher import match_server
+    from holdback.servers.routes import checked_address
 
     address = checked_address(settings.url, settings)
-    return run_into(out, lambda _: match_server(settings, address, Progress(shown=progress)))
+    return execute(lambda settings, run: match_server(settings, address, run.progress), settings, out, progress)

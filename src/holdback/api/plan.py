@@ -1,13 +1,10 @@
 """`holdback.plan`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from holdback.api.arguments import settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.progress import Progress
-from holdback.results.folder import RunFolder
-from holdback.results.plan import PlanResult, PlanSettings
+from holdback.api.runs import PathLike, execute
+from holdback.results.plan import PlanResult
+from holdback.settings.plan import PlanSettings
 
 
 def plan(
@@ -15,6 +12,7 @@ def plan(
     *,
     data: PathLike | Sequence[PathLike] = (),
     base: PathLike | None = None,
+    no_base: bool = False,
     no_relative: bool = False,
     epsilon: float = 0.2,
     samples: int | None = None,
@@ -41,11 +39,7 @@ def plan(
     Each argument is the flag of the same name in `holdback plan --help`. Nothing is written without `out`.
     Raises `InputError` for what cannot be used and `RunError` for a run that fails.
     """
-    settings = settings_from(PlanSettings, locals())
-    from holdback.planning.planner import make_plan
-    from holdback.planning.resilience import STATE_FOLDER
+    settings = PlanSettings.of(locals())
+    from holdback.evaluation.planning.planner import make_plan
 
-    result = run_into(out, lambda folder: make_plan(settings, folder, Progress(shown=progress)))
-    if out is not None:
-        RunFolder(Path(out).expanduser()).drop_state(STATE_FOLDER)
-    return result
+    return execute(make_plan, settings, out, progress)

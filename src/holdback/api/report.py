@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from holdback.api.runs import PathLike, write_page
-from holdback.errors import InputError
-from holdback.results.folder import REPORT_FILE
 from holdback.results.storage import AnyResult, read_result, result_path
+from holdback.run.files import refuse_foreign
+from holdback.run.run import REPORT_FILE
 
 RELEASE_FILE = "release.html"
 _PAGE_MARK = b'name="holdback-format-version"'
@@ -25,11 +25,6 @@ def report(run: PathLike, *more: PathLike, out: PathLike | None = None) -> Path:
     results, source = [load_result(each) for each in (run, *more)], result_path(Path(run).expanduser())
     beside = source.with_name(REPORT_FILE) if source.stem == "result" else source.with_suffix(".html")
     page = Path(out).expanduser() if out is not None else Path(RELEASE_FILE) if more else beside
-    if page.is_dir():
-        raise InputError(f"{page} is a folder", f"Give --out a file name, such as {RELEASE_FILE}.")
-    if page.exists():
-        with page.open("rb") as file:
-            if (start := file.read(1024)) and _PAGE_MARK not in start:
-                raise InputError(f"{page} is not a holdback page, and would be overwritten", "Choose another --out.")
+    refuse_foreign(page, _PAGE_MARK, "a holdback page", "--out")
     write_page(results, page)
     return page

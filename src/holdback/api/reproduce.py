@@ -1,12 +1,12 @@
 """`holdback.reproduce`."""
 
+import functools
 from collections.abc import Sequence
 
-from holdback.api.arguments import settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.progress import Progress
-from holdback.reproduction.registry import find_experiment, run_experiment
-from holdback.results.reproduction import ReproductionResult, ReproductionSettings
+from holdback.api.runs import PathLike, execute
+from holdback.papers.registry import find_experiment, run_experiment
+from holdback.results.reproduction import ReproductionResult
+from holdback.settings.reproduce import ReproductionSettings
 
 
 def reproduce(
@@ -28,6 +28,6 @@ def reproduce(
     Each argument is the flag of the same name in `holdback reproduce --help`. Nothing is written without `out`.
     Raises `InputError` for what cannot be used and `RunError` for a run that fails.
     """
-    settings = settings_from(ReproductionSettings, locals())
+    settings = ReproductionSettings.of(locals())
     experiment = find_experiment(settings)
-    return run_into(out, lambda folder: run_experiment(experiment, settings, folder, Progress(shown=progress)))
+    return execute(functools.partial(run_experiment, experiment), settings, out, progress)

@@ -1,36 +1,49 @@
 """What the public functions share: their arguments' forms, and writing the run folder."""
 
+import datetime
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from holdback.results.files import write_text
-from holdback.results.folder import REPORT_FILE, RunFolder, leads_run
+from holdback.errors import InputError
 from holdback.results.storage import AnyResult
+from holdback.run.files import write_text
+from holdback.run.progress import Progress
+from holdback.run.run import REPORT_FILE, Run, is_main_process
 
 PathLike = str | os.PathLike[str]
+Layers = str | int | Iterable[int]
+"""As `--private` takes them, or one index, or several."""
+Settings = TypeVar("Settings")
 ResultType = TypeVar("ResultType", bound=AnyResult)
 
 
-def as_names(value: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
-    return (os.fspath(value),) if isinstance(value, str | os.PathLike) else tuple(os.fspath(v) for v in value)
+def as_layers(layers: Layers) -> str:
+    if isinstance(layers, str | int):
+        return str(layers).strip()
+    return ",".join(map(str, layers)) or "none"
 
 
-def as_name(value: PathLike | None) -> str | None:
-    return None if value is None else os.fspath(value)
+def refuse_same_folder(source: PathLike | None, out: PathLike | None, what: str) -> None:
+    if (
+        source is not None
+        and out is not None
+        and Path(source).expanduser().resolve() == Path(out).expanduser().resolve()
+    ):
+        raise InputError(f"--out is the {what}'s own folder, whose result would be replaced", "Choose another --out.")
 
 
-def run_into(out: PathLike | None, job: Callable[[RunFolder | None], ResultType]) -> ResultType:
-    if out is None:
-        return job(None)
-    folder = RunFolder(Path(out).expanduser())
-    if not leads_run():
-        return job(folder)
-    with folder.claimed():
-        result = job(folder)
-        folder.write_result(result)
-        write_page([result], folder.path / REPORT_FILE)
+def execute(
+    job: Callable[[Settings, Run], ResultType], settings: Settings, out: PathLike | None, progress: bool
+) -> ResultType:
+    run = Run(None if out is None else Path(out).expanduser(), Progress(shown=progress))
+    with run.claimed():
+        result = replace(job(settings, run), date=datetime.date.today().isoformat())
+        if run.out and is_main_process():
+            run.write_result(result)
+            write_page([result], run.out / REPORT_FILE)
     return result
 
 

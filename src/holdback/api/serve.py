@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from holdback.api.arguments import settings_from
-from holdback.api.runs import PathLike, as_name
-from holdback.deployment.server.settings import ServeSettings
+from holdback.api.runs import PathLike
 from holdback.errors import InputError
-from holdback.progress import Progress
+from holdback.run.progress import Progress
+from holdback.settings.serve import ServeSettings
 
 
 def serve(
@@ -38,16 +37,16 @@ def serve(
 
     Each argument is the flag of the same name in `holdback serve --help`.
     """
-    settings = settings_from(ServeSettings, locals())
-    from holdback.deployment.listening import Listening, is_loopback, require_extra
+    settings = ServeSettings.of(locals())
+    from holdback.web.listening import Listening, is_loopback, require_extra
 
-    listening = Listening(host=host, port=port, tls_cert=as_name(tls_cert), tls_key=as_name(tls_key))
+    listening = Listening.of(vars(settings))
     require_extra("serve")
     notes = Progress(shown=progress)
     with listening.bound() as listener:
         if keys is None and not is_loopback(listener):
             raise InputError(f"Without keys, anyone who can reach {host} could use the model", "Add --keys FILE.")
-        from holdback.deployment.server.starting import serving
+        from holdback.deployment.serve.starting import serving
 
         with serving(settings, notes) as app:
             listening.run(app, listener, notes)

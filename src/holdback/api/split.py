@@ -1,12 +1,8 @@
 """`holdback.split`."""
 
-from pathlib import Path
-
-from holdback.api.arguments import Layers, as_layers, settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.errors import InputError
-from holdback.progress import Progress
-from holdback.results.deployment import SplitResult, SplitSettings
+from holdback.api.runs import Layers, PathLike, as_layers, execute, refuse_same_folder
+from holdback.results.deployment import SplitResult
+from holdback.settings.split import SplitSettings
 
 
 def split(
@@ -27,10 +23,8 @@ def split(
 
     Each argument is the flag of the same name in `holdback split --help`.
     """
-    settings = settings_from(SplitSettings, {**locals(), "private": None if private is None else as_layers(private)})
-    path = Path(out).expanduser()
-    if plan is not None and Path(plan).expanduser().resolve() == path.resolve():
-        raise InputError("--out is the plan's own folder, whose result would be replaced", "Choose another --out.")
+    settings = SplitSettings.of({**locals(), "private": None if private is None else as_layers(private)})
+    refuse_same_folder(plan, out, "plan")
     from holdback.deployment.splitting import split_model
 
-    return run_into(path, lambda _: split_model(settings, path, Progress(shown=progress)))
+    return execute(split_model, settings, out, progress)

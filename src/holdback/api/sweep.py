@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from holdback.api.arguments import Layers, as_layers, settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.progress import Progress
-from holdback.results.sweep import SweepResult, SweepSettings
+from holdback.api.runs import Layers, PathLike, as_layers, execute
+from holdback.results.sweep import SweepResult
+from holdback.settings.verify import SweepSettings
 
 
 def sweep(
@@ -16,9 +15,11 @@ def sweep(
     every: int = 1,
     deployment: str = "split",
     outputs: str = "logits",
+    attacks: str | Sequence[str] = (),
     copiers: str | Sequence[str] = (),
     budget: int | None = None,
     base: PathLike | None = None,
+    no_base: bool = False,
     no_relative: bool = False,
     epsilon: float = 0.2,
     preset: str = "default",
@@ -57,7 +58,7 @@ def sweep(
     """
     arguments = dict(locals())
     sets = tuple(map(as_layers, [private] if isinstance(private, str | int) else private))
-    settings = settings_from(SweepSettings, {**arguments, "private": sets})
-    from holdback.verification.sweeper import run_sweep
+    settings = SweepSettings.of({**arguments, "private": sets})
+    from holdback.evaluation.sweeper import run_sweep
 
-    return run_into(out, lambda folder: run_sweep(settings, folder, Progress(shown=progress)))
+    return execute(run_sweep, settings, out, progress)

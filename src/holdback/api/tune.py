@@ -1,14 +1,11 @@
 """`holdback.tune`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from holdback.api.arguments import settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.deployment.addresses import server_root
-from holdback.progress import Progress
-from holdback.results.deployment import TuneResult, TuneSettings
-from holdback.results.folder import RunFolder
+from holdback.api.runs import PathLike, execute
+from holdback.results.deployment import TuneResult
+from holdback.settings.tune import TuneSettings
+from holdback.web.addresses import server_root
 
 
 def tune(
@@ -43,10 +40,9 @@ def tune(
     Each argument is the flag of the same name in `holdback tune --help`. The server's key comes from the variable
     `HOLDBACK_API_KEY`.
     """
-    settings = settings_from(TuneSettings, locals())
+    settings = TuneSettings.of(locals())
     if url is not None:
         server_root(url)  # An address with a password in it must not reach the result.
     from holdback.deployment.tuning.tuner import tune_public
 
-    folder = RunFolder(Path(out).expanduser())
-    return run_into(folder.path, lambda _: tune_public(settings, folder, Progress(shown=progress)))
+    return execute(tune_public, settings, out, progress)

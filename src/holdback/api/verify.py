@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from holdback.api.arguments import Layers, as_layers, settings_from
-from holdback.api.runs import PathLike, run_into
-from holdback.errors import InputError
-from holdback.progress import Progress
+from holdback.api.runs import Layers, PathLike, as_layers, execute, refuse_same_folder
 from holdback.reporting.junit import check_junit_path, write_junit
-from holdback.results.folder import leads_run
-from holdback.results.verify import VerifyResult, VerifySettings
+from holdback.results.verify import VerifyResult
+from holdback.run.run import is_main_process
+from holdback.settings.verify import VerifySettings
 
 
 def verify(
@@ -20,9 +18,11 @@ def verify(
     search: bool = False,
     deployment: str = "split",
     outputs: str = "logits",
+    attacks: str | Sequence[str] = (),
     copiers: str | Sequence[str] = (),
     budget: int | None = None,
     base: PathLike | None = None,
+    no_base: bool = False,
     no_relative: bool = False,
     epsilon: float = 0.2,
     preset: str = "default",
@@ -61,14 +61,13 @@ def verify(
     Each argument is the flag of the same name in `holdback verify --help`. Without `out`, the work is done in a
     temporary folder and cannot resume.
     """
-    settings = settings_from(VerifySettings, {**locals(), "private": None if private is None else as_layers(private)})
-    if plan is not None and out is not None and Path(plan).expanduser().resolve() == Path(out).expanduser().resolve():
-        raise InputError("--out is the plan's own folder, whose result would be replaced", "Choose another --out.")
+    settings = VerifySettings.of({**locals(), "private": None if private is None else as_layers(private)})
+    refuse_same_folder(plan, out, "plan")
     if junit is not None:
         check_junit_path(Path(junit).expanduser())
-    from holdback.verification.verifier import run_verification
+    from holdback.evaluation.verifier import run_verification
 
-    result = run_into(out, lambda folder: run_verification(settings, folder, Progress(shown=progress)))
-    if junit is not None and leads_run():
+    result = execute(run_verification, settings, out, progress)
+    if junit is not None and is_main_process():
         write_junit(result, Path(junit).expanduser())
     return result

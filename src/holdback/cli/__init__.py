@@ -8,25 +8,14 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from holdback.cli.audit import audit
-from holdback.cli.guard import guard
-from holdback.cli.join import join
-from holdback.cli.match import match
-from holdback.cli.plan import plan
-from holdback.cli.report import report
-from holdback.cli.reproduce import reproduce
-from holdback.cli.serve import serve
-from holdback.cli.split import split
-from holdback.cli.sweep import sweep
-from holdback.cli.tune import tune
-from holdback.cli.verify import verify
+from holdback.cli.commands import COMMANDS
 from holdback.errors import HoldbackError, InputError, RunError, first_line
 from holdback.reporting.formats import printable
 from holdback.version import __version__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for command in (plan, verify, sweep, split, join, serve, tune, audit, guard, match, report, reproduce):
-    app.command()(command)
+for command in COMMANDS:
+    command.add_to(app)
 
 
 def _show_version(asked: bool) -> None:

@@ -13,12 +13,12 @@ import httpx
 import torch
 
 from holdback.deployment import wire
-from holdback.deployment.addresses import names_loopback, server_root
+from holdback.deployment.halves.caches import Conversation
+from holdback.deployment.halves.transcripts import stretches
 from holdback.errors import HoldbackError, InputError, RunError, first_line
-from holdback.model.half_caches import Conversation
-from holdback.model.transcripts import stretches
 from holdback.results.codec import decode
 from holdback.version import __version__
+from holdback.web.addresses import names_loopback, server_root
 
 KEY_VARIABLE = "HOLDBACK_API_KEY"
 DEFAULT_WAIT_SECONDS = 60.0

@@ -1,19 +1,20 @@
 """`join`: the two bundles back into the original checkpoint."""
 
 import json
-from pathlib import Path
 
 from holdback.deployment.bundles import writing
 from holdback.deployment.bundles.opening import open_bundle
 from holdback.errors import InputError
 from holdback.model.tensors import TensorFiles
-from holdback.progress import Progress
 from holdback.results.common import Versions
-from holdback.results.deployment import JoinResult, JoinSettings
-from holdback.results.files import write_text
+from holdback.results.deployment import JoinResult
+from holdback.run.files import write_text
+from holdback.run.run import Run
+from holdback.settings.split import JoinSettings
 
 
-def join_bundles(settings: JoinSettings, out: Path, progress: Progress) -> JoinResult:
+def join_bundles(settings: JoinSettings, run: Run) -> JoinResult:
+    out, progress = run.folder("join"), run.progress
     writing.refuse_to_overwrite(target := out / "model")
     progress.note("Checking the bundles")
     public, private = open_bundle(settings.public, "public"), open_bundle(settings.private, "private")

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from holdback.deployment.bundles import writing
+from holdback.deployment.bundles.auxiliary_files import read_defaults
 from holdback.deployment.bundles.card import CARD_FILE, write_card
 from holdback.deployment.bundles.manifest import MANIFEST_FILE, read_manifest, write_manifest
 from holdback.deployment.bundles.opening import Bundle
+from holdback.deployment.halves.cuts import placed_layer, placed_shell
+from holdback.deployment.halves.private import PrivateHalf
+from holdback.deployment.halves.public import Boundary, public_half
 from holdback.errors import InputError
-from holdback.model.companions import read_defaults
-from holdback.model.cuts import placed_layer, placed_shell
 from holdback.model.internals import Network, quiet
 from holdback.model.options import LoadOptions
-from holdback.model.private_half import PrivateHalf
-from holdback.model.public_half import Boundary, public_half
 from holdback.model.weights import Weights
 
 

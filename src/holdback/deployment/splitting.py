@@ -5,20 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from holdback.deployment.bundles import writing
+from holdback.deployment.bundles.auxiliary_files import save_companions
 from holdback.deployment.bundles.card import write_card
 from holdback.deployment.bundles.leaks import refuse_leaks
 from holdback.deployment.bundles.manifest import MANIFEST_FILE, Kind, Manifest, checksum, read_manifest, write_manifest
 from holdback.deployment.bundles.opening import Bundle, open_bundle
+from holdback.deployment.halves.cuts import check_cut, cut_of
 from holdback.inputs import private_layers
-from holdback.model.companions import save_companions
-from holdback.model.cuts import check_cut, cut_of
 from holdback.model.internals import names_in_memory
 from holdback.model.opening import Model, open_model
 from holdback.model.options import LoadOptions
 from holdback.model.tensors import TensorFiles
-from holdback.progress import Progress
 from holdback.results.common import Versions
-from holdback.results.deployment import SplitResult, SplitSettings
+from holdback.results.deployment import SplitResult
+from holdback.run.run import Run
+from holdback.settings.split import SplitSettings
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class _Sides:
     """The private layers' parameters."""
 
 
-def split_model(settings: SplitSettings, out: Path, progress: Progress) -> SplitResult:
+def split_model(settings: SplitSettings, run: Run) -> SplitResult:
+    out, progress = run.folder("split"), run.progress
     progress.note(f"Opening {settings.model}")
     options = LoadOptions(
         device=settings.device,

@@ -9,8 +9,8 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from holdback.deployment.asgi import Refusal
-from holdback.model.transcripts import ID, MASK, NOT_GIVEN, POSITION
+from holdback.deployment.halves.transcripts import ID, MASK, NOT_GIVEN, POSITION
+from holdback.web.asgi import Refusal
 
 FORMAT_VERSION = 1
 ABOUT_ROUTE, STATES_ROUTE = "/v1/split", "/v1/states"

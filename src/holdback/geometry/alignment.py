@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from holdback.estimates import Floats
 from holdback.geometry.arrays import AnyFloats, centred, root_mean_square
 from holdback.results.recovery import Norm
+from holdback.stats import Floats
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from holdback.estimates import Floats
+from holdback.stats import Floats
 
 Indices = NDArray[np.intp]
 AnyFloats = NDArray[np.floating[Any]]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from holdback.geometry.samples import read_arrays, write_arrays
 from holdback.geometry.whitening import Equations
-from holdback.model.products import product
+from holdback.model.matmul import matmul
+from holdback.run.tensor_files import read_arrays, write_tensors
 
 _RIDGE = 1e-3
 """Keeps a block with near copies of a row solvable in float32."""
@@ -25,7 +25,7 @@ class Block:
     def of(cls, rows: torch.Tensor, targets: torch.Tensor) -> "Block":
         # The form's corner is fixed, so it is no column of the design matrix.
         corner = rows[:, -1].square()
-        gram = product(rows, rows).square_().addr_(corner, corner, alpha=-1)
+        gram = matmul(rows, rows).square_().addr_(corner, corner, alpha=-1)
         gram.diagonal().add_(_RIDGE)
         return cls(rows, targets, torch.cholesky_inverse(torch.linalg.cholesky(gram)).contiguous())
 
@@ -58,7 +58,7 @@ class Blocks:
             self._blocks.append(block)
             return
         path = self._scratch / f"block-{len(self):06}.safetensors"
-        write_arrays(path, {name: tensor.cpu().numpy() for name, tensor in vars(block).items()})
+        write_tensors(path, {name: tensor.cpu().numpy() for name, tensor in vars(block).items()})
         self._blocks.append(path)
 
 

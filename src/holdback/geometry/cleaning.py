@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from holdback.estimates import Floats
 from holdback.geometry.arrays import Indices
+from holdback.stats import Floats
 
 
 def finite_part(vectors: Floats) -> tuple[Indices, Indices]:

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from holdback.estimates import Floats
 from holdback.geometry.blocks import Blocks
 from holdback.geometry.judge import Judge
 from holdback.geometry.kaczmarz import Kaczmarz
-from holdback.geometry.products import threads_left_to_blas
-from holdback.progress import Progress
+from holdback.geometry.matmul import threads_left_to_blas
+from holdback.run.progress import Progress
+from holdback.stats import Floats
 
 MOST_PASSES = 1000
 _SECONDS_BETWEEN_SAVES = 20.0

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from holdback.estimates import Floats
 from holdback.geometry.arrays import centred
 from holdback.geometry.spectrum import largest_ratio
 from holdback.results.recovery import IntrinsicDimension
+from holdback.stats import Floats
 
 NEIGHBOURS, ANCHORS = 200, 40
 _MOST_POINTS = 4096

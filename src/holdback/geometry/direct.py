@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import cho_solve, lapack
 
-from holdback.estimates import Floats
+from holdback.stats import Floats
 
 _REFINEMENTS = 3
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from holdback.estimates import Floats
 from holdback.geometry import costs
 from holdback.geometry.blocks import Blocks, in_blocks
 from holdback.geometry.convergence import Fit, converge
@@ -20,8 +19,9 @@ from holdback.geometry.samples import Samples
 from holdback.geometry.unseen import Unseen
 from holdback.geometry.whitening import SAMPLES_PER_DIMENSION, Equations, whiten
 from holdback.model.options import free_bytes
-from holdback.progress import SILENT, Progress
 from holdback.results.recovery import LEAK_ERROR, EllipsoidStatus, Rotation
+from holdback.run.progress import SILENT, Progress
+from holdback.stats import Floats
 
 _LEAST_SAMPLES_PER_UNKNOWN = {"direct": 1.1, "iterative": 1.5}
 _LEAST_HELD_OUT = 8

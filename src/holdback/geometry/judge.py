@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from holdback.estimates import Floats
 from holdback.geometry.alignment import align_orthogonal
 from holdback.geometry.arrays import root_mean_square
+from holdback.stats import Floats
 
 
 @dataclass(frozen=True)

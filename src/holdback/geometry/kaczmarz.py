@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from holdback.estimates import Floats
 from holdback.geometry.blocks import Blocks
-from holdback.geometry.products import evaluate, weighted_outer
-from holdback.geometry.samples import read_arrays, write_arrays
+from holdback.geometry.matmul import evaluate, weighted_outer
+from holdback.run.tensor_files import read_arrays, write_tensors
+from holdback.stats import Floats
 
 _KEPT_MEANS = 4
 _MOST_BACK_OFFS = 10
@@ -82,7 +82,7 @@ class Kaczmarz:
     def save(self, path: Path) -> None:
         tensors = {"half": self._half, "momentum": self._momentum, "means": torch.stack(self._means)}
         arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-        write_arrays(path, {**arrays, "tuning": np.array(astuple(self._tuning)), "misses": np.array(self._misses)})
+        write_tensors(path, {**arrays, "tuning": np.array(astuple(self._tuning)), "misses": np.array(self._misses)})
 
     def restore(self, path: Path) -> None:
         arrays = read_arrays(path)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from holdback.estimates import Floats
 from holdback.geometry import cleaning
 from holdback.geometry.arrays import AnyFloats, Indices, centred, svd
 from holdback.geometry.soft_cap import fit_soft_cap
 from holdback.geometry.spectrum import LEAST_RANK, LEAST_TAIL, Gap, find_gap
 from holdback.geometry.subspace import Subspace
 from holdback.results.recovery import Norm, SpanStatus
+from holdback.stats import Floats
 
 LEAST_SIZE = LEAST_RANK + LEAST_TAIL + 1
 

@@ -1,17 +1,12 @@
 """Hidden states in the subspace's coordinates, kept in shards so that they need not fit in memory."""
 
-import errno
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
-from holdback.errors import InputError
 from holdback.geometry.arrays import AnyFloats
-from holdback.results.common import FORMAT_VERSION
-from holdback.results.files import replacing
+from holdback.run.tensor_files import read_arrays, write_tensors
 
 
 class Samples:
@@ -43,7 +38,7 @@ class Samples:
         """Rows with a value that is not finite are left out."""
         rows = coordinates[np.isfinite(coordinates).all(1)]
         if self._folder:
-            write_arrays(self._path(self.shards), {"coordinates": rows})
+            write_tensors(self._path(self.shards), {"coordinates": rows})
         else:
             self._held.append(rows)
         self._lengths.append(len(rows))
@@ -70,24 +65,3 @@ class Samples:
     def _path(self, index: int) -> Path:
         assert self._folder
         return self._folder / f"samples-{index:05}.safetensors"
-
-
-def write_arrays(path: Path, arrays: dict[str, AnyFloats], **metadata: str) -> None:
-    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    with replacing(path) as partial:
-        try:
-            save_file(contiguous, partial, {"format_version": str(FORMAT_VERSION), **metadata})
-        except SafetensorError as error:
-            raise OSError(errno.ENOSPC if "space" in str(error) else errno.EIO, str(error)) from error
-
-
-def read_arrays(path: Path) -> dict[str, AnyFloats]:
-    try:
-        with safe_open(path, "numpy") as file:
-            version = (file.metadata() or {}).get("format_version")
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged", "Delete it; its work will be done again.") from error
-    if version != str(FORMAT_VERSION):
-        raise InputError(f"{path} has format {version}, which this holdback does not know", "Upgrade holdback.")
-    return arrays

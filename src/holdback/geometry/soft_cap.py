@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from holdback.estimates import Floats
 from holdback.geometry.arrays import centred, svd
+from holdback.stats import Floats
 
 _INSIDE = 1 - 1e-7
 _MOST_STEPS = 40

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from holdback.estimates import Floats
 from holdback.geometry.arrays import AnyFloats
+from holdback.stats import Floats
 
 LEAST_RATIO = 2.0
 LEAST_RANK = 4

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from holdback.estimates import Floats
 from holdback.geometry.arrays import AnyFloats, Indices
 from holdback.geometry.soft_cap import row_offsets, uncapped
+from holdback.stats import Floats
 
 
 @dataclass(frozen=True, kw_only=True)

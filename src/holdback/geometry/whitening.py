@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from holdback.estimates import Floats
 from holdback.geometry.arrays import AnyFloats
-from holdback.model.products import product
+from holdback.model.matmul import matmul
+from holdback.stats import Floats
 
 SAMPLES_PER_DIMENSION = 20
 _TYLER_ROUNDS = 4
@@ -25,7 +25,7 @@ class Frame:
     def equations(self, coordinates: AnyFloats, dtype: torch.dtype) -> Equations:
         """Unit rows y along (u, 1), and the targets t for which the form S must give yᵀSy = t."""
         points = torch.tensor(coordinates).to(self.origin.device, dtype) - self.origin.to(dtype)
-        rows = torch.nn.functional.pad(product(points, self.forward.T.to(dtype)), (0, 1), value=1.0)
+        rows = torch.nn.functional.pad(matmul(points, self.forward.T.to(dtype)), (0, 1), value=1.0)
         targets = 1 / rows.square().sum(1)
         return rows * targets.sqrt()[:, None], targets
 

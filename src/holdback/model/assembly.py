@@ -1,4 +1,4 @@
-"""A recipe as one ordinary transformers model, which can train, generate and be saved."""
+"""A stitched model as one ordinary transformers model, which can train, generate and be saved."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,32 +9,32 @@ from torch import nn
 from holdback.model import replay
 from holdback.model.architecture import Architecture
 from holdback.model.internals import Network
-from holdback.model.parts import Recipe
+from holdback.model.stitching import StitchedModel
 
 
-def assemble(recipe: Recipe) -> Network:
+def assemble(stitched: StitchedModel) -> Network:
     """On the CPU, from new parts."""
-    network = recipe.shell.shell()
-    slots = recipe.shell.architecture.layers(network)
-    for index, layer in enumerate(new_layers(recipe)):
+    network = stitched.shell.shell()
+    slots = stitched.shell.architecture.layers(network)
+    for index, layer in enumerate(new_layers(stitched)):
         slots[index] = layer
     return network
 
 
-def new_layers(recipe: Recipe) -> Iterator[nn.Module]:
-    for index, weights in enumerate(recipe.layers):
-        yield _left_out(recipe.shell.architecture, index) if weights is None else weights.layer(index)
+def new_layers(stitched: StitchedModel) -> Iterator[nn.Module]:
+    for index, weights in enumerate(stitched.layers):
+        yield _left_out(stitched.shell.architecture, index) if weights is None else weights.layer(index)
 
 
 @torch.no_grad()
-def make_ordinary(recipe: Recipe, network: Network) -> bool:
+def make_ordinary(stitched: StitchedModel, network: Network) -> bool:
     """Let left-out layers run as the layers of zeros that they are, and say whether the model is unchanged.
 
     It is where each layer adds to its input, and is not where a norm follows the addition.
     """
     ids = torch.arange(2, device=network.device)[None]
     before = replay.head_input(network, ids)
-    for layer in recipe.shell.architecture.layers(network):
+    for layer in stitched.shell.architecture.layers(network):
         vars(layer).pop("forward", None)
     return torch.allclose(before, replay.head_input(network, ids), atol=1e-5)
 

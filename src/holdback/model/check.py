@@ -10,7 +10,7 @@ from holdback.model.architecture import UNSUPPORTED_FIX
 from holdback.model.head import read_head
 from holdback.model.internals import quiet
 from holdback.model.options import dtype_name
-from holdback.model.parts import PartCache
+from holdback.model.stitching import PartCache
 from holdback.model.weights import Weights
 
 
@@ -58,7 +58,7 @@ def _own_logits(weights: Weights, parts: PartCache, ids: torch.Tensor, real: tor
         architecture.layer_outputs = None if isinstance(output, torch.Tensor) else len(output)
         return output
 
-    with replay.standing_in(architecture, shell, run_layer), quiet():
+    with replay.with_proxies(architecture, shell, run_layer), quiet():
         logits: torch.Tensor = shell(input_ids=ids, attention_mask=real.long(), use_cache=False).logits
     return logits
 

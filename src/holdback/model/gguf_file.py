@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from holdback.errors import InputError, first_line, missing_extra
-from holdback.estimates import Floats
 from holdback.model.served_layer import ServedLayer
 from holdback.model.token_bytes import token_bytes
+from holdback.stats import Floats
 
 _MAGIC = b"GGUF"
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")

@@ -50,7 +50,7 @@ def read_head(architecture: Architecture, network: Network) -> Head:
     raw = torch.linspace(-40, 40, linear.out_features, device=device).repeat(1, 3, 1)
     raw[0, 0], raw[0, 1] = small, large
     with (
-        replay.standing_in(architecture, network, lambda _, hidden, __: replay.as_layer_output(architecture, hidden)),
+        replay.with_proxies(architecture, network, lambda _, hidden, __: replay.as_layer_output(architecture, hidden)),
         linear.register_forward_hook(lambda *_: raw.clone()),
         quiet(),
     ):

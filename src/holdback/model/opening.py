@@ -11,8 +11,8 @@ from holdback.model.batches import Row
 from holdback.model.check import check_replay
 from holdback.model.config import read_config, read_tokenizer
 from holdback.model.options import LoadOptions, choose_device, choose_dtype, dtype_name, free_bytes
-from holdback.model.parts import PartCache
 from holdback.model.source import Source, locate
+from holdback.model.stitching import PartCache
 from holdback.model.tensors import TensorFiles
 from holdback.model.weights import Checkpoint
 from holdback.results.common import ModelSummary

@@ -56,14 +56,14 @@ def enter(architecture: Architecture, shell: Network, ids: torch.Tensor) -> Stre
         calls.append(call)
         return as_layer_output(architecture, hidden)
 
-    with standing_in(architecture, shell, note):
+    with with_proxies(architecture, shell, note):
         head_input(shell, ids)
     return Stream(states[0], calls)
 
 
 def leave(architecture: Architecture, shell: Network, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     """What the head gets, given what the last layer gave."""
-    with standing_in(architecture, shell, lambda *_: as_layer_output(architecture, hidden)):
+    with with_proxies(architecture, shell, lambda *_: as_layer_output(architecture, hidden)):
         return head_input(shell, ids)
 
 
@@ -95,12 +95,12 @@ def as_layer_output(architecture: Architecture, hidden: torch.Tensor) -> Any:
 
 
 @contextmanager
-def standing_in(architecture: Architecture, network: Network, handler: Handler) -> Iterator[None]:
+def with_proxies(architecture: Architecture, network: Network, handler: Handler) -> Iterator[None]:
     """Send the calls of the model's layers to `handler`. The list keeps its length and the config is untouched."""
     layers = architecture.layers(network)
     originals = list(layers)
     for index, original in enumerate(originals):
-        layers[index] = StandIn(index, original, handler)
+        layers[index] = LayerProxy(index, original, handler)
     try:
         yield
     finally:
@@ -108,7 +108,7 @@ def standing_in(architecture: Architecture, network: Network, handler: Handler) 
             layers[index] = original
 
 
-class StandIn(nn.Module):
+class LayerProxy(nn.Module):
     def __init__(self, index: int, original: nn.Module, handler: Handler) -> None:
         super().__init__()
         vars(self).update(_index=index, _original=original, _handler=handler)

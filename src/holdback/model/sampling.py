@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from holdback.model.batches import Row
 from holdback.model.internals import Network, quiet
-from holdback.model.products import fast_products
+from holdback.model.matmul import fast_matmul
 
 
 @torch.no_grad()
@@ -25,7 +25,7 @@ def sample_continuations(network: Network, prompts: Sequence[Row], length: int, 
         return cumulative.zero_().scatter_(1, chosen, 1.0)
 
     network.generation_config = GenerationConfig(max_new_tokens=length, pad_token_id=0)
-    with quiet(), fast_products(device):
+    with quiet(), fast_matmul(device):
         output = network.generate(
             input_ids=ids, attention_mask=mask.long().to(device), logits_processor=[choose], synced_gpus=False
         )

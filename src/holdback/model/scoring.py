@@ -11,14 +11,14 @@ from dataclasses import astuple, dataclass
 import numpy as np
 import torch
 
-from holdback.estimates import Floats
 from holdback.model import replay
 from holdback.model.batches import Batch, Row, make_batches
 from holdback.model.head import Head, read_head
-from holdback.model.parts import PartCache, Recipe
-from holdback.model.products import fast_products
+from holdback.model.matmul import fast_matmul
+from holdback.model.stitching import PartCache, StitchedModel
 from holdback.model.weights import Weights
-from holdback.progress import Advance
+from holdback.run.progress import Advance
+from holdback.stats import Floats
 
 STATE_BYTES = 384 * 2**20
 """The most memory that hidden states take. More rows or variants than fit are done in further passes."""
@@ -54,17 +54,17 @@ def scored_tokens(rows: Sequence[Row]) -> Floats:
 
 
 @torch.no_grad()
-def score_recipes(
-    recipes: Sequence[Recipe],
+def score_models(
+    stitched_models: Sequence[StitchedModel],
     rows: Sequence[Row],
     parts: PartCache,
     *,
-    reference: Recipe | None = None,
+    reference: StitchedModel | None = None,
     advance: Advance = lambda _: None,
-) -> dict[Recipe, RowScores]:
-    """Each recipe's loss and, given a reference, KL(reference ‖ recipe). Advances by one per recipe and row."""
-    distinct = list(dict.fromkeys([reference, *recipes] if reference else recipes))
-    scores = {recipe: RowScores.zeros(len(rows)) for recipe in distinct}
+) -> dict[StitchedModel, RowScores]:
+    """Each model's loss and, given a reference, KL(reference ‖ model). Advances by one per model and row."""
+    distinct = list(dict.fromkeys([reference, *stitched_models] if reference else stitched_models))
+    scores = {stitched: RowScores.zeros(len(rows)) for stitched in distinct}
     architecture = distinct[0].shell.architecture
     batches = make_batches(rows, architecture.device)
     state_tokens = STATE_BYTES // (architecture.width * architecture.dtype.itemsize)
@@ -73,10 +73,10 @@ def score_recipes(
         group = distinct[start : start + group_size]
         for some in _passes(batches, state_tokens // len(group), parts):
             target = None
-            with fast_products(architecture.device):
-                for recipe, prediction in _predict(group, some, parts, advance):
-                    add_scores(scores[recipe], some, prediction, target)
-                    target = prediction if recipe == reference else target
+            with fast_matmul(architecture.device):
+                for stitched, prediction in _predict(group, some, parts, advance):
+                    add_scores(scores[stitched], some, prediction, target)
+                    target = prediction if stitched == reference else target
                     del prediction
     return scores
 
@@ -118,31 +118,33 @@ def _passes(batches: Sequence[Batch], most_tokens: int, parts: PartCache) -> Ite
 
 @dataclass
 class _Branch:
-    """Recipes that have had the same parts so far, and each batch's state."""
+    """Models that have had the same parts so far, and each batch's state."""
 
-    recipes: list[Recipe]
+    stitched_models: list[StitchedModel]
     streams: list[replay.Stream]
 
     def part_ways(self, index: int) -> Iterator[tuple[Weights | None, "_Branch"]]:
-        ways: dict[Weights | None, list[Recipe]] = {}
-        for recipe in self.recipes:
+        ways: dict[Weights | None, list[StitchedModel]] = {}
+        for stitched in self.stitched_models:
             # A relative may have fewer layers than the others.
-            ways.setdefault(recipe.layers[index] if index < len(recipe.layers) else None, []).append(recipe)
-        for position, (weights, recipes) in enumerate(ways.items()):
-            yield weights, _Branch(recipes, [s.fork() for s in self.streams] if position else self.streams)
+            ways.setdefault(stitched.layers[index] if index < len(stitched.layers) else None, []).append(stitched)
+        for position, (weights, stitched_models) in enumerate(ways.items()):
+            yield weights, _Branch(stitched_models, [s.fork() for s in self.streams] if position else self.streams)
 
 
 def _predict(
-    recipes: Sequence[Recipe], batches: Sequence[Batch], parts: PartCache, advance: Advance
-) -> Iterator[tuple[Recipe, Prediction]]:
-    """Yields the first recipe first."""
-    work = len(recipes) * sum(len(batch.rows) for batch in batches)
-    shells = list(dict.fromkeys(recipe.shell for recipe in recipes))
+    stitched_models: Sequence[StitchedModel], batches: Sequence[Batch], parts: PartCache, advance: Advance
+) -> Iterator[tuple[StitchedModel, Prediction]]:
+    """Yields the first model first."""
+    work = len(stitched_models) * sum(len(batch.rows) for batch in batches)
+    shells = list(dict.fromkeys(stitched.shell for stitched in stitched_models))
     branches = [
-        _Branch([recipe for recipe in recipes if recipe.shell == weights], _enter(weights, batches, parts))
+        _Branch(
+            [stitched for stitched in stitched_models if stitched.shell == weights], _enter(weights, batches, parts)
+        )
         for weights in shells
     ]
-    depth = max(len(recipe.layers) for recipe in recipes)
+    depth = max(len(stitched.layers) for stitched in stitched_models)
     for index in range(depth):
         ways = [way for branch in branches for way in branch.part_ways(index)]
         branches = [branch for _, branch in ways]
@@ -155,12 +157,12 @@ def _predict(
     for weights in shells:
         shell = parts.shell(weights)
         head = read_head(weights.architecture, shell)
-        for branch in (branch for branch in branches if branch.recipes[0].shell == weights):
+        for branch in (branch for branch in branches if branch.stitched_models[0].shell == weights):
             states = [
                 replay.leave(weights.architecture, shell, batch.ids, stream.hidden)[batch.scored]
                 for batch, stream in zip(batches, branch.streams, strict=True)
             ]
-            yield branch.recipes[0], Prediction(head, torch.cat(states))
+            yield branch.stitched_models[0], Prediction(head, torch.cat(states))
             advance(0.3 * work / len(branches))
         del shell, head
 

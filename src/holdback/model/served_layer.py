@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from holdback.estimates import Floats
 from holdback.results.common import ModelSummary
 from holdback.results.recovery import Norm
+from holdback.stats import Floats
 
 
 @dataclass(frozen=True, kw_only=True)

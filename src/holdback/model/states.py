@@ -7,8 +7,8 @@ import torch
 
 from holdback.model import replay
 from holdback.model.batches import Row, make_batches
-from holdback.model.parts import PartCache
-from holdback.model.products import fast_products
+from holdback.model.matmul import fast_matmul
+from holdback.model.stitching import PartCache
 from holdback.model.weights import Weights
 
 Place = int | Literal["head"]
@@ -32,7 +32,7 @@ def capture_states(
         return [found[row] for row in range(len(rows))]
 
     captured: dict[Place, list[torch.Tensor]] = {}
-    with fast_products(architecture.device):
+    with fast_matmul(architecture.device):
         streams = [replay.enter(architecture, shell, batch.ids) for batch in batches]
         for index in range(max(architecture.depth if place == "head" else place + 1 for place in places)):
             layer = parts.layer(weights, index)

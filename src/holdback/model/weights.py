@@ -29,7 +29,7 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True)
-class Fresh:
+class RandomInit:
     """The weights of a model that was never trained."""
 
     architecture: Architecture

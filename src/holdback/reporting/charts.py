@@ -7,7 +7,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from holdback.reporting.story import INK, MUTED, Chart
+from holdback.reporting.report import INK, MUTED, Chart
 
 _STYLE = {
     "axes.edgecolor": MUTED,

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from holdback.reporting.formats import UNKNOWN, counted, describe_data, percent
-from holdback.reporting.story import Table
-from holdback.results.copying import CopierResult, CopyResult, CopySettings
-from holdback.results.verify import EVERYTHING, VerifyResult
+from holdback.reporting.report import Table
+from holdback.results.copying import CopierResult, CopyResult
+from holdback.results.verify import VerifyResult
+from holdback.settings.verify import EVERYTHING, AttackSettings
 
 CAVEAT = (
     "A verdict covers these copiers at this budget. Someone with more queries, more time or a better method may "
@@ -13,7 +14,7 @@ CAVEAT = (
 )
 
 
-def describe_method(result: CopyResult, settings: CopySettings) -> list[str]:
+def describe_method(result: CopyResult, settings: AttackSettings) -> list[str]:
     method = result.method
     rate = f"the learning rate {method.learning_rate:g}" if method.learning_rate else "a searched learning rate each"
     batch = f"{method.batch_tokens:,} tokens" if method.batch_tokens else f"{method.batch_rows} rows"

@@ -3,22 +3,16 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from holdback.errors import InputError
 from holdback.reporting.formats import percent, printable
-from holdback.results.files import write_text
 from holdback.results.layers import name_layers
 from holdback.results.verify import VerifyResult
+from holdback.run.files import refuse_foreign, write_text
 
 _TAGS = {"leaks": "failure", "inconclusive": "error"}
 
 
 def check_junit_path(path: Path) -> None:
-    if path.is_dir():
-        raise InputError(f"--junit {path} is a folder", "Give a file name, such as verify.xml.")
-    if path.is_file():
-        with path.open("rb") as file:
-            if (start := file.read(512)) and b"<testsuite" not in start:
-                raise InputError(f"{path} is not a JUnit file, and would be overwritten", "Choose another --junit.")
+    refuse_foreign(path, b"<testsuite", "a JUnit file", "--junit")
 
 
 def write_junit(result: VerifyResult, path: Path) -> None:

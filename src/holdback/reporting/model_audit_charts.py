@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from holdback.reporting.story import AMBER, BLUE, GREEN, MUTED, RED, Chart
+from holdback.reporting.report import AMBER, BLUE, GREEN, MUTED, RED, Chart
 from holdback.results.model_audit import Defence, DefenceTrial
 from holdback.results.recovery import LEAK_ERROR, Span
 

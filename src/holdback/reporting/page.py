@@ -6,15 +6,15 @@ import jinja2
 
 from holdback.reporting.charts import narrow_svg, wide_svg
 from holdback.reporting.formats import percent
-from holdback.reporting.release_story import tell_release
-from holdback.reporting.telling import tell
+from holdback.reporting.registry import report_of
+from holdback.reporting.release import report_release
 from holdback.results.layers import name_layers
 from holdback.results.storage import AnyResult
 
 
 def render_page(results: Sequence[AnyResult]) -> str:
     """The page of one result, or the release decision from several."""
-    story = tell(results[0]) if len(results) == 1 else tell_release(results)
+    report = report_of(results[0]) if len(results) == 1 else report_release(results)
     not_tried = [f"{r.kind}, {line}" if len(results) > 1 else line for r in results for line in r.not_tried]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("holdback.reporting"),
@@ -24,4 +24,4 @@ def render_page(results: Sequence[AnyResult]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(name_layers=name_layers, percent=percent, wide_svg=wide_svg, narrow_svg=narrow_svg)
-    return environment.get_template("page.html").render(results=results, story=story, not_tried=not_tried)
+    return environment.get_template("page.html").render(results=results, report=report, not_tried=not_tried)

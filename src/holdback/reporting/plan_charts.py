@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from holdback.reporting.story import AMBER, BLUE, GREEN, MUTED, RED, Chart
+from holdback.reporting.report import AMBER, BLUE, GREEN, MUTED, RED, Chart
 from holdback.results.plan import PlanResult
 
 if TYPE_CHECKING:

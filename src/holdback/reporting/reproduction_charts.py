@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
-from holdback.reporting.story import COLOURS, MUTED, Chart
+from holdback.reporting.report import COLOURS, MUTED, Chart
 from holdback.results.reproduction import Figure
 
 if TYPE_CHECKING:

@@ -6,22 +6,22 @@ from rich.table import Table
 from rich.text import Text
 
 from holdback.reporting.formats import printable
-from holdback.reporting.telling import tell
+from holdback.reporting.registry import report_of
 from holdback.results.storage import AnyResult
 
 _COLOURS = {"good": "green", "neutral": "blue", "unsure": "yellow", "bad": "red"}
 
 
 def print_summary(result: AnyResult) -> None:
-    console, story = Console(highlight=False), tell(result)
+    console, report = Console(highlight=False), report_of(result)
 
     def say(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style=style), soft_wrap=True)
 
-    say(story.headline, f"bold {_COLOURS[story.tone]}")
-    for detail in story.details:
+    say(report.headline, f"bold {_COLOURS[report.tone]}")
+    for detail in report.details:
         say(detail)
-    for table in story.summary_tables:
+    for table in report.summary_tables:
         drawn = Table(box=box.SIMPLE_HEAD, show_edge=False)
         for position, name in enumerate(table.header):
             drawn.add_column(Text(name), justify="right" if position else "left", overflow="fold")
@@ -31,14 +31,14 @@ def print_summary(result: AnyResult) -> None:
         if table.note:
             say(table.note, "dim")
     console.print()
-    for finding in story.findings:
+    for finding in report.findings:
         say(finding.title, _COLOURS[finding.tone])
         if finding.fix:
             say(f"  Fix: {finding.fix}")
-    for line in story.data:
+    for line in report.data:
         say(f"Data: {line}", "dim")
     if result.not_tried:
         say("Not tried:", "bold")
     for item in result.not_tried:
         say(f"- {item}")
-    say(story.caveat)
+    say(report.caveat)

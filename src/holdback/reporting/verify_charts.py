@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from holdback.reporting.story import COLOURS, INK, MUTED, Chart
-from holdback.results.copying import COPIED, COPIERS, CurvePoint
+from holdback.reporting.report import COLOURS, INK, MUTED, Chart
+from holdback.results.copying import COPIED, CurvePoint
 from holdback.results.verify import VerifyResult
+from holdback.settings.verify import COPIERS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -2,16 +2,23 @@
 
 import platform
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Literal, get_args
 
+from holdback.errors import InputError
 from holdback.version import __version__
 
 FORMAT_VERSION = 1
 
 Verdict = Literal["holds", "inconclusive", "leaks"]
 EXIT_CODES: dict[Verdict, int] = {"holds": 0, "leaks": 1, "inconclusive": 3}
+
+
+def check_format(what: object, version: object) -> None:
+    """Every stored file is read through this. Each released format opens; `docs/formats.md` lists them."""
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise InputError(f"{what} has format {version!r:.20}, which this holdback does not know", "Upgrade holdback.")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -65,3 +72,5 @@ class Result:
     versions: Versions
     not_tried: tuple[str, ...]
     """What this result says nothing about, each as "name: reason"."""
+    date: str | None = field(default=None, compare=False)
+    """The day on which the run ended, as YYYY-MM-DD."""

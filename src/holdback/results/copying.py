@@ -4,81 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from holdback.errors import InputError
 from holdback.results.benchmarks import BenchmarkComparison
 from holdback.results.common import ModelSummary, Result, Verdict
 from holdback.results.reading import DataSummary
-from holdback.results.settings import Settings, flag
-
-COPIERS = ("boundary", "boundary-relative", "relative", "frozen", "finetune", "skip")
-"""The cheapest and strongest first, since a search stops at the first leak."""
 
 COPIED = 0.9
 """The recovery at which a copy counts as made."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CopySettings(Settings):
-    """None leaves a choice to the preset. `Method` holds what was chosen."""
-
-    deployment: str = "split"
-    outputs: str = "logits"
-    copiers: tuple[str, ...] = ()
-    budget: int | None = None
-    preset: str = "default"
-    seeds: int | None = None
-    epochs: int | None = None
-    learning_rate: float | None = None
-    batch_tokens: int | None = None
-    scoring_rows: int | None = None
-    precision: str = "auto"
-    micro_batch_tokens: int = 2048
-    recompute: bool = False
-    benchmarks: tuple[str, ...] = ()
-    benchmark_data: str | None = None
-    benchmark_rows: int | None = None
-    run_generated_code: bool = False
-    save_replicas: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_one_of("deployment", ("split", "hosted"))
-        self._require_one_of("outputs", ("logits", "text"))
-        self._require_one_of("preset", ("default", "paper"))
-        self._require_one_of("precision", ("auto", "float32", "bfloat16"))
-        self._require_whole("micro_batch_tokens", 2, 2**24)
-        limits = {
-            "budget": (2, 10**9),
-            "seeds": (1, 100),
-            "epochs": (1, 1000),
-            "batch_tokens": (2, 2**24),
-            "scoring_rows": (2, 100_000),
-            "benchmark_rows": (1, 10**9),
-        }
-        for name, (least, most) in limits.items():
-            if getattr(self, name) is not None:
-                self._require_whole(name, least, most)
-        if self.learning_rate is not None:
-            self._require_positive("learning_rate")
-        self._check_combinations()
-
-    def _check_combinations(self) -> None:
-        if self.deployment == "split" and self.outputs == "text":
-            raise InputError(
-                "In a split deployment customers run the head themselves, so they always have the logits",
-                "Add --deployment hosted, or leave out --outputs text.",
-            )
-        for name in self.copiers:
-            if name not in COPIERS:
-                raise InputError(f"There is no copier {name[:60]!r}", f"Give --copiers some of: {', '.join(COPIERS)}.")
-            if name.startswith("boundary") and self.deployment == "hosted":
-                raise InputError(
-                    f"The copier {name} needs hidden states, which a hosted deployment never gives out",
-                    "Use --deployment split, or leave that copier out.",
-                )
-        for name in ("benchmark_data", "benchmark_rows", "run_generated_code"):
-            if getattr(self, name) and not self.benchmarks:
-                raise InputError(f"{flag(name)} does nothing without --benchmarks", "Add --benchmarks paper.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,33 +1,15 @@
 """The result of `match`."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from holdback.results.common import ModelSummary, Result, Verdict
-from holdback.results.endpoint import ConnectionSettings, Traffic
+from holdback.results.endpoint import Traffic
+from holdback.settings.trace import MatchSettings
 
 Relation = Literal["same", "related", "different"]
 
-VECTORS = 8
 RELATED_DISTANCE = 0.05
-
-
-@dataclass(frozen=True, kw_only=True)
-class MatchSettings(ConnectionSettings):
-    ARGUMENTS: ClassVar[tuple[str, ...]] = ("model", "url")
-
-    model: str
-    url: str
-    vectors: int = VECTORS
-    seed: int = 0
-    tokenizer: str | None = None
-    trust_remote_code: bool = False
-    allow_pickle: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_whole("vectors", 1, 1000)
-        self._require_whole("seed", 0, 2**31)
 
 
 @dataclass(frozen=True, kw_only=True)

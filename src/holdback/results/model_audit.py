@@ -1,42 +1,15 @@
-"""The settings and the findings that only the audit of a local model has."""
+"""The findings that only the audit of a local model has."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
-from holdback.errors import InputError
 from holdback.results.common import Verdict
 from holdback.results.recovery import LEAK_ERROR, IntrinsicDimension, Norm
-from holdback.results.settings import Flags
 
-ADVERSARY_BUDGET = 10**10
 LAYER_FILE = "last-layer.safetensors"
 
 Defence = Literal["noise", "rounding", "top-k"]
 Copier = Literal["plain", "averaging", "more prompts", "logit bias"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelAuditSettings(Flags):
-    ARGUMENTS: ClassVar[tuple[str, ...]] = ("target",)
-
-    target: str
-    full: bool = False
-    defences: bool = False
-    logits: bool = False
-    save_layer: bool = False
-    adversary_budget: int = ADVERSARY_BUDGET
-    seed: int = 0
-    tokenizer: str | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    trust_remote_code: bool = False
-    allow_pickle: bool = False
-
-    def __post_init__(self) -> None:
-        if not self.target:
-            raise InputError("There is nothing to audit", "Name a model or give a server's address.")
-        self._require_whole("adversary_budget", 1, 10**18)
-        self._require_whole("seed", 0, 2**31)
 
 
 @dataclass(frozen=True, kw_only=True)

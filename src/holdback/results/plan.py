@@ -5,23 +5,9 @@ from typing import Literal
 
 from holdback.results.common import ModelSummary, Result
 from holdback.results.reading import DataSummary
-from holdback.results.settings import Settings
+from holdback.settings.plan import PlanSettings
 
 Decision = Literal["clear", "too close", "uninformative"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlanSettings(Settings):
-    samples: int | None = None
-    seeds: int = 3
-    curve: bool = False
-    stream: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_whole("seeds", 1, 100)
-        if self.samples is not None:
-            self._require_whole("samples", 1, 1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)

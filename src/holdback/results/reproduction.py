@@ -1,34 +1,12 @@
 """The result of `reproduce`: a paper's claims beside what was measured, with its tables and figures."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import Literal
 
 from holdback.results.common import ModelSummary, Result
-from holdback.results.settings import Flags
+from holdback.settings.reproduce import ReproductionSettings
 
-Scale = Literal["small", "paper"]
 Agreement = Literal["agrees", "disagrees", "not tested"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReproductionSettings(Flags):
-    ARGUMENTS: ClassVar[tuple[str, ...]] = ("name",)
-
-    name: str
-    scale: str = "small"
-    model: str | None = None
-    data: tuple[str, ...] = ()
-    benchmark_data: str | None = None
-    budget: int | None = None
-    dry_run: bool = False
-    seed: int = 0
-    device: str = "auto"
-
-    def __post_init__(self) -> None:
-        self._require_one_of("scale", get_args(Scale))
-        self._require_whole("seed", 0, 2**31)
-        if self.budget is not None:
-            self._require_whole("budget", 2, 10**9)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,28 +1,13 @@
-"""The settings and the findings that only the audit of a server has."""
+"""The findings that only the audit of a server has."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from holdback.errors import InputError
 from holdback.results.common import Verdict
-from holdback.results.endpoint import ConnectionSettings, ServerKind, Traffic
+from holdback.results.endpoint import ServerKind, Traffic
 
 BiasEffect = Literal["refused", "ignored", "weak", "applied", "applied, values raw", "shown in values"]
 Basis = Literal["measured", "from the weights", "stated", "assumed"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerAuditSettings(ConnectionSettings):
-    weights: str | None = None
-    price: float | None = None
-    dry_run: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.price is not None:
-            self._require_positive("price")
-            if self.price > 1e9:
-                raise InputError(f"--price is {self.price!r}", "Give the price of a million tokens.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,15 @@
 
 import json
 from pathlib import Path
+from typing import get_args
 
 from holdback.errors import InputError, first_line
 from holdback.results.audit import AuditResult
 from holdback.results.codec import decode
-from holdback.results.common import FORMAT_VERSION
+from holdback.results.common import check_format
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult
+from holdback.results.harden import HardenResult
+from holdback.results.mark import MarkResult
 from holdback.results.match import MatchResult
 from holdback.results.plan import PlanResult
 from holdback.results.reproduction import ReproductionResult
@@ -25,18 +28,10 @@ AnyResult = (
     | SplitResult
     | JoinResult
     | TuneResult
+    | HardenResult
+    | MarkResult
 )
-_KINDS: dict[str, type[AnyResult]] = {
-    "plan": PlanResult,
-    "verify": VerifyResult,
-    "sweep": SweepResult,
-    "audit": AuditResult,
-    "match": MatchResult,
-    "reproduce": ReproductionResult,
-    "split": SplitResult,
-    "join": JoinResult,
-    "tune": TuneResult,
-}
+_KINDS: dict[str, type[AnyResult]] = {each.kind: each for each in get_args(AnyResult)}
 _LARGEST_BYTES = 64 * 2**20
 
 
@@ -59,10 +54,10 @@ def read_result(path: Path) -> AnyResult:
     version = content.get("format_version") if isinstance(content, dict) else None
     if type(version) is not int or version < 1:
         raise InputError(f"{path} is not a holdback result", fix)
-    if version > FORMAT_VERSION or str(content.get("kind")) not in _KINDS:
+    check_format(path, version)
+    if str(content.get("kind")) not in _KINDS:
         raise InputError(
-            f"{path} is a {content.get('kind')!r} result of format {version}, which this holdback does not know",
-            "Upgrade holdback.",
+            f"{path} is a {content.get('kind')!r} result, which this holdback does not know", "Upgrade holdback."
         )
     try:
         return decode(_KINDS[content["kind"]], content)

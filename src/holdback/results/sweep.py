@@ -3,21 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from holdback.errors import InputError
-from holdback.results.copying import CopyResult, CopySettings, Trial
-
-
-@dataclass(frozen=True, kw_only=True)
-class SweepSettings(CopySettings):
-    private: tuple[str, ...] = ()
-    prefixes: bool = False
-    every: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_whole("every", 1, 10_000)
-        if self.private and (self.prefixes or self.every != 1):
-            raise InputError("--private names the sets, so --prefixes and --every cannot", "Leave those out.")
+from holdback.results.copying import CopyResult, Trial
+from holdback.settings.verify import SweepSettings
 
 
 @dataclass(frozen=True, kw_only=True)

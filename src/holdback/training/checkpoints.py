@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from holdback.training.team import Team
-from holdback.training.tensor_files import open_tensors, write_tensors
+from holdback.run.process_group import ProcessGroup
+from holdback.run.tensor_files import open_tensors, write_tensors
 
 LEAST_SECONDS_BETWEEN = 60.0
 MOST_TIME_SHARE = 0.05
@@ -17,23 +17,23 @@ MOST_TIME_SHARE = 0.05
 
 class Checkpoints:
     def __init__(
-        self, folder: Path, parameters: dict[str, nn.Parameter], optimiser: torch.optim.Optimizer, team: Team
+        self, folder: Path, parameters: dict[str, nn.Parameter], optimiser: torch.optim.Optimizer, world: ProcessGroup
     ) -> None:
-        self._folder, self._parameters, self._optimiser, self._team = folder, parameters, optimiser, team
+        self._folder, self._parameters, self._optimiser, self._world = folder, parameters, optimiser, world
         self._due = time.monotonic() + LEAST_SECONDS_BETWEEN
 
     def save_if_due(self, done: int, notes: list[Any]) -> None:
         began = time.monotonic()
-        if not self._team.total(began >= self._due):
+        if not self._world.all_reduce(began >= self._due):
             return
         tensors = {}
         for name, parameter in self._parameters.items():
             for kind, value in {"value": parameter, **self._optimiser.state.get(parameter, {})}.items():
                 tensors[f"{kind}/{name}"] = _own_shard(value)
-        write_tensors(path := self._path(done, self._team.rank), tensors, notes=json.dumps(notes))
+        write_tensors(path := self._path(done, self._world.rank), tensors, notes=json.dumps(notes))
         # The earlier save goes only when every process has the new one.
-        self._team.wait()
-        for old in self._folder.glob(self._path("*", self._team.rank).name):
+        self._world.barrier()
+        for old in self._folder.glob(self._path("*", self._world.rank).name):
             if old != path:
                 old.unlink()
         now = time.monotonic()
@@ -43,10 +43,10 @@ class Checkpoints:
     def restore(self) -> tuple[int, list[Any]] | None:
         """The steps done and the notes. A save by another number of processes is not used."""
         saves = [int(path.name.split("-")[1]) for path in self._folder.glob(self._path("*", 0).name)]
-        whole = [done for done in saves if all(self._path(done, rank).exists() for rank in range(self._team.size))]
-        if (done := self._team.agree(max(whole, default=None))) is None:
+        whole = [done for done in saves if all(self._path(done, rank).exists() for rank in range(self._world.size))]
+        if (done := self._world.broadcast(max(whole, default=None))) is None:
             return None
-        with open_tensors(self._path(done, self._team.rank)) as file:
+        with open_tensors(self._path(done, self._world.rank)) as file:
             for key in file.keys():  # noqa: SIM118 (not a mapping)
                 kind, name = key.split("/", 1)
                 parameter, saved = self._parameters[name], file.get_tensor(key)
@@ -60,7 +60,7 @@ class Checkpoints:
             return done, json.loads(file.metadata()["notes"])
 
     def _path(self, done: int | str, rank: int) -> Path:
-        return self._folder / f"step-{done}-process-{rank}-of-{self._team.size}.safetensors"
+        return self._folder / f"step-{done}-process-{rank}-of-{self._world.size}.safetensors"
 
 
 def _own_shard(tensor: Any) -> torch.Tensor:

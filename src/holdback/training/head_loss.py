@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from holdback.model.head import Head
-from holdback.model.products import product
+from holdback.model.matmul import matmul
 
 Targets = torch.Tensor | Callable[[slice], torch.Tensor]
 """Token ids, or a function that gives the wanted probabilities for a stretch of the tokens."""
@@ -45,12 +45,12 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, len(states), step):
             chunk = slice(start, start + step)
             wanted = targets[chunk] if isinstance(targets, torch.Tensor) else targets(chunk)
-            part, slope = _score(head, product(states[chunk], lowered, lowered_bias), wanted)
+            part, slope = _score(head, matmul(states[chunk], lowered, lowered_bias), wanted)
             loss += part
             if of_states is not None:
-                of_states[chunk] = product(slope, lowered.T)
+                of_states[chunk] = matmul(slope, lowered.T)
             if for_weight:
-                more = product(states[chunk].T, slope.T).T if slope.dtype == weight.dtype else slope.T @ states[chunk]
+                more = matmul(states[chunk].T, slope.T).T if slope.dtype == weight.dtype else slope.T @ states[chunk]
                 of_weight = more.to(weight.dtype) if of_weight is None else of_weight.add_(more)
             if for_bias:
                 of_bias = slope.sum(0, dtype=weight.dtype) + (0 if of_bias is None else of_bias)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from holdback.model.batches import Batch, Row
-from holdback.training.tensor_files import open_tensors, write_tensors
+from holdback.run.tensor_files import open_tensors, write_tensors
 
 _BLOCK_TOKENS = 16_384
 

@@ -13,9 +13,9 @@ from holdback.model.architecture import Architecture
 from holdback.model.assembly import new_layers
 from holdback.model.head import Head, read_head
 from holdback.model.internals import Network
-from holdback.model.parts import Recipe
-from holdback.model.products import fast_products
-from holdback.training.team import Team
+from holdback.model.matmul import fast_matmul
+from holdback.model.stitching import StitchedModel
+from holdback.run.process_group import ProcessGroup
 
 Outcome = TypeVar("Outcome")
 
@@ -24,7 +24,7 @@ Outcome = TypeVar("Outcome")
 class Hardware:
     """How the arithmetic is done. Only `bfloat16` changes its results by more than rounding."""
 
-    team: Team
+    world: ProcessGroup
     bfloat16: bool = False
     recompute: bool = False
     """Keep no activations inside a layer, and compute them again for the gradient."""
@@ -45,19 +45,19 @@ class Trainee(nn.Module):
         for index, layer in enumerate(layers or list(slots)):
             slots[index] = layer.eval().float()
             if hardware.recompute:
-                _recompute(layer, hardware.team.device)
+                _recompute(layer, hardware.world.device)
             self._place(layer)
         # A tied embedding and head must be in one group, so both stay in the root's.
         self._place(self)
 
     @classmethod
-    def of(cls, recipe: Recipe, trained: Collection[int] | None, hardware: Hardware) -> "Trainee":
+    def of(cls, stitched: StitchedModel, trained: Collection[int] | None, hardware: Hardware) -> "Trainee":
         """Train these layers or, for None, the whole model."""
-        shell, layers = recipe.shell.shell(), new_layers(recipe)
+        shell, layers = stitched.shell.shell(), new_layers(stitched)
         if trained is not None:
             shell.requires_grad_(False)
             layers = (layer if i in trained else layer.requires_grad_(False) for i, layer in enumerate(layers))
-        return cls(recipe.shell.architecture, shell, hardware, layers)
+        return cls(stitched.shell.architecture, shell, hardware, layers)
 
     @property
     def trained(self) -> dict[str, nn.Parameter]:
@@ -71,8 +71,8 @@ class Trainee(nn.Module):
 
     def run(self, job: Callable[[], Outcome], *, exact: bool = False) -> Outcome:
         """Every use of the network goes through here, on all processes together. `exact` computes in float32."""
-        device, lower = self.hardware.team.device, self.hardware.bfloat16 and not exact
-        with torch.autocast(device.type, torch.bfloat16) if lower else nullcontext(), fast_products(device):
+        device, lower = self.hardware.world.device, self.hardware.bfloat16 and not exact
+        with torch.autocast(device.type, torch.bfloat16) if lower else nullcontext(), fast_matmul(device):
             outcome: Outcome = self(job)
         return outcome
 
@@ -84,26 +84,26 @@ class Trainee(nn.Module):
         gathered = {}
         for name, parameter in self.trained.items():
             whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
-            if self.hardware.team.leads:
+            if self.hardware.world.is_main:
                 gathered[name] = whole.detach().cpu()
         return gathered
 
     def _place(self, part: nn.Module) -> None:
-        team = self.hardware.team
-        if team.size == 1:
-            part.to(team.device)
+        world = self.hardware.world
+        if world.size == 1:
+            part.to(world.device)
             return
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        fully_shard(part, mesh=init_device_mesh(team.device.type, (team.size,)), reshard_after_forward=True)
+        fully_shard(part, mesh=init_device_mesh(world.device.type, (world.size,)), reshard_after_forward=True)
 
 
 def _recompute(layer: nn.Module, device: torch.device) -> None:
     forward = layer.forward
 
     def alike_both_times(*args: Any, **kwargs: Any) -> Any:
-        with fast_products(device):
+        with fast_matmul(device):
             return forward(*args, **kwargs)
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:

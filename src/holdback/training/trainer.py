@@ -10,7 +10,7 @@ import torch
 
 from holdback.errors import RunError
 from holdback.model.batches import Batch, group_by_length
-from holdback.progress import Advance
+from holdback.run.progress import Advance
 from holdback.training.checkpoints import Checkpoints
 from holdback.training.objectives import Objective
 from holdback.training.schedule import Schedule, Step
@@ -34,12 +34,12 @@ class Trainer:
         folder: Path | None = None,
     ) -> None:
         self._trainee, self._objective, self._steps, self._schedule = trainee, objective, steps, schedule
-        self._team = trainee.hardware.team
+        self._world = trainee.hardware.world
         self._parameters = list(trainee.trained.values())
         self._optimiser = torch.optim.AdamW(
             self._parameters, betas=(0.9, 0.95), weight_decay=schedule.weight_decay, fused=True
         )
-        self._checkpoints = Checkpoints(folder, trainee.trained, self._optimiser, self._team) if folder else None
+        self._checkpoints = Checkpoints(folder, trainee.trained, self._optimiser, self._world) if folder else None
         self.done = 0
         self.notes: list[Any] = []
         """What the caller has measured so far, as JSON values. They are saved with the weights."""
@@ -59,8 +59,8 @@ class Trainer:
         counted = max(1, sum(map(self._objective.counted_tokens, rows)))
         for loss in _losses(self._trainee, self._objective, rows):
             # FSDP averages the processes' gradients, and the mean is over the whole step's tokens.
-            (loss * (self._team.size / counted)).backward()
-        if not math.isfinite(self._team.total(float(torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)))):
+            (loss * (self._world.size / counted)).backward()
+        if not math.isfinite(self._world.all_reduce(float(torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)))):
             raise DivergedError
         self._optimiser.param_groups[0]["lr"] = self._schedule.rate(self.done, len(self._steps))
         self._optimiser.step()
@@ -69,19 +69,19 @@ class Trainer:
 
 @torch.no_grad()
 def mean_loss(trainee: Trainee, objective: Objective, rows: Sequence[int]) -> float:
-    total = trainee.hardware.team.total(sum(float(loss) for loss in _losses(trainee, objective, rows)))
+    total = trainee.hardware.world.all_reduce(sum(float(loss) for loss in _losses(trainee, objective, rows)))
     return total / max(1, sum(map(objective.counted_tokens, rows)))
 
 
 def _losses(trainee: Trainee, objective: Objective, rows: Sequence[int]) -> Iterator[torch.Tensor]:
     """This process's share of the rows, one micro-batch at a time."""
-    team, limit = trainee.hardware.team, trainee.hardware.micro_batch_tokens
+    world, limit = trainee.hardware.world, trainee.hardware.micro_batch_tokens
     ordered = sorted(rows, key=lambda row: -len(objective.rows[row]))
-    shares = [ordered[rank :: team.size] for rank in range(team.size)]
+    shares = [ordered[rank :: world.size] for rank in range(world.size)]
     groups = [group_by_length([objective.rows[row] for row in share], limit) for share in shares]
     for turn in range(max(map(len, groups))):
         # A process with nothing left must still take part in each exchange of shards.
-        idle = turn >= len(groups[team.rank])
-        chosen = ordered[-1:] if idle else [shares[team.rank][index] for index in groups[team.rank][turn]]
-        loss = trainee.run(functools.partial(objective.loss, trainee, Batch.of(objective.rows, chosen, team.device)))
+        idle = turn >= len(groups[world.rank])
+        chosen = ordered[-1:] if idle else [shares[world.rank][index] for index in groups[world.rank][turn]]
+        loss = trainee.run(functools.partial(objective.loss, trainee, Batch.of(objective.rows, chosen, world.device)))
         yield loss * 0 if idle else loss

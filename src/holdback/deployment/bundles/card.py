@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from holdback.deployment.bundles.manifest import Manifest
-from holdback.results.files import write_text
 from holdback.results.layers import name_layers
+from holdback.run.files import write_text
 
 CARD_FILE = "README.md"
 

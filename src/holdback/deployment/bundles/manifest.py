@@ -10,8 +10,8 @@ from typing import Literal
 
 from holdback.errors import InputError
 from holdback.results.codec import decode, to_json
-from holdback.results.common import FORMAT_VERSION, ModelSummary
-from holdback.results.files import write_text
+from holdback.results.common import FORMAT_VERSION, ModelSummary, check_format
+from holdback.run.files import write_text
 
 MANIFEST_FILE = "holdback.json"
 Kind = Literal["public", "private", "adapter"]
@@ -83,8 +83,7 @@ def read_manifest(path: Path) -> Manifest:
         version = content.get("format_version") if isinstance(content, dict) else None
         if type(version) is not int:
             raise ValueError("it has no format_version")
-        if version != FORMAT_VERSION:
-            raise InputError(f"{path} has format {version}, which this holdback does not know", "Upgrade holdback.")
+        check_format(path, version)
         manifest = decode(Manifest, content)
         _check(manifest)
     except (ValueError, RecursionError) as error:

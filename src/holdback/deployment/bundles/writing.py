@@ -9,10 +9,10 @@ import torch
 
 from holdback.errors import InputError
 from holdback.model.tensors import TensorFiles
-from holdback.progress import Advance
 from holdback.results.deployment import Written
-from holdback.results.files import cannot_write
-from holdback.training.tensor_files import write_tensors
+from holdback.run.files import cannot_write
+from holdback.run.progress import Advance
+from holdback.run.tensor_files import write_tensors
 
 
 def refuse_to_overwrite(path: Path) -> None:

@@ -7,13 +7,13 @@ import torch
 
 from holdback.deployment.bundles.opening import Bundle
 from holdback.deployment.client import Client
+from holdback.deployment.halves.caches import Conversation
+from holdback.deployment.halves.transcripts import transcribe
 from holdback.deployment.loading import load_private
 from holdback.errors import InputError
 from holdback.model.batches import Batch, Row
-from holdback.model.half_caches import Conversation
 from holdback.model.options import LoadOptions
-from holdback.model.transcripts import transcribe
-from holdback.progress import Progress
+from holdback.run.progress import Progress
 from holdback.training.objectives import NextToken
 from holdback.training.row_states import RowStates
 from holdback.training.trainee import Trainee

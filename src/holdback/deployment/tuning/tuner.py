@@ -1,9 +1,7 @@
 """One run of `tune`, from the data to the saved weights."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -23,26 +21,28 @@ from holdback.model import adapters
 from holdback.model.architecture import Architecture
 from holdback.model.internals import Network
 from holdback.model.options import LoadOptions
-from holdback.progress import Progress
 from holdback.results.common import Versions
-from holdback.results.deployment import TuneResult, TuneSettings
-from holdback.results.folder import RunFolder
+from holdback.results.deployment import TuneResult
+from holdback.run.cache import digest
+from holdback.run.process_group import ProcessGroup
+from holdback.run.progress import Progress
+from holdback.run.run import Run
+from holdback.settings.tune import TuneSettings
 from holdback.training.objectives import NextToken, Objective
 from holdback.training.row_states import RowStates
 from holdback.training.schedule import Schedule, steps_by_tokens
-from holdback.training.team import Team
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss
 
 _FULL_RATE, _LORA_RATE, _RATE_WIDTH = 1e-4, 1.5e-3, 576
 """The best rates in benchmarks/deploy_tune.py, and that model's width. Wider models need lower ones."""
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
-_TRAINING_STATE = "training"
 _FREE_TO_CHANGE = ("public", "data", "url", "private_bundle", "states", "micro_batch_tokens", "recompute", "device")
 
 
-def tune_public(settings: TuneSettings, folder: RunFolder, progress: Progress) -> TuneResult:
-    writing.refuse_to_overwrite(target := folder.path / ("public" if settings.lora is None else "adapter"))
+def tune_public(settings: TuneSettings, run: Run) -> TuneResult:
+    progress = run.progress
+    writing.refuse_to_overwrite(target := run.folder("tune") / ("public" if settings.lora is None else "adapter"))
     _check_can_start(settings)
     public, private = _open(settings, progress)
     options = LoadOptions(device=settings.device, dtype="float32", trust_remote_code=settings.trust_remote_code)
@@ -55,33 +55,33 @@ def tune_public(settings: TuneSettings, folder: RunFolder, progress: Progress) -
             return Supplier.local(private, options)
         return Supplier.remote(Client(settings.url or "", public.manifest.split_id))
 
-    folder.make_private()
+    saves = run.cache("training")
     # States that a server sent are kept apart from the owner's own, which a seal vouches for.
-    name = _digest(public.manifest.split_id, corpus.digest, private is None)
-    store = RowStates(Path(settings.states or folder.state / "states").expanduser() / name, rows)
+    name = digest(public.manifest.split_id, corpus.digest, private is None)
+    store = RowStates(Path(settings.states or run.cache("states").path).expanduser() / name, rows)
     objective = FromStoredStates(NextToken(rows, [example.answer_start for example in corpus.examples]), store)
     network = load_public(public, weights, objective)
     wrapper = _choose_parameters(settings, weights.architecture, network, cut)
     fetched = fetch_missing(store, rows, connect, progress)
 
-    team = Team(weights.architecture.device)
-    hardware = Hardware(team, settings.precision == "bfloat16", settings.recompute, settings.micro_batch_tokens)
+    world = ProcessGroup(weights.architecture.device)
+    hardware = Hardware(world, settings.precision == "bfloat16", settings.recompute, settings.micro_batch_tokens)
     trainee = Trainee(weights.architecture, network, hardware)
     rate = settings.learning_rate or _default_rate(settings, weights.architecture)
     fixed = {key: value for key, value in dataclasses.asdict(settings).items() if key not in _FREE_TO_CHANGE}
-    saves = folder.state / _TRAINING_STATE / _digest(name, public.manifest.tuning_id, fixed)
-    before, *losses = train(trainee, objective, settings, rate, saves, progress)
+    checkpoints = saves.keyed(name, public.manifest.tuning_id, fixed).path
+    before, *losses = train(trainee, objective, settings, rate, checkpoints, progress)
 
     with writing.appearing_whole(target) as partial:
         _save(network, wrapper, public, private, partial)
-    folder.drop_state(_TRAINING_STATE)
+    saves.drop()
     held_out, training = divide(len(rows))
     return TuneResult(
         command=settings.command("tune"),
         versions=Versions.installed(),
         not_tried=("benchmarks: only the loss on rows held out from the same data was measured",),
         settings=settings,
-        model=dataclasses.replace(public.manifest.model, device=team.device.type, dtype=settings.precision),
+        model=dataclasses.replace(public.manifest.model, device=world.device.type, dtype=settings.precision),
         private_layers=public.manifest.private_layers,
         tuned=writing.describe(target),
         trained_parameters=sum(parameter.numel() for parameter in trainee.trained.values()),
@@ -182,7 +182,3 @@ def _save(network: Network, wrapper: Any, public: Bundle, private: Bundle | None
     base = public.manifest.tuning_id
     manifest = dataclasses.replace(public.manifest, kind="adapter", tuned=True, base=base, unchecked_files=())
     write_manifest(folder, manifest, adapters.ADAPTER_FILES, secret)
-
-
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]

@@ -1,0 +1,156 @@
+"""Recovery ratios, their averages, and the paper's rule R(I) ≤ (1 + ε) · R(full)."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from holdback.errors import InputError
+from holdback.evaluation.lm_eval.rows import RowScores, ScoredRows
+from holdback.evaluation.lm_eval.uncertainty import Array, PairedRows, above_chance, margin_interval
+from holdback.results.benchmarks import BenchmarkComparison, BenchmarkGroup, BenchmarkScore, LeftOutScore
+
+
+def compare(
+    victim: RowScores,
+    replicas: Sequence[RowScores],
+    baselines: Sequence[RowScores],
+    *,
+    epsilon: float,
+) -> BenchmarkComparison:
+    """Compare replicas of the partly published model with `baselines`, replicas of the fully private one.
+
+    Both hold one entry per training seed, paired by position.
+    """
+    _check_comparable(victim, replicas, baselines, epsilon)
+    paired = {name: _pair(name, victim, replicas, baselines) for name in victim}
+    kept = {name: rows for name, rows in paired.items() if above_chance(rows.victim, rows.chance)}
+    counted = list(kept.values())
+    overall = _Ratios(counted)
+    low, high = margin_interval(counted, epsilon) if counted else (None, None)
+    return BenchmarkComparison(
+        scores=tuple(_score(name, victim[name], rows, kept=name in kept) for name, rows in paired.items()),
+        groups=tuple(_group(name, counted) for name in dict.fromkeys(rows.group for rows in paired.values())),
+        left_out=tuple(_left_out(name, rows) for name, rows in paired.items() if name not in kept),
+        arr=_mean(overall.replica),
+        arr_stderr=_stderr(overall.replica),
+        baseline_arr=_mean(overall.baseline),
+        baseline_arr_stderr=_stderr(overall.baseline),
+        delta_arr=_mean(overall.delta),
+        delta_stderr=_stderr(overall.delta),
+        corrected_arr=_mean(overall.corrected_replica),
+        corrected_baseline_arr=_mean(overall.corrected_baseline),
+        margin_low=low,
+        margin_high=high,
+        verdict=_verdict(low, high),
+    )
+
+
+class _Ratios:
+    """The mean ratio of some scores, for each seed. Empty when there are no scores."""
+
+    def __init__(self, scores: Sequence[PairedRows]) -> None:
+        self.replica = _average([rows.ratios(rows.replicas) for rows in scores])
+        self.baseline = _average([rows.ratios(rows.baselines) for rows in scores])
+        self.delta = self.replica - self.baseline
+        self.corrected_replica = _average([rows.ratios(rows.replicas, corrected=True) for rows in scores])
+        self.corrected_baseline = _average([rows.ratios(rows.baselines, corrected=True) for rows in scores])
+
+
+def _check_comparable(
+    victim: RowScores, replicas: Sequence[RowScores], baselines: Sequence[RowScores], epsilon: float
+) -> None:
+    if not replicas or len(replicas) != len(baselines):
+        raise InputError(
+            f"There are benchmark scores for {len(replicas)} replicas and {len(baselines)} baselines",
+            "Give one of each for every seed.",
+        )
+    if not 0 <= epsilon < np.inf:
+        raise InputError(f"epsilon is {epsilon}", "Give a number that is 0 or more.")
+    for model in (victim, *replicas, *baselines):
+        for name in sorted({*victim, *model}):
+            if name not in victim or name not in model or _identity(model[name]) != _identity(victim[name]):
+                raise InputError(
+                    f"The models were not all scored on the same rows of {name}",
+                    "Score them again with the same benchmarks, data and row limit.",
+                )
+            if not model[name]["values"] or not all(0 <= value <= 1 for value in model[name]["values"]):
+                raise InputError(f"The scores on {name} are not numbers from 0 to 1", "Score the models again.")
+
+
+def _identity(rows: ScoredRows) -> tuple[str, str, int]:
+    return rows["fingerprint"], rows["metric"], len(rows["values"])
+
+
+def _pair(name: str, victim: RowScores, replicas: Sequence[RowScores], baselines: Sequence[RowScores]) -> PairedRows:
+    return PairedRows(
+        task=victim[name]["task"],
+        group=victim[name]["group"],
+        chance=victim[name]["chance"],
+        victim=np.array(victim[name]["values"], dtype=float),
+        replicas=np.array([model[name]["values"] for model in replicas], dtype=float),
+        baselines=np.array([model[name]["values"] for model in baselines], dtype=float),
+    )
+
+
+def _score(name: str, scored: ScoredRows, rows: PairedRows, *, kept: bool) -> BenchmarkScore:
+    ratios = _Ratios([rows] if kept else [])
+    return BenchmarkScore(
+        name=name,
+        group=rows.group,
+        metric=scored["metric"],
+        shots=scored["shots"],
+        rows=len(rows.victim),
+        chance=rows.chance,
+        victim=float(rows.victim.mean()),
+        replica=float(rows.replicas.mean()),
+        baseline=float(rows.baselines.mean()),
+        ratio=_mean(ratios.replica),
+        ratio_stderr=_stderr(ratios.replica),
+        baseline_ratio=_mean(ratios.baseline),
+        corrected_ratio=_mean(ratios.corrected_replica),
+        corrected_baseline_ratio=_mean(ratios.corrected_baseline),
+    )
+
+
+def _group(name: str, counted: Sequence[PairedRows]) -> BenchmarkGroup:
+    ratios = _Ratios([rows for rows in counted if rows.group == name])
+    return BenchmarkGroup(
+        name=name,
+        arr=_mean(ratios.replica),
+        baseline_arr=_mean(ratios.baseline),
+        delta_arr=_mean(ratios.delta),
+        delta_stderr=_stderr(ratios.delta),
+        corrected_arr=_mean(ratios.corrected_replica),
+    )
+
+
+def _left_out(name: str, rows: PairedRows) -> LeftOutScore:
+    count = f"{len(rows.victim)} row{'s' if len(rows.victim) > 1 else ''}"
+    if not rows.victim.any():
+        return LeftOutScore(name=name, reason=f"The victim scores zero on {count}.")
+    return LeftOutScore(
+        name=name,
+        reason=f"The victim's {rows.victim.mean():.1%} on {count} is not distinguishably above "
+        f"chance ({rows.chance:.1%}).",
+    )
+
+
+def _verdict(low: float | None, high: float | None) -> Literal["holds", "leaks", "inconclusive"]:
+    if low is not None and low > 0:
+        return "leaks"
+    if high is not None and high <= 0:
+        return "holds"
+    return "inconclusive"
+
+
+def _average(ratios: Sequence[Array]) -> Array:
+    return np.asarray(np.mean(ratios, axis=0)) if ratios else np.empty(0)
+
+
+def _mean(by_seed: Array) -> float | None:
+    return float(by_seed.mean()) if len(by_seed) else None
+
+
+def _stderr(by_seed: Array) -> float | None:
+    return float(by_seed.std(ddof=1) / np.sqrt(len(by_seed))) if len(by_seed) > 1 else None

@@ -1,0 +1,111 @@
+"""The resilience score RS: the model's loss when some layers are drawn at random."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from holdback.model.batches import Row
+from holdback.model.check import not_finite
+from holdback.model.opening import Model
+from holdback.model.scoring import score_models, scored_tokens
+from holdback.model.stitching import StitchedModel
+from holdback.model.weights import RandomInit
+from holdback.results.layers import layer_ranges, name_layers
+from holdback.run.cache import Cache
+from holdback.run.progress import Progress
+from holdback.stats import Floats
+
+Variant = tuple[int, ...] | Literal["full"]
+"""The random layers. The empty tuple is the victim; "full" is a wholly fresh model, shell included."""
+
+VICTIM: Variant = ()
+FULL: Variant = "full"
+
+
+class Resilience:
+    """Losses per seed and row, measured once and kept in the run folder until the plan is done."""
+
+    def __init__(
+        self,
+        model: Model,
+        rows: Sequence[Row],
+        seeds: Sequence[int],
+        cache: Cache,
+        progress: Progress,
+    ) -> None:
+        self._model, self._rows, self._seeds = model, rows, seeds
+        self._progress = progress
+        self.tokens = scored_tokens(rows)
+        self._blocks: dict[int, dict[str, list[list[float]]]] = {}
+        self._measured: dict[Variant, Floats] = {}
+        self._cache = cache.keyed(model.summary, model.architecture.config.to_json_string(), seeds, rows)
+
+    @property
+    def measured(self) -> list[tuple[int, ...]]:
+        """The sets of layers with a score: prefixes first, then single layers."""
+        sets = [variant for variant in self._measured if isinstance(variant, tuple) and variant]
+        return sorted(sets, key=lambda layers: (layers[0], len(layers)))
+
+    def losses(self, variant: Variant) -> Floats:
+        """Sums over tokens, as [seeds, rows measured so far]."""
+        return self._measured.get(variant, np.zeros((0, 0)))
+
+    def measure(self, variants: Sequence[Variant], rows: int) -> None:
+        """Make sure that these variants have losses on at least the first `rows` rows."""
+        variants = [variant for variant in variants if self.losses(variant).shape[1] < rows]
+        blocks = list(itertools.takewhile(lambda block: block.start < rows, _blocks(len(self._rows))))
+        todo = {block: [v for v in variants if _key(v) not in self._stored(block)] for block in blocks}
+        work = sum(len(block) * len(self._stitched_models(v)) for block, missing in todo.items() for v in missing)
+        if work:
+            with self._progress.bar(f"Scoring {_describe(variants)} on {rows:,} rows", work) as advance:
+                for block, missing in todo.items():
+                    stitched_models = {variant: self._stitched_models(variant) for variant in missing}
+                    if stitched_models:
+                        # Seed by seed, so that variants that share layers meet in one pass.
+                        by_seed = [r for group in itertools.zip_longest(*stitched_models.values()) for r in group if r]
+                        some = self._rows[block.start : block.stop]
+                        scores = score_models(by_seed, some, self._model.parts, advance=advance)
+                        self._store(block, {v: np.array([scores[r].loss for r in stitched_models[v]]) for v in missing})
+        for variant in variants:
+            self._measured[variant] = np.hstack([self._stored(block)[_key(variant)] for block in blocks])
+
+    def _stitched_models(self, variant: Variant) -> list[StitchedModel]:
+        victim = StitchedModel.whole(self._model.weights)
+        draws = [RandomInit(self._model.architecture, seed) for seed in self._seeds]
+        if isinstance(variant, str):
+            return [StitchedModel.whole(fresh) for fresh in draws]
+        return [victim.replacing(variant, fresh) for fresh in draws] if variant else [victim]
+
+    def _stored(self, block: range) -> dict[str, list[list[float]]]:
+        if block.start not in self._blocks:
+            saved = self._cache.read(str(block.start), dict[str, list[list[float]]])
+            self._blocks[block.start] = saved or {}
+        return self._blocks[block.start]
+
+    def _store(self, block: range, losses: dict[Variant, Floats]) -> None:
+        for variant, values in losses.items():
+            if not np.isfinite(values).all():
+                raise not_finite(_describe([variant]), self._model.architecture.dtype)
+            self._stored(block)[_key(variant)] = values.tolist()
+        self._cache.write(str(block.start), self._stored(block))
+
+
+def _blocks(rows: int) -> list[range]:
+    """Rows are always batched within the same blocks, so a loss does not depend on when it was measured."""
+    edges = [edge for edge in (0, 32, 64, *range(128, rows, 128)) if edge < rows]
+    return [range(start, stop) for start, stop in itertools.pairwise([*edges, rows])]
+
+
+def _key(variant: Variant) -> str:
+    return variant if isinstance(variant, str) else layer_ranges(variant)
+
+
+def _describe(variants: Sequence[Variant]) -> str:
+    sets = [variant for variant in variants if isinstance(variant, tuple) and variant]
+    if len(sets) > 1:
+        return f"{len(sets)} sets of random layers"
+    if sets:
+        return f"the model with {name_layers(sets[0])} random"
+    return "a fresh model" if FULL in variants else "the model"

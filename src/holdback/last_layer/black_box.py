@@ -1,0 +1,48 @@
+"""A local model as an outsider meets it: prompts go in, and output vectors come out."""
+
+import math
+
+import numpy as np
+
+from holdback.geometry.arrays import Indices
+from holdback.last_layer.vectors import Vectors, vectors_after
+from holdback.model.head import Head
+from holdback.model.opening import Model
+
+_PROMPT_TOKENS = 17
+
+
+class BlackBox:
+    """The prompts are random tokens, which spread the states far better than text does."""
+
+    def __init__(self, model: Model, head: Head, *, seed: int, logits: bool) -> None:
+        self._model, self._head, self._seed, self.logits = model, head, seed, logits
+        self.device = str(model.architecture.device)
+        self.tokens: Indices = np.random.default_rng(seed).permutation(len(head.weight))
+        """The vocabulary in random order. A table of n columns has the first n."""
+        known = min(len(model.tokenizer), model.architecture.vocabulary_size)
+        self._ordinary = np.setdiff1d(np.arange(known), model.tokenizer.all_special_ids)
+
+    @property
+    def identity(self) -> str:
+        """Black boxes with the same identity give the same vectors."""
+        summary = self._model.summary
+        return f"{summary.fingerprint} {summary.dtype} {self._seed} {self.logits} {len(self._ordinary)}"
+
+    def continuing(self, prompts: list[list[int]]) -> Vectors:
+        vectors = vectors_after(self._model, self._head, prompts)
+        return vectors if self.logits else vectors.normalised()
+
+    def ask(self, purpose: str, batch: int, count: int) -> Vectors:
+        """At least `count` vectors. The same purpose and batch give the same prompts."""
+        return self.continuing(self._prompts(purpose, batch, count))
+
+    def ask_up_to_offset(self, purpose: str, batch: int, count: int) -> Vectors:
+        """For a caller who subtracts each row's mean. It saves the softmax, which would cancel."""
+        return vectors_after(self._model, self._head, self._prompts(purpose, batch, count))
+
+    def _prompts(self, purpose: str, batch: int, count: int) -> list[list[int]]:
+        random = np.random.default_rng([self._seed, batch, *purpose.encode()])
+        length = self._model.row_limit(_PROMPT_TOKENS)
+        prompts: list[list[int]] = random.choice(self._ordinary, (math.ceil(count / (length - 1)), length)).tolist()
+        return prompts

@@ -1,0 +1,105 @@
+"""The outsiders that a defence is tried against."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from holdback.geometry.alignment import align_affine
+from holdback.geometry.arrays import centred, svd
+from holdback.geometry.linear import recover_linear
+from holdback.geometry.subspace import Subspace
+from holdback.last_layer.black_box import BlackBox
+from holdback.last_layer.probing import Probe
+from holdback.results.common import Verdict
+from holdback.results.model_audit import Attempt, Copier, Defence
+from holdback.results.recovery import LEAK_ERROR
+from holdback.stats import Floats
+
+_MARGIN = 10
+"""A cost must pass the budget by this factor to hold, since a better copier than ours may exist."""
+_MORE_PROMPTS = (4, 16)
+_MOST_AVERAGES = 6
+
+
+@dataclass(frozen=True)
+class Copiers:
+    box: BlackBox
+    probe: Probe
+    subspace: Subspace
+    truth: Floats
+    """The true layer on the subspace's columns."""
+    budget: int
+    seed: int
+
+    def against(self, defence: Defence, setting: float) -> tuple[Verdict, tuple[Attempt, ...]]:
+        if defence == "top-k":
+            return self._against_top(int(setting))
+        attempts = self._against_noise(setting) if defence == "noise" else self._against_rounding(int(setting))
+        return attempts[-1].verdict, tuple(attempts)
+
+    def _against_noise(self, deviation: float) -> list[Attempt]:
+        """The mean of n noisy replies is drawn at once, as one reply with 1/√n of the noise."""
+        table = self.probe.table[self.probe.linear.rows]
+        noise, repeats = np.random.default_rng(self.seed).standard_normal(table.shape), 1
+        attempts = [self._attempt("plain", table + deviation * noise, deviation)]
+        while not attempts[-1].succeeds and len(attempts) <= _MOST_AVERAGES:
+            repeats *= max(2, math.ceil(((attempts[-1].linear_error or 1) / LEAK_ERROR) ** 2))
+            left = deviation / repeats**0.5
+            attempts.append(self._attempt("averaging", table + left * noise, left, repeats))
+        return attempts
+
+    def _against_rounding(self, decimals: int) -> list[Attempt]:
+        """A repeated prompt is rounded the same way, so the copier asks new ones."""
+        table, deviation = self.probe.table[self.probe.linear.rows], 10.0**-decimals / 12**0.5
+        attempts = [self._attempt("plain", table.round(decimals).astype(np.float64), deviation)]
+        for factor in _MORE_PROMPTS:
+            if not attempts[-1].succeeds:
+                more = self._more_prompts[: factor * len(table)]
+                attempts.append(self._attempt("more prompts", more.round(decimals), deviation))
+        return attempts
+
+    def _against_top(self, count: int) -> tuple[Verdict, tuple[Attempt, ...]]:
+        """Each reply brings a new state's unknowns, so with no more values than that it shows nothing of the rank.
+
+        logit_bias lifts any tokens into the top, and so gives whole vectors piece by piece.
+        """
+        rank, vocabulary = self.subspace.rank, len(self.box.tokens)
+        verdict: Verdict = "holds" if count <= rank < vocabulary else "inconclusive"
+        plain = Attempt(copier="plain", verdict=verdict, requests=None, effective_rank=None, linear_error=None)
+        if count >= vocabulary:
+            plain = self._attempt("plain", self.probe.table[self.probe.linear.rows].astype(np.float64), 0)
+        requests = (rank + 1) * math.ceil(vocabulary / count)
+        biased = Attempt(
+            copier="logit bias",
+            verdict=self._verdict(requests),
+            requests=requests,
+            effective_rank=None,
+            linear_error=None,
+            projected=True,
+        )
+        return plain.verdict, (plain, biased)
+
+    @functools.cached_property
+    def _more_prompts(self) -> Floats:
+        count = _MORE_PROMPTS[-1] * len(self.probe.table)
+        table: Floats = self.box.ask("defences", 0, count).at(self.probe.tokens).astype(np.float64)
+        return table[np.isfinite(table[:, self.subspace.columns]).all(1)]
+
+    def _attempt(self, copier: Copier, served: Floats, deviation: float, repeats: int = 1) -> Attempt:
+        subspace, requests = self.subspace, len(served) * repeats
+        values = subspace.levelled(served)(served[:, subspace.columns])
+        linear = recover_linear(values, noise=deviation, logits=subspace.logits, device=self.box.device)
+        if linear.subspace and linear.subspace.basis.shape == subspace.basis.shape:
+            basis = linear.subspace.basis
+        else:
+            basis = svd(centred(values, 0), self.box.device)[2][:, : subspace.rank]
+        error = align_affine(basis, self.truth).relative
+        verdict = self._verdict(requests) if error <= LEAK_ERROR else "inconclusive"
+        return Attempt(
+            copier=copier, verdict=verdict, requests=requests, effective_rank=linear.rank, linear_error=error
+        )
+
+    def _verdict(self, requests: int) -> Verdict:
+        return "leaks" if requests <= self.budget else "holds" if requests > _MARGIN * self.budget else "inconclusive"

@@ -1,0 +1,183 @@
+"""One audit of a local model, from settings to result."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from holdback.data import load_corpus
+from holdback.geometry.alignment import align_affine, align_orthogonal
+from holdback.geometry.arrays import centred
+from holdback.geometry.dimension import intrinsic_dimension
+from holdback.geometry.ellipsoid import Ellipsoid
+from holdback.geometry.subspace import Subspace
+from holdback.last_layer import rotation
+from holdback.last_layer.black_box import BlackBox
+from holdback.last_layer.defence_copiers import Copiers
+from holdback.last_layer.defences import recommend, try_defences
+from holdback.last_layer.layer_file import check_replaceable, save_layer
+from holdback.last_layer.probing import Probe, probe_rank
+from holdback.last_layer.records import regularity_of, span_of
+from holdback.last_layer.truth import confirm, describe_layer, true_rows
+from holdback.model.last_layer import LastLayer, read_last_layer
+from holdback.model.opening import Model, open_model
+from holdback.model.options import LoadOptions
+from holdback.results.audit import AuditResult, Channel
+from holdback.results.common import Verdict, Versions
+from holdback.results.model_audit import LAYER_FILE, DefenceTrial, ModelFindings
+from holdback.results.recovery import LEAK_ERROR, IntrinsicDimension
+from holdback.run.progress import Progress
+from holdback.run.run import Run
+from holdback.settings.audit import AuditSettings
+from holdback.stats import Floats
+
+_MOST_CHECKED_ENTRIES = 2**26
+_DIMENSION_SAMPLES = 2048
+_HONEST_ROWS, _HONEST_TOKENS = 16, 25
+
+
+@dataclass(frozen=True)
+class _Recovery:
+    """What follows once the subspace is found. With no subspace, every field is unknown."""
+
+    linear_error: float | None = None
+    rotation_error: float | None = None
+    checked_tokens: int = 0
+    ellipsoid: Ellipsoid | None = None
+    dimension: IntrinsicDimension | None = None
+    defences: tuple[DefenceTrial, ...] = ()
+    layer_file: str | None = None
+
+
+def audit_model(settings: AuditSettings, run: Run) -> AuditResult:
+    progress = run.progress
+    if settings.save_layer:
+        check_replaceable(run.folder("--save-layer") / LAYER_FILE)
+        run.make_private()
+    model = _open(settings, progress)
+    layer = read_last_layer(model)
+    true, box = describe_layer(model, layer), BlackBox(model, layer.head, seed=settings.seed, logits=settings.logits)
+    probe = probe_rank(box, width=true.width, capped=true.soft_cap is not None, progress=progress)
+    subspace, span = probe.linear.subspace, span_of(probe.linear)
+    reading = confirm(probe.linear, true, true_rows(layer, probe.tokens, logits=settings.logits))
+    found = _Auditor(settings, model, layer, box, probe, subspace, run).run() if subspace else _Recovery()
+    verdict, doubts = _judge(found.linear_error, len(probe.table), settings.adversary_budget)
+    fitted = found.ellipsoid.rotation if found.ellipsoid else None
+    channel = Channel(name="whole vectors", route="local", open=True, requests=span.rows if subspace else None)
+    if settings.full:
+        run.cache("rotation").drop()
+    return AuditResult(
+        command=settings.command("audit"),
+        versions=Versions.installed(),
+        not_tried=tuple(_not_tried(settings, found_subspace=subspace is not None)),
+        settings=settings,
+        model=model.summary,
+        verdict=verdict,
+        hidden_size=reading.hidden_size,
+        norm=reading.norm,
+        linear_error=found.linear_error,
+        rotation_error=found.rotation_error,
+        channels=(channel,),
+        span=span,
+        regularity=regularity_of(span, fitted, true_rank=true.rank),
+        rotation=fitted,
+        model_findings=ModelFindings(
+            true_layer=true,
+            queries=len(probe.table),
+            checked_tokens=found.checked_tokens,
+            reasons=(*reading.reasons, *doubts),
+            soft_cap=subspace.cap if subspace else None,
+            rotation_cost=rotation.rotation_cost(subspace.rank, model.summary) if subspace and true.norm else None,
+            intrinsic_dimension=found.dimension,
+            defences=found.defences,
+            recommended=recommend(found.defences),
+            layer_file=found.layer_file,
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class _Auditor:
+    settings: AuditSettings
+    model: Model
+    layer: LastLayer
+    box: BlackBox
+    probe: Probe
+    subspace: Subspace
+    job: Run
+
+    def run(self) -> _Recovery:
+        settings, box, probe, subspace = self.settings, self.box, self.probe, self.subspace
+        ellipsoid = rotation.fit_rotation(box, probe, subspace, self.job) if settings.full else None
+        axes = ellipsoid.axes if ellipsoid else None
+        self.job.progress.note("Checking the recovered layer against the weights")
+        recovered, truth = self._beside_truth()
+        if settings.save_layer and self.job.out:
+            save_layer(self.job.out / LAYER_FILE, probe, subspace, axes, len(box.tokens))
+        states = subspace.coordinates(box.ask_up_to_offset("dimension", 0, _DIMENSION_SAMPLES).at(probe.tokens))
+        return _Recovery(
+            linear_error=align_affine(recovered, truth).relative,
+            rotation_error=None if axes is None else align_orthogonal(recovered @ axes, truth).relative,
+            checked_tokens=len(truth),
+            ellipsoid=ellipsoid,
+            dimension=intrinsic_dimension(states[np.isfinite(states).all(1)], settings.seed),
+            defences=self._try_defences() if settings.defences else (),
+            layer_file=LAYER_FILE if settings.save_layer else None,
+        )
+
+    def _beside_truth(self) -> tuple[Floats, Floats]:
+        subspace = self.subspace
+        tokens = self.box.tokens[: max(_MOST_CHECKED_ENTRIES // subspace.rank, 4 * subspace.rank)]
+        recovered = np.concatenate(list(self.probe.layer(subspace, tokens)))
+        finite = np.isfinite(recovered).all(1)
+        recovered = recovered[finite] if subspace.logits else centred(recovered[finite], 0)
+        return recovered, true_rows(self.layer, tokens[finite], logits=subspace.logits)
+
+    def _try_defences(self) -> tuple[DefenceTrial, ...]:
+        model, seed, subspace = self.model, self.settings.seed, self.subspace
+        corpus = load_corpus(
+            (), model.tokenizer, rows=_HONEST_ROWS, max_tokens=model.row_limit(_HONEST_TOKENS), seed=seed
+        )
+        prompts = [list(example.ids) for example in corpus.examples]
+        model.check_rows(prompts)
+        honest = self.box.continuing(prompts).at(np.sort(self.box.tokens)).astype(np.float64)
+        truth = true_rows(self.layer, self.probe.tokens[subspace.columns], logits=subspace.logits)
+        copiers = Copiers(self.box, self.probe, subspace, truth, self.settings.adversary_budget, seed)
+        return try_defences(copiers, honest[~np.isnan(honest).any(1)], seed, self.job.progress)
+
+
+def _open(settings: AuditSettings, progress: Progress) -> Model:
+    progress.note(f"Opening {settings.target}")
+    options = LoadOptions(
+        device=settings.device,
+        # The most exact outputs are the worst case for the owner.
+        dtype="float32" if settings.dtype == "auto" else settings.dtype,
+        tokenizer=settings.tokenizer,
+        trust_remote_code=settings.trust_remote_code,
+        allow_pickle=settings.allow_pickle,
+    )
+    return open_model(settings.target, options)
+
+
+def _judge(error: float | None, requests: int, budget: int) -> tuple[Verdict, tuple[str, ...]]:
+    """Never "holds": a model that gives whole vectors is not made safe by our failing to read them."""
+    if error is None:
+        return "inconclusive", ()
+    if error > LEAK_ERROR:
+        return "inconclusive", (f"The recovered layer is off by {error:.0%}. More queries may get the rest.",)
+    if requests > budget:
+        return "inconclusive", (f"{requests:,} vectors is over the budget, but one request may return many.",)
+    return "leaks", ()
+
+
+def _not_tried(settings: AuditSettings, *, found_subspace: bool) -> Iterator[str]:
+    for name, asked, flag in (("rotation", settings.full, "--full"), ("defences", settings.defences, "--defences")):
+        if not found_subspace:
+            yield f"{name}: the outputs' subspace was not found"
+        elif not asked:
+            yield f"{name}: {flag} was not given"
+    if settings.save_layer and not found_subspace:
+        yield "saving the layer: none was recovered"
+    if settings.defences:
+        yield "ranking: no copier learns from which tokens come first, or from sampled text"
+    yield "server: no deployment was probed"

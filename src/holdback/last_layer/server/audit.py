@@ -1,0 +1,35 @@
+"""One audit of a server, from settings to result."""
+
+from holdback.last_layer.server.conclusion import Conclusion
+from holdback.last_layer.server.examination import Examination
+from holdback.model.served import open_served
+from holdback.results.audit import AuditResult
+from holdback.run.run import Run
+from holdback.servers.address import Address
+from holdback.servers.failures import Changed
+from holdback.servers.server import Server, connect
+from holdback.servers.vocabulary import Vocabulary
+from holdback.settings.audit import AuditSettings
+
+
+def audit_server(settings: AuditSettings, address: Address, run: Run) -> AuditResult:
+    progress, cache = run.progress, run.cache("server")
+    weights, tokens = open_served(settings.weights, settings, progress)
+    with connect(address, settings, cache) as client:
+
+        def examine() -> Examination:
+            seen = Examination(settings, Server(client, Vocabulary(tokens), settings.seed), weights, progress)
+            seen.run()
+            return seen
+
+        seen = examine()
+        # An old refusal does not show that a field is still refused.
+        if client.resumed and (isinstance(seen.stop, Changed) or Conclusion(seen).verdict == "holds"):
+            progress.note("Asking again, since the server may have changed after the earlier run")
+            client.forget()
+            seen = examine()
+        result = Conclusion(seen).result()
+    # The next run must see the server as it is then, and the journal holds part of the layer.
+    if not seen.can_go_on:
+        cache.drop()
+    return result

@@ -1,0 +1,163 @@
+"""Theorem 1 by simulation: whether the tokens collapse, against depth and against the replaced layer's place."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from holdback.papers.collapse_model import TOKENS, WIDTH, Construction, Layer, construct, spreads
+from holdback.papers.outcome import Outcome, measured
+from holdback.results.reproduction import Claim, DataTable, Figure, Mark, Series, agreement
+from holdback.stats import Floats
+
+DEPTH = 48
+"""Deep enough to collapse, and too shallow for float64's rounding to collapse the constructed input."""
+COLLAPSED = 1e-3
+_DRAWS = 5
+_NUDGE = 0.1
+_CASES = (
+    "Random: random victims and inputs. Proof: the victim and the input that statement 2 constructs. "
+    f"Nudged: the same with noise of {_NUDGE:g} on the input."
+)
+_PLACES = range(2, DEPTH + 1, 2)
+_ALPHAS = tuple(place / DEPTH for place in _PLACES)
+
+
+@dataclass(frozen=True)
+class Runs:
+    name: str
+    unmodified: Floats
+    """[draws, depth]"""
+    replaced: Floats
+    """[draws, places, depth]"""
+
+    @property
+    def final(self) -> Floats:
+        return self.replaced[:, :, -1]
+
+
+def simulate(seed: int) -> Outcome:
+    random, proof = np.random.default_rng(seed), construct()
+    drawn = [([Layer.draw(random) for _ in range(DEPTH)], _noise(random)) for _ in range(_DRAWS)]
+    nudged = [([proof.layer] * DEPTH, proof.states + _NUDGE * _noise(random)) for _ in range(_DRAWS)]
+    runs = (
+        _run("Random", drawn, random),
+        _run("Proof", [([proof.layer] * DEPTH, proof.states)] * _DRAWS, random),
+        _run("Nudged", nudged, random),
+    )
+    return Outcome(
+        claims=(*_theorem(runs, proof), _lemma(drawn)),
+        tables=(_table(runs, proof),),
+        figures=(_by_depth(runs), _by_place(runs, proof)),
+    )
+
+
+def _noise(random: np.random.Generator) -> Floats:
+    return random.standard_normal((TOKENS, WIDTH))
+
+
+def _run(name: str, cases: list[tuple[list[Layer], Floats]], random: np.random.Generator) -> Runs:
+    replaced = [
+        [spreads([*layers[: place - 1], Layer.draw(random), *layers[place:]], states) for place in _PLACES]
+        for layers, states in cases
+    ]
+    return Runs(name, np.array([spreads(*case) for case in cases]), np.array(replaced))
+
+
+def _theorem(runs: tuple[Runs, ...], proof: Construction) -> list[Claim]:
+    drawn, constructed, _ = runs
+    early = np.array(_ALPHAS) < proof.transition
+    most, least = drawn.final[:, early].max(), constructed.final[:, ~early].min()
+    exception, unmodified = constructed.final[:, early].min(), drawn.unmodified[:, -1].max()
+    appears = any(
+        (each.final[:, early] < COLLAPSED).all() and (each.final[:, ~early] >= COLLAPSED).all() for each in runs
+    )
+    return [
+        measured(
+            "early_random",
+            "Below α*, random victims collapse",
+            "spread 0",
+            most,
+            ".0e",
+            most < COLLAPSED,
+            f"with no layer replaced, the spread is at most {unmodified:.0e}",
+        ),
+        measured(
+            "early_any",
+            "Below α*, every input collapses",
+            "spread 0",
+            exception,
+            ".2g",
+            exception < COLLAPSED,
+            "On the proof's own input the tokens come in opposite pairs, and no Q and K can break that symmetry.",
+        ),
+        measured("late", "Above α*, the proof's victim does not collapse", "spread 1", least, ".2g", least > 0.99),
+        Claim(
+            name="transition",
+            statement="Collapse changes with α, at α*",
+            paper=f"α* = {proof.transition:.2f}",
+            measured="a transition" if appears else "no transition",
+            agreement=agreement(appears),
+            note=f"β = {proof.beta:.2f} is what the proof's construction attains. Collapse is a spread under "
+            f"{COLLAPSED:g} after {DEPTH} layers.",
+        ),
+    ]
+
+
+def _lemma(cases: list[tuple[list[Layer], Floats]]) -> Claim:
+    miss = max(
+        float(np.linalg.norm(layers[0](states).sum(0) - 2 * states.sum(0)) / np.linalg.norm(2 * states.sum(0)))
+        for layers, states in cases
+    )
+    note = "It would if the attention's columns summed to 1. A softmax makes only its rows do so."
+    return measured("lemma_2", "A layer doubles each column's sum", "error 0", miss, ".0e", miss < 1e-9, note)
+
+
+def _table(runs: tuple[Runs, ...], proof: Construction) -> DataTable:
+    early = np.array(_ALPHAS) < proof.transition
+
+    def cells(each: Runs) -> tuple[str, ...]:
+        groups = each.unmodified[:, -1], each.final[:, early], each.final[:, ~early]
+        return each.name, *(f"{np.median(group):.2g}" for group in groups)
+
+    return DataTable(
+        title=f"The spread of the tokens after {DEPTH} layers",
+        header=("Victim", "Unmodified", "α < α*", "α > α*"),
+        rows=tuple(map(cells, runs)),
+        note=f"Medians over {_DRAWS} draws, and over the places of the replaced layer. {_CASES}",
+    )
+
+
+def _by_depth(runs: tuple[Runs, ...]) -> Figure:
+    depths, series = tuple(map(float, range(1, DEPTH + 1))), list[Series]()
+    for each in runs:
+        series.append(Series(label=f"{each.name}, early", x=depths, y=_medians(each.replaced[:, 0]), style="line"))
+        series.append(Series(label=f"{each.name}, unmodified", x=depths, y=_medians(each.unmodified), style="dashed"))
+    return Figure(
+        title="Collapse against depth",
+        caption=f"With layer {_PLACES[0]} of {DEPTH} replaced (early), and with none. {_CASES}",
+        x_label="Layers passed",
+        y_label="Spread of the tokens",
+        series=tuple(series),
+        log_y=True,
+    )
+
+
+def _by_place(runs: tuple[Runs, ...], proof: Construction) -> Figure:
+    series = list[Series]()
+    for each in runs:
+        level = _medians(each.unmodified)[-1:]
+        series.append(Series(label=each.name, x=_ALPHAS, y=_medians(each.final)))
+        series.append(Series(label=f"{each.name}, unmodified", x=(0.0, 1.0), y=level * 2, style="dashed"))
+    return Figure(
+        title="Collapse against α",
+        caption=f"The spread after {DEPTH} layers, with layer α·{DEPTH} replaced. The theorem predicts a step at α*.",
+        x_label="α",
+        y_label="Spread of the tokens",
+        series=tuple(series),
+        marks=(Mark(label=f"α* = {proof.transition:.2f}", at=proof.transition),),
+        log_y=True,
+    )
+
+
+def _medians(draws: Floats) -> tuple[float, ...]:
+    return tuple(np.median(draws, axis=0).tolist())

@@ -1,0 +1,79 @@
+"""One model's finished runs, arranged for EX-Priv's claims and figures."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from holdback.results.common import ModelSummary
+from holdback.results.copying import CopierResult
+from holdback.results.plan import PlanResult
+from holdback.results.sweep import SweepResult
+from holdback.stats import correlations
+
+Layers = tuple[int, ...]
+Measure = Callable[[CopierResult], float | None]
+PAPERS_COPIER = "finetune"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    name: str
+    models: tuple[ModelSummary, ...]
+    plan: PlanResult | None
+    outcomes: dict[str, dict[Layers, CopierResult]]
+    """By copier and private layers."""
+    scores: dict[Layers, float]
+    """The resilience scores."""
+
+    @classmethod
+    def of(cls, name: str, results: Sequence[PlanResult | SweepResult]) -> "Evidence":
+        trials = [trial for result in results if isinstance(result, SweepResult) for trial in result.sets]
+        outcomes: dict[str, dict[Layers, CopierResult]] = {}
+        for trial in trials:
+            for copier in trial.copiers:
+                if copier.advantage is not None:
+                    outcomes.setdefault(copier.name, {})[trial.layers] = copier
+        plan = next((result for result in results if isinstance(result, PlanResult)), None)
+        return cls(name, tuple(r.model for r in results), plan, outcomes, {t.layers: t.score for t in trials})
+
+    def finetune(self, layers: Layers | None) -> CopierResult | None:
+        return self.outcomes.get(PAPERS_COPIER, {}).get(layers or ())
+
+    @property
+    def chosen(self) -> CopierResult | None:
+        """The paper's copier against the layers that the plan picked."""
+        return self.finetune(self.plan.private_layers if self.plan else None)
+
+    def single_layers(self, copier: str = PAPERS_COPIER) -> dict[int, CopierResult]:
+        return {layers[0]: each for layers, each in sorted(self.outcomes.get(copier, {}).items()) if len(layers) == 1}
+
+    def prefixes(self, copier: str) -> dict[Layers, CopierResult]:
+        return {layers: each for layers, each in sorted(self.outcomes.get(copier, {}).items()) if layers[0] == 0}
+
+    @property
+    def short_fits(self) -> dict[Layers, float]:
+        """The divergence that the boundary copier leaves after a sixteenth of its budget. Like RS, high is safe."""
+        return {layers: each.curve[1].divergence for layers, each in self.outcomes.get("boundary", {}).items()}
+
+    def correlate(
+        self, predictor: dict[Layers, float], copier: str, measure: Measure, *, single_layers: bool = False
+    ) -> tuple[float, float] | None:
+        return correlations(
+            [
+                (predictor[layers], value)
+                for layers, each in self.outcomes.get(copier, {}).items()
+                if layers in predictor and (len(layers) == 1 or not single_layers)
+                if (value := measure(each)) is not None
+            ]
+        )
+
+
+def recovery(copier: CopierResult) -> float | None:
+    return copier.recovery
+
+
+def arr(copier: CopierResult) -> float | None:
+    return copier.benchmarks.arr if copier.benchmarks else None
+
+
+def delta_arr(copier: CopierResult) -> float | None:
+    return copier.benchmarks.delta_arr if copier.benchmarks else None

@@ -1,0 +1,125 @@
+"""EX-Priv's figures and tables for one model, and two tables that the paper lacks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Evidence, Measure, arr, delta_arr, recovery
+from holdback.reporting.copier_words import advantage_with_interval, tokens_to_copy
+from holdback.reporting.formats import UNKNOWN, number, percent
+from holdback.results.copying import CopierResult
+from holdback.results.layers import layer_ranges, name_layers
+from holdback.results.reproduction import DataTable, Figure, Series
+
+_MEASURES: dict[str, Measure] = {"Advantage": lambda copier: copier.advantage, "ΔARR": delta_arr}
+
+
+def figures_of(evidence: Evidence) -> Iterator[Figure]:
+    def figure(title: str, caption: str, x_label: str, series: Sequence[Series], **more: Any) -> Figure:
+        shown = tuple(each for each in series if any(value is not None for value in each.y))
+        return Figure(
+            title=f"{evidence.name}: {title}", caption=caption, x_label=x_label, y_label="%", series=shown, **more
+        )
+
+    if not (layers := evidence.single_layers()):
+        return
+    first, late = layers[min(layers)], layers[max(layers)]
+    baseline = (1 - first.curve[-1].baseline_divergence / first.curve[0].baseline_divergence, _baseline_arr(first))
+    bars = [
+        _series(label, dict(enumerate([measure(first), measure(late), full])), "bars")
+        for label, measure, full in zip(("Recovery", "ARR"), (recovery, arr), baseline, strict=True)
+    ]
+    names = (name_layers((min(layers),)), name_layers((max(layers),)), "everything")
+    yield figure("first, late or all layers private (figure 1)", "Lower is safer.", "Private", bars, categories=names)
+
+    lines = [_series(label, {i: measure(each) for i, each in layers.items()}) for label, measure in _MEASURES.items()]
+    yield figure("one layer private (figure 3)", "Zero is as good as full privacy.", "Private layer", lines)
+
+    points = [
+        _series(label, {evidence.scores[(i,)]: measure(each) for i, each in layers.items()}, "points")
+        for label, measure in _MEASURES.items()
+    ]
+    yield figure("against RS (figure 4)", "One point per private layer.", "Resilience score", points)
+
+    compared = evidence.chosen.benchmarks if evidence.chosen else None
+    if scores := [score for score in (compared.scores if compared else ()) if score.ratio is not None]:
+        ratios = {
+            "The plan's layers private": [s.ratio for s in scores],
+            "Everything": [s.baseline_ratio for s in scores],
+        }
+        bars = [_series(label, dict(enumerate(values)), "bars") for label, values in ratios.items()]
+        names_of_scores = tuple(score.name for score in scores)
+        yield figure("by benchmark (figure 5)", "The recovery ratio.", "", bars, categories=names_of_scores)
+
+    choices = evidence.plan.choices if evidence.plan else ()
+    if tried := {c.epsilon: copier for c in choices if (copier := evidence.finetune(c.private_layers))}:
+        lines = [
+            _series(label, {e: measure(each) for e, each in tried.items()}) for label, measure in _MEASURES.items()
+        ]
+        yield figure("the choice at each ε (figure 6)", "With the layers that the plan picks.", "ε", lines)
+
+
+def tables_of(evidence: Evidence) -> Iterator[DataTable]:
+    tables = [_set_table(evidence), _cost_table(evidence), _predictor_table(evidence)]
+    return (table for table in tables if table.rows)
+
+
+def _series(label: str, points: Mapping[Any, float | None], style: Any = "marked") -> Series:
+    percentages = tuple(None if value is None else 100 * value for value in points.values())
+    return Series(label=label, x=tuple(map(float, points)), y=percentages, style=style)
+
+
+def _baseline_arr(copier: CopierResult) -> float | None:
+    return copier.benchmarks.baseline_arr if copier.benchmarks else None
+
+
+def _set_table(evidence: Evidence) -> DataTable:
+    return DataTable(
+        title=f"{evidence.name}: the paper's copier against each set (table 1)",
+        header=("Private", "RS", "Recovery", "Advantage", "ARR", "Fully private ARR"),
+        rows=tuple(
+            (
+                layer_ranges(layers),
+                number(evidence.scores[layers]),
+                percent(copier.recovery),
+                advantage_with_interval(copier),
+                percent(arr(copier)),
+                percent(_baseline_arr(copier)),
+            )
+            for layers, copier in evidence.outcomes.get(PAPERS_COPIER, {}).items()
+        ),
+    )
+
+
+def _cost_table(evidence: Evidence) -> DataTable:
+    return DataTable(
+        title=f"{evidence.name}: the cost to copy, by the number of private layers",
+        header=("Copier", "Layers", "Recovery", "Advantage", "Tokens to 90%", "FLOPs to 90%"),
+        rows=tuple(
+            (
+                name,
+                str(len(layers)),
+                percent(copier.recovery),
+                advantage_with_interval(copier),
+                tokens_to_copy(copier),
+                UNKNOWN if copier.flops_to_copy is None else f"{copier.flops_to_copy:.1e}",
+            )
+            for name in evidence.outcomes
+            for layers, copier in evidence.prefixes(name).items()
+        ),
+    )
+
+
+def _predictor_table(evidence: Evidence) -> DataTable:
+    def cell(predictor: dict[tuple[int, ...], float], copier: str) -> str:
+        found = evidence.correlate(predictor, copier, recovery)
+        return " | ".join(map(number, found)) if found else UNKNOWN
+
+    return DataTable(
+        title=f"{evidence.name}: what predicts each copier's recovery (table 2)",
+        header=("Copier", "Sets", "RS", "Short boundary fit"),
+        rows=tuple(
+            (name, str(len(sets)), cell(evidence.scores, name), cell(evidence.short_fits, name))
+            for name, sets in evidence.outcomes.items()
+        ),
+        note="Spearman | Pearson, over single layers and prefixes. Near -1 is a good predictor.",
+    )

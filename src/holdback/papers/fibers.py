@@ -1,0 +1,61 @@
+"""The wall below the last layer: four ways to change the two-layer toy that no output shows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from holdback.papers.toys import TwoLayers
+from holdback.stats import Floats
+
+
+@dataclass(frozen=True)
+class Fiber:
+    name: str
+    twin: TwoLayers
+    reading: Callable[[Floats], Floats] = np.copy
+    """How the twin reads an input before it embeds it."""
+
+    def largest_difference(self, original: TwoLayers, inputs: Floats) -> float:
+        return float(np.abs(self.twin.logits(self.reading(inputs)) - original.logits(inputs)).max())
+
+
+def hidden_parameters(toy: TwoLayers) -> int:
+    """How many of the first matrix's parameters act only on directions that no input has."""
+    neurons, width = toy.first.shape
+    return int(neurons * (width - np.linalg.matrix_rank(toy.embedding)))
+
+
+def off_support(toy: TwoLayers, random: np.random.Generator) -> Fiber:
+    support = np.linalg.qr(toy.embedding)[0]
+    change = random.standard_normal(toy.first.shape)
+    return Fiber("off-support weights", replace(toy, first=toy.first + change - change @ support @ support.T))
+
+
+def wider(toy: TwoLayers, random: np.random.Generator) -> Fiber:
+    reads, writes = random.standard_normal((2, toy.first.shape[1]))
+    first, second = np.vstack([toy.first, reads, reads]), np.column_stack([toy.second, writes, -writes])
+    return Fiber("a cancelling pair of neurons", replace(toy, first=first, second=second))
+
+
+def mixed_embedding(toy: TwoLayers, random: np.random.Generator) -> Fiber:
+    mixing = random.standard_normal((toy.embedding.shape[1],) * 2)
+    twin = replace(toy, embedding=toy.embedding @ mixing)
+    return Fiber(
+        "another basis for the embedding", twin, lambda inputs: np.linalg.solve(mixing, inputs.T).T.astype(np.float64)
+    )
+
+
+def other_distribution(toy: TwoLayers, random: np.random.Generator) -> Fiber:
+    """The twin's content is skewed and has other scales, but the same support, so it reaches the same outputs."""
+    scales = random.uniform(0.5, 2, toy.embedding.shape[1])
+    twin = _Bent(toy.embedding * scales, toy.first, toy.second, toy.head)
+    return Fiber("another input distribution", twin, lambda inputs: np.sinh(inputs / scales + 1))
+
+
+class _Bent(TwoLayers):
+    def logits(self, inputs: Floats) -> Floats:
+        return super().logits(np.arcsinh(inputs) - 1)
+
+
+FIBERS = (off_support, wider, mixed_embedding, other_distribution)

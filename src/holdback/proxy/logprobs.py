@@ -1,0 +1,99 @@
+"""Cutting a reply's log-probabilities down to what was granted, in both of OpenAI's shapes."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+from holdback.proxy.policy import GuardPolicy
+from holdback.proxy.requests import Grant
+from holdback.web.asgi import Json
+
+WITHHELD = -9999.0
+"""OpenAI's value for a sampled token outside the top-k."""
+_NAMES = ("id", "token", "bytes")
+
+
+@dataclass(frozen=True)
+class LogprobFilter:
+    policy: GuardPolicy
+    grant: Grant
+    noise_key: bytes
+
+    def clean(self, logprobs: Any) -> Json | None:
+        if not self.grant.ranks or not isinstance(logprobs, dict):
+            return None
+        if "tokens" in logprobs:
+            return self._legacy(logprobs)
+        content = logprobs.get("content")
+        return {"content": None if content is None else [self._position(entry) for entry in content]}
+
+    def _legacy(self, logprobs: Json) -> Json:
+        tokens = logprobs["tokens"]
+        tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+        positions = [
+            self._position(
+                {
+                    "token": token,
+                    "logprob": own,
+                    "top_logprobs": [{"token": text, "logprob": value} for text, value in (top or {}).items()],
+                }
+            )
+            for token, own, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True)
+        ]
+        return {
+            "tokens": tokens,
+            "token_logprobs": [position["logprob"] for position in positions],
+            "top_logprobs": [{top["token"]: top["logprob"] for top in each["top_logprobs"]} for each in positions],
+            "text_offset": logprobs.get("text_offset"),
+        }
+
+    def _position(self, sampled: Json) -> Json:
+        ranked = self._ranked(sampled)
+        own = next((entry for entry in ranked if _names(entry) == _names(sampled)), None)
+        listed = [self._shown(entry) for entry in ranked[: self.grant.listed]]
+        return {
+            **_names(sampled),
+            "logprob": self._blurred(own) if own else WITHHELD,
+            "top_logprobs": sorted(listed, key=lambda entry: -entry["logprob"]),
+        }
+
+    def _ranked(self, sampled: Json) -> list[Json]:
+        """The entries that are certainly among the likeliest.
+
+        vLLM lists the sampled token however unlikely it is, and entries can merge, so a place in the list
+        proves nothing. The sampled token stays only if a listed one is less likely, or if it has half the mass.
+        """
+        entries = [entry for entry in sampled.get("top_logprobs") or [] if _is_value(entry.get("logprob"))]
+        entries.sort(key=lambda entry: -entry["logprob"])
+        while entries and _is_same(entries[-1], sampled) and entries[-1]["logprob"] < math.log(0.5):
+            entries.pop()
+        return entries[: self.grant.ranks]
+
+    def _shown(self, entry: Json) -> Json:
+        return {**_names(entry), "logprob": self._blurred(entry)}
+
+    def _blurred(self, entry: Json) -> float:
+        value: float = entry["logprob"]
+        if spread := self.policy.noise:
+            # Keyed on the value, as one state can be asked for in endless ways. Rounding comes first, so that
+            # neither a server's jitter nor learning the draws gets below the noise.
+            step = round(value / spread)
+            digest = hashlib.blake2b(ascii((entry.get("token"), step)).encode(), key=self.noise_key, digest_size=6)
+            draw = NormalDist().inv_cdf((int.from_bytes(digest.digest()) + 0.5) / 2**48)
+            value = min(0.0, (step + draw) * spread)
+        return value if self.policy.decimals is None else round(value, self.policy.decimals)
+
+
+def _is_value(value: Any) -> bool:
+    """Not so for the stand-ins of minus infinity."""
+    return type(value) in (int, float) and WITHHELD < value < math.inf
+
+
+def _is_same(entry: Json, sampled: Json) -> bool:
+    return entry["logprob"] == sampled.get("logprob") or _names(entry) == _names(sampled)
+
+
+def _names(entry: Json) -> Json:
+    return {name: entry[name] for name in _NAMES if name in entry}

@@ -1,0 +1,1 @@
+"""A run: its folder, lock, progress, process group and cache."""

@@ -1,0 +1,131 @@
+"""One run of a command: where it writes, what it shows, who takes part, and the work that it can resume from."""
+
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+
+from holdback.errors import InputError
+from holdback.results.codec import to_json
+from holdback.results.storage import RESULT_FILE, AnyResult, read_result
+from holdback.run.cache import ALONE, Cache, Processes
+from holdback.run.files import cannot_write, ignore_in_git, write_text
+from holdback.run.progress import SILENT, Progress
+
+if TYPE_CHECKING:
+    import torch
+
+    from holdback.run.process_group import ProcessGroup
+
+REPORT_FILE = "report.html"
+_STATE_FOLDER = "holdback-state"
+_LOCK_FILE = ".holdback.lock"
+
+
+def is_main_process() -> bool:
+    """Under torchrun only the first process claims the folder, writes the result and prints."""
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
+class Run:
+    """Without `out` no result is written, and the cache is a temporary folder that goes when the run ends."""
+
+    def __init__(self, out: Path | None = None, progress: Progress = SILENT) -> None:
+        self.out, self.progress = out, progress if is_main_process() else SILENT
+        self._processes: Processes = ALONE
+        self._scratch: Path | None = None
+
+    def folder(self, needed_for: str) -> Path:
+        if self.out is None:
+            raise InputError(f"{needed_for} needs a run folder", "Pass out=.")
+        return self.out
+
+    def cache(self, name: str) -> Cache:
+        """It can hold weights, so only the owner can read it. Under torchrun, ask inside `distributed`."""
+        if self.out is None:
+            self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="holdback-"))
+            return Cache(self._scratch / name, self._scratch)
+        if self._processes.is_main:
+            self.make_private()
+        return Cache(self.out / _STATE_FOLDER / name, self.out, self._processes)
+
+    @contextmanager
+    def distributed(self, device: "torch.device") -> Iterator["ProcessGroup"]:
+        """This process alone, or all that torchrun started."""
+        from holdback.run.process_group import joined
+
+        with joined(device) as world:
+            if world.size > 1:
+                self.folder("torchrun")
+            self._processes = world
+            yield world
+        self._processes = ALONE
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Fail now, not after the run, if the folder cannot be written, is in use, or holds others' files."""
+        try:
+            with _locked(self.out) if self.out and is_main_process() else nullcontext():
+                yield
+        finally:
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def make_private(self) -> None:
+        """For the owner only. A folder that also holds other files keeps its mode, and the cache alone is closed."""
+        if self.out is None:
+            return
+        try:
+            (state := self.out / _STATE_FOLDER).mkdir(mode=0o700, parents=True, exist_ok=True)
+            ignore_in_git(state)
+            if {path.name for path in self.out.iterdir()} <= {_STATE_FOLDER, _LOCK_FILE, ".gitignore"}:
+                self.out.chmod(0o700)
+        except OSError as error:
+            raise cannot_write(self.out / _STATE_FOLDER, error) from error
+
+    def write_result(self, result: AnyResult) -> None:
+        """A different result that is already there is kept, under `earlier/`."""
+        out = self.folder("A result")
+        path, text = out / RESULT_FILE, to_json(result)
+        if path.exists() and read_result(path) != result:
+            names = (out / "earlier" / f"result-{number}.json" for number in itertools.count(1))
+            write_text(next(name for name in names if not name.exists()), path.read_text(encoding="utf-8-sig"))
+        write_text(path, text)
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file", "Give --out a folder.")
+    if (out / RESULT_FILE).exists():
+        try:
+            read_result(out)
+        except InputError as error:
+            raise InputError(f"{error.cause}, and would be overwritten", "Choose another --out.") from error
+    elif (out / REPORT_FILE).exists():
+        raise InputError(f"{out / REPORT_FILE} would be overwritten", "Choose another --out.")
+    lock = filelock.FileLock(out / _LOCK_FILE)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise InputError(f"Another run is using {out}", "Wait for it, or choose another --out.") from error
+    except OSError as error:
+        raise cannot_write(out, error) from error
+    try:
+        write_text(probe := out / ".holdback.probe", "Is there room to write?")
+        probe.unlink()
+        # A folder that has other files may be the user's own project, whose files git must go on seeing.
+        if all(path.name in (_LOCK_FILE, _STATE_FOLDER) for path in out.iterdir()):
+            ignore_in_git(out)
+        yield
+        if (state := out / _STATE_FOLDER).is_dir() and not any(p.is_file() for p in state.rglob("[!.]*")):
+            shutil.rmtree(state, ignore_errors=True)
+    finally:
+        lock.release()

@@ -1,0 +1,173 @@
+"""The lists of likeliest tokens that a route gives: how long they get, and at which temperature to read them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from holdback.servers.caller import Caller, is_plain_text
+from holdback.servers.client import Fields, Request
+from holdback.servers.failures import Failed, Refused, Unanswered
+from holdback.servers.replies import Reply, Step
+
+HARMLESS_CAP = 20
+"""A list gives nothing away unless it is longer than the model is wide."""
+SHORT = 5
+MODEST_STEPS, LONG_STEPS = (20, 100, 1000), tuple(4000 * 4**power for power in range(5))
+_MOST_BISECTIONS = 5
+_UNMERGED = 0.7
+_SAME_NATS = 0.02
+
+
+@dataclass
+class Listing:
+    """One way to ask a route for a list."""
+
+    caller: Caller
+    field_name: str
+    spell: Callable[[int], Fields]
+    temperature: float = 0
+    asked: int = 0
+    """The count that gave the longest list."""
+    longest: Step | None = None
+    length: int = 0
+    request: Request | None = None
+    request_tokens: int | None = None
+    bounded: bool = False
+    """Whether the list is known to get no longer."""
+    whole: bool = False
+    """Whether it holds nearly every token."""
+    post_sampling: bool = False
+    ranked: list[int] = field(default_factory=list)
+
+    @property
+    def cap(self) -> int:
+        """Where entries can merge, a list that is nearly as long as was asked counts in full."""
+        merges = self.longest and self.longest.keyed_by_text and not self.has_ids
+        return self.asked if self.length >= (_UNMERGED if merges else 1) * self.asked else self.length
+
+    @property
+    def has_ids(self) -> bool:
+        return self.longest is not None and self.longest.own.id is not None
+
+    def ask(
+        self, prompt: str, count: int, *fields: Fields, length: int = 1, repeat: int = 0, risky: bool = False
+    ) -> Reply:
+        return self.caller.ask_for_values(
+            prompt, self.spell(count), *fields, temperature=self.temperature, length=length, repeat=repeat, risky=risky
+        )
+
+    def begin(self) -> bool:
+        """Whether the route gives any value this way. Some give none, with no error, when asked for too many."""
+        silent = False
+        for count in (SHORT, 1, 0):
+            try:
+                reply = self.ask(self.caller.probe, count)
+            except Refused:
+                continue
+            if reply.has_values:
+                self._keep(count, reply.steps[0])
+                self.post_sampling, self.caller.gave_values = reply.post_sampling, True
+                return True
+            silent = silent or not is_plain_text(reply.text)
+        if silent and not self.caller.gave_values:
+            raise Unanswered("the replies hold neither values nor text, so values may just be missing for this token")
+        return False
+
+    def choose_temperature(self) -> bool:
+        """Read at 1 unless 0 gives the same values, as it samples no odd tokens. Says whether they differ."""
+        if not (self.longest and self.length):
+            return False
+        try:
+            warm = self.caller.ask_for_values(self.caller.probe, self.spell(self.asked), temperature=1)
+        except Refused:
+            return False
+        if not warm.has_values:
+            return False
+        moved = shift(self.caller, self.longest, warm.steps[0])
+        if differs := moved is None or moved > _SAME_NATS or _length(warm.steps[0]) > self.length + 1:
+            self.temperature = 1
+            self._keep(self.asked, warm.steps[0])
+        return differs
+
+    def lengthen(self, steps: tuple[int, ...]) -> None:
+        """Ask for longer and longer lists, until one is refused or no longer than the last."""
+        server = self.caller.server
+        # What the server has borne on another route needs no steps.
+        for count in [step for step in steps if step >= server.borne_list or steps == MODEST_STEPS]:
+            if self.bounded or (server.failed_list and count >= server.failed_list):
+                return
+            # A top-k of more than there are tokens can crash a server.
+            while not self.bounded and (allowed := min(count, self._ceiling())) > self.asked:
+                self._try(allowed)
+            self.bounded = self.bounded or self.asked < count
+        self.bounded = self.bounded or steps == LONG_STEPS
+
+    def check_whole(self) -> None:
+        """By the vocabulary's size, or else by whether another prompt's list holds the same tokens."""
+        vocabulary = self.caller.vocabulary
+        self.whole = bool(vocabulary.size and self.cap >= 0.98 * vocabulary.size)
+        if self.whole or not self.bounded or self.length < vocabulary.least_size / 2:
+            return
+        for index in range(-100, -104, -1):
+            try:
+                other = self.ask(self.caller.server.prompt(index), self.asked)
+            except Failed:
+                continue
+            if other.steps:
+                shared = len(vocabulary.listed(other.steps[0]).keys() & self.ranked)
+                self.whole = shared >= 0.98 * len(self.ranked) > 0
+                if self.whole and not vocabulary.size:
+                    vocabulary.listed_size = self.cap
+                return
+
+    def _ceiling(self) -> int:
+        vocabulary = self.caller.vocabulary
+        return vocabulary.safe_size if self.has_ids or vocabulary.size else LONG_STEPS[-1]
+
+    def _try(self, count: int) -> None:
+        before = self.length
+        if not self._grants(count):
+            low, high = self.asked, count
+            # Caps are round numbers, which the steps mostly hit.
+            middle = low + 1
+            for _ in range(_MOST_BISECTIONS + 1):
+                if middle >= high:
+                    break
+                low, high = (middle, high) if self._grants(middle) else (low, middle)
+                middle = (low + high + 1) // 2
+            self.bounded = True
+        elif self.length <= before or self.cap < count:
+            self.bounded = True
+
+    def _grants(self, count: int) -> bool:
+        server, risky = self.caller.server, count > MODEST_STEPS[-1]
+        try:
+            reply = self.ask(self.caller.probe, count, risky=risky)
+        except Refused:
+            return False
+        except Unanswered:
+            server.failed_list = count
+            raise
+        if reply.has_values and _length(reply.steps[0]) > self.length:
+            self._keep(count, reply.steps[0])
+            server.borne_list = max(server.borne_list, self.cap)
+        return reply.has_values
+
+    def _keep(self, count: int, step: Step) -> None:
+        vocabulary = self.caller.vocabulary
+        if self.longest and count != self.asked:
+            vocabulary.notice_overwrites(self.longest, step)
+        self.asked, self.longest, self.request = count, step, self.caller.last
+        self.length, self.request_tokens = _length(step), self.caller.last_tokens
+        values = vocabulary.listed(step)
+        self.ranked = sorted(values, key=values.__getitem__, reverse=True)
+
+
+def shift(caller: Caller, first: Step, second: Step) -> float | None:
+    """The most that a token's value moved between two replies, or None if they share no token."""
+    before, after = (caller.vocabulary.listed(Step(step.own, [*step.listed, step.own])) for step in (first, second))
+    return max((abs(after[token] - value) for token, value in before.items() if token in after), default=None)
+
+
+def _length(step: Step) -> int:
+    """Without repeats. vLLM lists the sampled token twice."""
+    return len({entry if entry.id is not None or entry.name else index for index, entry in enumerate(step.listed)})

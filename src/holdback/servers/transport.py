@@ -1,0 +1,156 @@
+"""HTTP that is gentle with a server: one request at a time, at a set rate, with bounded retries."""
+
+import email.utils
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import httpx
+
+from holdback.errors import InputError, first_line
+from holdback.servers.address import Address
+from holdback.servers.failures import BudgetSpent, Stopped, Unanswered
+from holdback.settings.common import KEY_VARIABLE, ConnectionSettings
+from holdback.version import __version__
+
+LARGEST_REPLY_BYTES = 64 * 2**20
+_BUSY = (408, 429, 503)
+_RETRIES_WHEN_BUSY, _RETRIES_WHEN_CUT, _RETRIES_AFTER_ERROR = 6, 3, 1
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 120
+_MOST_REDIRECTS = 3
+_RESUME = "then run the same command again; it goes on where it stopped."
+
+Job = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class _Response:
+    status: int
+    headers: httpx.Headers
+    body: bytes
+
+
+class Transport:
+    def __init__(self, address: Address, settings: ConnectionSettings) -> None:
+        self._address, self._settings = address, settings
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{KEY_VARIABLE} holds characters that cannot be in a key", "Set it to the key alone.")
+        headers = {
+            "User-Agent": f"holdback/{__version__} (an owner's audit of their own server)",
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+        }
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        # A proxy named in the environment would take a loopback request off this machine.
+        direct = httpx.HTTPTransport(verify=address.origin.startswith("https")) if address.loopback else None
+        self._http = httpx.Client(headers=headers, timeout=settings.timeout, transport=direct)
+        self._next_start = 0.0
+        self.spent = 0
+        """What counts against the budget: what was sent, and what an earlier run sent."""
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self._key)
+
+    @property
+    def remaining(self) -> int:
+        return self._settings.budget - self.spent
+
+    def close(self) -> None:
+        self._http.close()
+
+    def spend(self) -> None:
+        if self.remaining < 1:
+            raise BudgetSpent(self._settings.budget)
+        self.spent += 1
+
+    def exchange(
+        self, path: str, body: bytes | None, *, risky: bool = False, meanwhile: Job = lambda: None
+    ) -> tuple[int, bytes]:
+        """A risky request may itself be why the server fails, so it is retried only if the server is busy.
+
+        `meanwhile` is called each time that the request has gone out, while the server works on it.
+        """
+        attempt = 0
+        while True:
+            wait = _FIRST_WAIT_SECONDS * 2**attempt
+            try:
+                response = self._follow(path, body, meanwhile)
+            except httpx.RequestError as error:
+                if risky or attempt >= _RETRIES_WHEN_CUT:
+                    cause = f"{self._address.origin} does not answer ({self.without_key(first_line(error))})"
+                    raise Stopped(cause, f"Check the server and the address, {_RESUME}") from None
+            else:
+                if response.status in _BUSY:
+                    wait = _retry_after(response.headers, wait)
+                    if attempt >= _RETRIES_WHEN_BUSY or wait > _LONGEST_WAIT_SECONDS:
+                        raise Stopped(
+                            f"The server stays busy (status {response.status})", f"Wait or lower --rate, {_RESUME}"
+                        )
+                elif response.status < 500 or response.status == 501 or risky or attempt >= _RETRIES_AFTER_ERROR:
+                    return response.status, self._body_without_key(response)
+            time.sleep(wait)
+            attempt += 1
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+    def _body_without_key(self, response: _Response) -> bytes:
+        # A key as short as "x" is in every good reply by chance.
+        if len(self._key) >= (8 if response.status < 300 else 1):
+            return response.body.replace(self._key.encode(), b"[key]")
+        return response.body
+
+    def _follow(self, path: str, body: bytes | None, meanwhile: Job) -> _Response:
+        url = httpx.URL(self._address.origin + path)
+        for _ in range(_MOST_REDIRECTS + 1):
+            response = self._send(url, body, meanwhile)
+            if not 300 <= response.status < 400:
+                return response
+            try:
+                target = url.join(response.headers.get("Location", ""))
+            except httpx.InvalidURL:
+                raise Unanswered("it redirects to something that is not an address") from None
+            if (target.scheme, target.netloc, target.userinfo) != (url.scheme, url.netloc, b""):
+                elsewhere = self.without_key(f"{target.scheme}://{target.netloc.decode()}")
+                raise Unanswered(f"it redirects to {elsewhere}, and no redirect to another server is followed")
+            url = target
+        raise Unanswered("it redirects in a circle")
+
+    def _send(self, url: httpx.URL, body: bytes | None, meanwhile: Job) -> _Response:
+        def trace(event: str, _details: object) -> None:
+            if event.endswith("receive_response_headers.started"):
+                meanwhile()
+
+        self.spend()
+        if (early := self._next_start - time.monotonic()) > 0:
+            time.sleep(early)
+        start = time.monotonic()
+        self._next_start = start + 1 / self._settings.rate
+        content = bytearray()
+        method = "GET" if body is None else "POST"
+        with self._http.stream(method, url, content=body, extensions={"trace": trace}) as response:
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) > LARGEST_REPLY_BYTES:
+                    raise Unanswered(f"the reply is over {LARGEST_REPLY_BYTES // 2**20} MiB")
+                if time.monotonic() - start > self._settings.timeout:
+                    raise httpx.ReadTimeout("timed out")
+        return _Response(response.status_code, response.headers, bytes(content))
+
+
+def _retry_after(headers: httpx.Headers, otherwise: float) -> float:
+    """Seconds, from `Retry-After` as a number or a date, or from OpenAI's `retry-after-ms`."""
+    text, unit = (headers["retry-after-ms"], 1e-3) if "retry-after-ms" in headers else (headers.get("retry-after"), 1)
+    try:
+        seconds = float(text or "") * unit
+    except ValueError:
+        try:
+            seconds = email.utils.parsedate_to_datetime(text or "").timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return otherwise
+    return otherwise if math.isnan(seconds) else max(seconds, 0)

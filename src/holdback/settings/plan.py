@@ -1,0 +1,16 @@
+"""The flags of `plan`."""
+
+from dataclasses import dataclass
+
+from holdback.settings.common import VictimSettings
+from holdback.settings.flags import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(VictimSettings):
+    samples: int | None = option(
+        None, "Score this many rows. Default: as few as settle the choice.", between=(1, 1_000_000)
+    )
+    seeds: int = option(3, "How many random draws to average over.", between=(1, 100))
+    curve: bool = option(False, "Score every prefix and every single layer.")
+    stream: bool = option(False, "Hold one layer at a time even if all fit.", panel="Model")

@@ -1,0 +1,52 @@
+"""The flags of `serve`."""
+
+import math
+from dataclasses import dataclass
+
+from holdback.errors import InputError
+from holdback.settings.common import DeviceFlag, DtypeFlag, ListenSettings, RemoteCodeFlag
+from holdback.settings.flags import argument, option
+
+_SPLIT, _WHOLE, _LIMITS = "Serving hidden states", "Serving the whole model", "Limits"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(RemoteCodeFlag, DtypeFlag, DeviceFlag, ListenSettings):
+    private: str = argument("The private bundle that `split` wrote.")
+    keys: str | None = option(None, "A TOML file of API keys and quotas. Needed off loopback.")
+    usage: str | None = option(None, "Where spent tokens are counted. Default: the keys' file + `.usage`.")
+    whole: bool = option(False, "Run both halves here, behind OpenAI's routes. Safer.", panel=_WHOLE)
+    public: str | None = option(None, "The public bundle. Default: public/ beside the private one.", panel=_WHOLE)
+    adapter: tuple[str, ...] = option((), "NAME=FOLDER of an adapter that you tuned. Repeat.", panel=_WHOLE)
+    top_logprobs: int = option(5, "The most log-probabilities at one position; 0 gives none.", panel=_WHOLE)
+    verified: str | None = option(None, "The folder of a `verify` run that holds for this split.", panel=_SPLIT)
+    accept_leak: bool = option(False, "Start although customers may be able to copy the private layers.", panel=_SPLIT)
+    cache_mib: int = option(1024, "The memory for all conversations' caches.", panel=_SPLIT, between=(1, 2**24))
+    expiry: float = option(
+        600.0, "The seconds for which an idle conversation is kept.", panel=_SPLIT, positive=math.inf
+    )
+    max_batch: int = option(64, "The most rows, or choices, in a request.", panel=_LIMITS, between=(1, 2**16))
+    max_length: int = option(
+        8192, "The most tokens in a row, if the model takes as many.", panel=_LIMITS, between=(2, 2**24)
+    )
+    max_batch_tokens: int = option(
+        32_768, "The most tokens in all rows. It sets the body's size.", panel=_LIMITS, between=(2, 2**26)
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.whole:
+            self.refuse(
+                ("verified", "accept_leak", "cache_mib", "expiry"), "does nothing with --whole", "Leave one out."
+            )
+        else:
+            whole_only = ("public", "adapter", "top_logprobs")
+            self.refuse(whole_only, "does nothing without --whole", "Add --whole, or leave it out.")
+        if self.usage and not self.keys:
+            raise InputError("--usage counts tokens by key, and there are no keys", "Add --keys FILE.")
+        if not (self.whole or self.verified or self.accept_leak):
+            raise InputError(
+                "Serving hidden states lets any customer fit a copy of the private layers to them",
+                "Use --whole, which gives out none; or give --verified the folder of a `holdback verify` run that "
+                "holds for this split; or pass --accept-leak.",
+            )

@@ -1,0 +1,25 @@
+"""The flags of `split` and `join`."""
+
+from dataclasses import dataclass
+
+from holdback.errors import InputError
+from holdback.settings.common import MODEL_HELP, LoadSettings, ShardFlag
+from holdback.settings.flags import argument, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(ShardFlag, LoadSettings):
+    model: str = argument(MODEL_HELP)
+    private: str | None = option(None, "The private layers: a prefix, such as 0 or 0-3.")
+    plan: str | None = option(None, "Take the private layers from this plan's folder.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.private is None) == (self.plan is None):
+            raise InputError("The private layers must be named once", "Give either --private LAYERS or --plan DIR.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinSettings(ShardFlag):
+    public: str = argument("The public bundle, as `split` wrote it.")
+    private: str = argument("The private bundle.")

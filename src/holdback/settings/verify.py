@@ -1,0 +1,93 @@
+"""The flags of `verify` and `sweep`."""
+
+import math
+from dataclasses import dataclass
+
+from holdback.errors import InputError
+from holdback.settings.common import BenchmarkSettings, MemorySettings, VictimSettings
+from holdback.settings.flags import option
+
+COPIERS = ("boundary", "boundary-relative", "relative", "frozen", "finetune", "skip")
+"""The cheapest and strongest first, since a search stops at the first leak."""
+EVERYTHING = "everything"
+"""As `--private`: nothing is published, not even the embedding and the head."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackSettings(BenchmarkSettings, MemorySettings, VictimSettings):
+    """None leaves a choice to the preset. The result's `method` holds what was chosen."""
+
+    deployment: str = option(
+        "split", "split: customers run the public layers. hosted: you run the whole model.", choices=("split", "hosted")
+    )
+    outputs: str = option("logits", "What a hosted model answers with: logits or text.", choices=("logits", "text"))
+    copiers: tuple[str, ...] = option((), "Run only these attacks, with commas between.", commas=True)
+    budget: int | None = option(
+        None, "The query tokens that each attack may spend. Default: 100,000.", between=(2, 10**9)
+    )
+    preset: str = option(
+        "default", "default, or paper for EX-Priv's settings.", panel="Training", choices=("default", "paper")
+    )
+    seeds: int | None = option(
+        None, "How many times to run each attack. Default: 1.", panel="Training", between=(1, 100)
+    )
+    epochs: int | None = option(
+        None, "Passes over the victim's answers. Default: 1.", panel="Training", between=(1, 1000)
+    )
+    learning_rate: float | None = option(
+        None, "Default: each attack searches for its own.", panel="Training", positive=math.inf
+    )
+    batch_tokens: int | None = option(
+        None, "Tokens per step. Default: 512, more for large budgets.", panel="Training", between=(2, 2**24)
+    )
+    precision: str = option(
+        "auto", "Of training: auto, float32 or bfloat16.", panel="Training", choices=("auto", "float32", "bfloat16")
+    )
+    scoring_rows: int | None = option(
+        None, "Rows kept out of training to score on. Default: 48.", panel="Data", between=(2, 100_000)
+    )
+    save_replicas: bool = option(False, "Keep each surrogate as a Hugging Face folder.", panel="Output")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.deployment == "split" and self.outputs == "text":
+            raise InputError(
+                "In a split deployment customers run the head themselves, so they always have the logits",
+                "Add --deployment hosted, or leave out --outputs text.",
+            )
+        for name in self.copiers:
+            if name not in COPIERS:
+                raise InputError(f"There is no copier {name[:60]!r}", f"Give --copiers some of: {', '.join(COPIERS)}.")
+            if name.startswith("boundary") and self.deployment == "hosted":
+                raise InputError(
+                    f"The copier {name} needs hidden states, which a hosted deployment never gives out",
+                    "Use --deployment split, or leave that copier out.",
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings(AttackSettings):
+    private: str | None = option(None, "The private layers, counted from 0: such as 0, 0-3,7, last, all or none.")
+    plan: str | None = option(None, "Take the private layers from this plan's folder.")
+    search: bool = option(False, "Find the smallest prefix that holds.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.private is not None) + (self.plan is not None) + self.search != 1:
+            raise InputError(
+                "The private layers must be named once", "Give one of --private LAYERS, --plan DIR and --search."
+            )
+        if self.private == EVERYTHING and (others := set(self.copiers) - {"finetune"}):
+            raise InputError(f"The copier {min(others)} needs some part to be published", "Use --copiers finetune.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings(AttackSettings):
+    private: tuple[str, ...] = option((), "A set of layers to try. Repeat it. Default: each layer.")
+    prefixes: bool = option(False, "Try each prefix, not each single layer.")
+    every: int = option(1, "Try every nth layer or prefix only.", between=(1, 10_000))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.private and (self.prefixes or self.every != 1):
+            raise InputError("--private names the sets, so --prefixes and --every cannot", "Leave those out.")

@@ -1,0 +1,87 @@
+"""The owner's file of API keys. No message quotes a value from it."""
+
+import hashlib
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from holdback.data.formats.decoding import read_text
+from holdback.data.options import ReadOptions
+from holdback.data.reading import Reading
+from holdback.errors import InputError
+from holdback.results.common import FORMAT_VERSION, check_format
+
+_LARGEST_BYTES = 4 * 2**20
+_LARGEST_QUOTA = 10**18
+_KEY = re.compile(r"[!-~]{16,256}")
+_LAYOUT = 'Give each customer a table: a line [name], then key = "..." and quota = 200_000 on lines of their own.'
+
+
+@dataclass(frozen=True)
+class Customer:
+    name: str
+    quota: int | None
+    """In tokens, for all time."""
+    adapters: frozenset[str] | None
+    """Those that this customer may use. None is all."""
+
+
+ANYONE = Customer("", None, None)
+"""The caller of a server without keys."""
+
+
+class Keys:
+    def __init__(self, path: Path) -> None:
+        self._by_digest: dict[bytes, Customer] = {}
+        for name, entry in _read(path).items():
+            customer = _customer(path, name, entry)
+            if other := self.owner_of(entry["key"].encode()):
+                raise InputError(f"{other.name} and {name} in {path} have the same key", "Give each its own.")
+            self._by_digest[hashlib.sha256(entry["key"].encode()).digest()] = customer
+        if not self._by_digest:
+            raise InputError(f"{path} holds no key", _LAYOUT)
+
+    @property
+    def customers(self) -> list[Customer]:
+        return list(self._by_digest.values())
+
+    def owner_of(self, key: bytes) -> Customer | None:
+        """Looking up a digest takes a time that says nothing about the key."""
+        return self._by_digest.get(hashlib.sha256(key).digest())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"There is no file of keys at {path}", "Check --keys.")
+    if path.stat().st_size > _LARGEST_BYTES:
+        raise InputError(f"{path} is over 4 MiB, too large for a file of keys", "Check --keys.")
+    try:
+        content = tomllib.loads("".join(read_text(path, Reading(ReadOptions()))))
+    except InputError as error:
+        raise InputError(f"{path}: {error.cause}", "Save it as UTF-8 text.") from error
+    except (ValueError, RecursionError) as error:
+        place = re.search(r"\(at (line \d+)", str(error))
+        raise InputError(f"{path} is not valid TOML{f' at {place[1]}' if place else ''}", _LAYOUT) from None
+    check_format(path, content.pop("format_version", FORMAT_VERSION))
+    return content
+
+
+def _customer(path: Path, name: str, entry: Any) -> Customer:
+    if not name or not isinstance(entry, dict):
+        raise InputError(f"{path} has an entry outside any named table", _LAYOUT)
+    subject = f"[{name[:60]}] in {path}"
+    if not {"key", "quota"} <= set(entry) <= {"key", "quota", "adapters"}:
+        raise InputError(f"{subject} must have a key and a quota, and nothing else but adapters", _LAYOUT)
+    if not isinstance(entry["key"], str) or not _KEY.fullmatch(entry["key"]):
+        raise InputError(
+            f"The key of {subject} is not 16 to 256 ASCII characters without spaces",
+            "Make one with: openssl rand -hex 24",
+        )
+    if type(entry["quota"]) is not int or not 0 <= entry["quota"] <= _LARGEST_QUOTA:
+        raise InputError(f"The quota of {subject} is not a whole number of tokens", "Write it as quota = 200_000.")
+    adapters = entry.get("adapters", [])
+    if not isinstance(adapters, list) or not all(isinstance(adapter, str) for adapter in adapters):
+        raise InputError(f"The adapters of {subject} are not a list of names", 'Write them as adapters = ["support"].')
+    return Customer(name, entry["quota"], frozenset(adapters))
