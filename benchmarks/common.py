@@ -1,15 +1,18 @@
 """Timing, peak memory and stored steps, for the benchmarks. Run each with OMP_NUM_THREADS=1."""
 
 import argparse
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 from holdback.run.files import write_text
 
 WORK = Path("holdback-runs/benchmarks")
+RELEASE = "41c2ec6"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA_14M, PYTHIA_70M = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 
@@ -27,6 +30,18 @@ def parser(description, *, data=True):
     if data:
         arguments.add_argument("--data", action="append", default=[], help="as for the holdback command")
     return arguments
+
+
+def release_source():
+    """The `src` folder of the release that ratios are taken against, to put on PYTHONPATH."""
+    folder = (WORK / f"release-{RELEASE}").resolve()
+    if not folder.exists():
+        archive = subprocess.run(
+            ["git", "archive", RELEASE, "src"], cwd=Path(__file__).parents[1], capture_output=True, check=True
+        )
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+    return folder / "src"
 
 
 def processor_seconds():

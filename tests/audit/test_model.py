@@ -163,7 +163,7 @@ def test_bad_flags(command, tiny_folder, flags):
 
 
 def test_saving_needs_a_folder(tiny_folder):
-    with pytest.raises(holdback.InputError, match="nowhere to go"):
+    with pytest.raises(holdback.InputError, match="needs a run folder"):
         holdback.audit(tiny_folder(), save_layer=True)
 
 

@@ -15,7 +15,7 @@ GROUPS = [
     ["papers"],
     ["api"],
     ["evaluation.check"],
-    ["evaluation", "last_layer", "provenance", "deployment", "reporting"],
+    ["evaluation", "last_layer", "provenance", "hardening", "deployment", "reporting"],
     ["proxy"],
     ["attacks"],
     ["defences"],
@@ -26,7 +26,7 @@ GROUPS = [
     ["run"],
     ["results"],
     ["settings"],
-    ["stats", "errors", "version"],
+    ["plugins", "stats", "errors", "version"],
 ]
 LEVELS = {part: level for level, group in enumerate(GROUPS) for part in group}
 ROOT = Path(holdback.__file__).parent

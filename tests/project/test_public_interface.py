@@ -69,7 +69,7 @@ def test_each_flag_is_an_argument_of_the_function_with_the_same_default():
     for name, command in typer.main.get_command(app).commands.items():
         parameters = inspect.signature(getattr(holdback, name)).parameters
         for flag in inspect.signature(inspect.unwrap(command.callback)).parameters.values():
-            if flag.name not in ("json", "quiet") and flag.default is not flag.empty:
+            if flag.name not in ("json", "quiet", "gate") and flag.default is not flag.empty:
                 assert flag.default in (None, parameters[flag.name].default), (name, flag.name)
 
 

@@ -16,7 +16,7 @@ CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}\n{% endfo
 
 def letter_pair_tokenizer():
     """934 tokens: two special ones, the bytes, and every pair of small letters."""
-    pairs = list(itertools.matmul(string.ascii_lowercase, repeat=2))
+    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))
     tokens = ["<pad>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, pairs)]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, pairs))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -11,7 +11,7 @@ def plan(
     model: PathLike,
     *,
     data: PathLike | Sequence[PathLike] = (),
-    base: PathLike | None = None,
+    base: PathLike | Sequence[PathLike] | None = None,
     no_base: bool = False,
     no_relative: bool = False,
     epsilon: float = 0.2,

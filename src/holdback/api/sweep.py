@@ -18,7 +18,7 @@ def sweep(
     attacks: str | Sequence[str] = (),
     copiers: str | Sequence[str] = (),
     budget: int | None = None,
-    base: PathLike | None = None,
+    base: PathLike | Sequence[PathLike] | None = None,
     no_base: bool = False,
     no_relative: bool = False,
     epsilon: float = 0.2,

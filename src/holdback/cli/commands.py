@@ -46,10 +46,10 @@ class Command:
         app.command(self.name, help=self.help, rich_help_panel=self.group)(callback)
 
     def _parameters(self) -> Iterator[inspect.Parameter]:
-        groups = (*self.settings, OutputSettings) if self.runner is run_job else self.settings
-        declared = [(each, typing.get_type_hints(group)) for group in groups for each in dataclasses.fields(group)]
-        for field, hints in sorted(declared, key=lambda pair: _place(pair[0])):
-            yield _parameter(field, hints[field.name])
+        groups: tuple[type[Flags], ...] = (*self.settings, OutputSettings) if self.runner is run_job else self.settings
+        kinds = {name: kind for group in groups for name, kind in typing.get_type_hints(group).items()}
+        fields = [each for group in groups for each in dataclasses.fields(group) if each.name not in group.continued()]
+        return (_parameter(field, kinds[field.name]) for field in sorted(fields, key=_place))
 
 
 def _place(field: dataclasses.Field[Any]) -> tuple[bool, float]:
@@ -59,7 +59,7 @@ def _place(field: dataclasses.Field[Any]) -> tuple[bool, float]:
 
 def _parameter(field: dataclasses.Field[Any], kind: Any) -> inspect.Parameter:
     declared, default = flag_of(field), field.default
-    if typing.get_origin(kind) is tuple:
+    if typing.get_origin(kind) is tuple or declared.rest:
         kind, default = list[str] | None, None
     shown: Any
     if declared.positional:

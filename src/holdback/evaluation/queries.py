@@ -101,13 +101,13 @@ class _Sampler:
     def answers(self, store: Cache, world: ProcessGroup) -> Iterator[Example]:
         """Batch n is the same whichever process draws it."""
         for first in itertools.count(0, world.size):
-            if store.read(name := f"samples/{first + world.rank}", list[tuple[Row, Row]]) is None:
+            if store.read(name := f"samples/{first + world.rank}", list[list[list[int]]]) is None:
                 store.write(name, self._draw(first + world.rank))
             world.barrier()
             for number in range(first, first + world.size):
                 yield from (
                     Example((*asked, *answer), len(asked))
-                    for asked, answer in store.read(f"samples/{number}", list[tuple[Row, Row]]) or ()
+                    for asked, answer in store.read(f"samples/{number}", list[list[list[int]]]) or ()
                 )
 
     @functools.cached_property

@@ -11,7 +11,8 @@ from holdback.model.opening import Model
 from holdback.model.stitching import to_device
 from holdback.papers.collapse_model import spread
 from holdback.papers.outcome import Outcome
-from holdback.results.reproduction import Claim, Figure, Series, agreement
+from holdback.results.chart import Chart, Series
+from holdback.results.reproduction import Claim, agreement
 from holdback.run.progress import Progress
 from holdback.settings.common import VictimSettings
 from holdback.settings.reproduce import ReproductionSettings
@@ -45,7 +46,7 @@ def measure(settings: ReproductionSettings, progress: Progress) -> Outcome:
         note=f"The spread is {last:.2f} with a random last layer and {own:.2f} with none. Under half of both agrees.",
     )
     layers, name = tuple(map(float, range(depth))), model.source.name
-    by_depth = Figure(
+    by_depth = Chart(
         title="A trained model: spread against depth",
         caption=f"{name}, on {len(rows)} rows. The first token is left out, since its state is huge in most models.",
         x_label="Layer",
@@ -58,7 +59,7 @@ def measure(settings: ReproductionSettings, progress: Progress) -> Outcome:
             ),
         ),
     )
-    by_place = Figure(
+    by_place = Chart(
         title="A trained model: spread against α",
         caption=f"After the last layer of {name}, with one layer random.",
         x_label="α",

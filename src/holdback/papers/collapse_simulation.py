@@ -6,7 +6,8 @@ import numpy as np
 
 from holdback.papers.collapse_model import TOKENS, WIDTH, Construction, Layer, construct, spreads
 from holdback.papers.outcome import Outcome, measured
-from holdback.results.reproduction import Claim, DataTable, Figure, Mark, Series, agreement
+from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.reproduction import Claim, DataTable, agreement
 from holdback.stats import Floats
 
 DEPTH = 48
@@ -127,12 +128,12 @@ def _table(runs: tuple[Runs, ...], proof: Construction) -> DataTable:
     )
 
 
-def _by_depth(runs: tuple[Runs, ...]) -> Figure:
+def _by_depth(runs: tuple[Runs, ...]) -> Chart:
     depths, series = tuple(map(float, range(1, DEPTH + 1))), list[Series]()
     for each in runs:
         series.append(Series(label=f"{each.name}, early", x=depths, y=_medians(each.replaced[:, 0]), style="line"))
         series.append(Series(label=f"{each.name}, unmodified", x=depths, y=_medians(each.unmodified), style="dashed"))
-    return Figure(
+    return Chart(
         title="Collapse against depth",
         caption=f"With layer {_PLACES[0]} of {DEPTH} replaced (early), and with none. {_CASES}",
         x_label="Layers passed",
@@ -142,19 +143,19 @@ def _by_depth(runs: tuple[Runs, ...]) -> Figure:
     )
 
 
-def _by_place(runs: tuple[Runs, ...], proof: Construction) -> Figure:
+def _by_place(runs: tuple[Runs, ...], proof: Construction) -> Chart:
     series = list[Series]()
     for each in runs:
         level = _medians(each.unmodified)[-1:]
         series.append(Series(label=each.name, x=_ALPHAS, y=_medians(each.final)))
         series.append(Series(label=f"{each.name}, unmodified", x=(0.0, 1.0), y=level * 2, style="dashed"))
-    return Figure(
+    return Chart(
         title="Collapse against α",
         caption=f"The spread after {DEPTH} layers, with layer α·{DEPTH} replaced. The theorem predicts a step at α*.",
         x_label="α",
         y_label="Spread of the tokens",
         series=tuple(series),
-        marks=(Mark(label=f"α* = {proof.transition:.2f}", at=proof.transition),),
+        marks=(ReferenceLine(label=f"α* = {proof.transition:.2f}", at=proof.transition),),
         log_y=True,
     )
 

@@ -6,17 +6,18 @@ from typing import Any
 from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Evidence, Measure, arr, delta_arr, recovery
 from holdback.reporting.copier_words import advantage_with_interval, tokens_to_copy
 from holdback.reporting.formats import UNKNOWN, number, percent
+from holdback.results.chart import Chart, Series
 from holdback.results.copying import CopierResult
 from holdback.results.layers import layer_ranges, name_layers
-from holdback.results.reproduction import DataTable, Figure, Series
+from holdback.results.reproduction import DataTable
 
 _MEASURES: dict[str, Measure] = {"Advantage": lambda copier: copier.advantage, "ΔARR": delta_arr}
 
 
-def figures_of(evidence: Evidence) -> Iterator[Figure]:
-    def figure(title: str, caption: str, x_label: str, series: Sequence[Series], **more: Any) -> Figure:
+def figures_of(evidence: Evidence) -> Iterator[Chart]:
+    def figure(title: str, caption: str, x_label: str, series: Sequence[Series], **more: Any) -> Chart:
         shown = tuple(each for each in series if any(value is not None for value in each.y))
-        return Figure(
+        return Chart(
             title=f"{evidence.name}: {title}", caption=caption, x_label=x_label, y_label="%", series=shown, **more
         )
 

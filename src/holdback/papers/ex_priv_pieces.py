@@ -1,6 +1,5 @@
 """The runs of `plan` and `sweep` that EX-Priv's figures are made from. Each has its own folder and resumes."""
 
-import dataclasses
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -77,7 +76,8 @@ class Piece:
 
     def run(self, *, progress: bool) -> None:
         function: Any = plan if isinstance(self.settings, PlanSettings) else sweep
-        function(**dataclasses.asdict(self.settings), out=self.folder, progress=progress)
+        changed = {name: getattr(self.settings, name) for name in self.settings.changed}
+        function(self.settings.model, **changed, out=self.folder, progress=progress)
 
     def finished(self) -> PlanResult | SweepResult | None:
         """A piece may have been run on another machine, where the same files had other paths."""

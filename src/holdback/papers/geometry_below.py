@@ -7,8 +7,9 @@ from holdback.papers import geometry_method as method
 from holdback.papers.fibers import FIBERS, hidden_parameters
 from holdback.papers.outcome import Outcome, measured
 from holdback.papers.toys import CONTENT, WIDTH, OneLayer, TwoLayers
+from holdback.results.chart import Chart, Series
 from holdback.results.recovery import IntrinsicDimension
-from holdback.results.reproduction import Claim, Figure, Series, agreement
+from holdback.results.reproduction import Claim, agreement
 
 _DIMENSION_SAMPLES, _FIBER_SAMPLES = 4000, 1000
 
@@ -37,7 +38,7 @@ def bottleneck(one: OneLayer, two: TwoLayers, random: np.random.Generator) -> Ou
         "Local PCA": (control.local_pca, found.local_pca),
         "TwoNN": (control.two_nearest, found.two_nearest),
     }
-    figure = Figure(
+    figure = Chart(
         title="Figure 2, right: span against intrinsic dimension",
         caption=f"The true dimensions are {WIDTH - 1} and {CONTENT}. TwoNN is not in the paper, and reads low.",
         x_label="",

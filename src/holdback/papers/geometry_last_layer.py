@@ -9,7 +9,8 @@ from holdback.papers import geometry_method as method
 from holdback.papers.outcome import Outcome, measured
 from holdback.papers.polar import polar_cosine
 from holdback.papers.toys import WIDTH, OneLayer
-from holdback.results.reproduction import Claim, DataTable, Figure, Mark, Series, agreement
+from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.reproduction import Claim, DataTable, agreement
 
 _DEVIATIONS = (1e-4, 1e-3, 1e-2, 0.1, 1.0)
 _PAPER_GAPS = (2.48e4, 2.49e3, 2.48e2, 24.6, 2.56)
@@ -20,13 +21,13 @@ _CONFINED_RANK = 50
 def width(toy: OneLayer, random: np.random.Generator) -> Outcome:
     span = method.span_of(toy.logits(toy.inputs(random, method.SPECTRUM_SAMPLES)))
     orders, indices = math.log10(span.gap), tuple(map(float, range(1, len(span.values) + 1)))
-    figure = Figure(
+    figure = Chart(
         title="Figure 1: the spectrum of the logits",
         caption=f"{len(span.values)} logit vectors of a toy model of width {WIDTH}.",
         x_label="Index",
         y_label="Singular value",
         series=(Series(label="Singular values", x=indices, y=tuple(span.values.tolist()), style="line"),),
-        marks=(Mark(label=f"ĥ = {span.rank}", at=span.rank + 0.5),),
+        marks=(ReferenceLine(label=f"ĥ = {span.rank}", at=span.rank + 0.5),),
         log_y=True,
     )
     claims = (
@@ -78,7 +79,7 @@ def noise(toy: OneLayer, random: np.random.Generator) -> Outcome:
         header=("σ", "ĥ", "Gap", "In the paper", "RMS error", "In the paper"),
         rows=tuple(tuple(map(format, row, ("g", "d", ".3g", ".3g", ".1e", ".1e"))) for row in rows),
     )
-    figure = Figure(
+    figure = Chart(
         title="Figure 2, left: the rank is robust and the layer is fragile",
         caption="The gap falls as 1/σ and stays above 1. The error up to a rotation grows as σ.",
         x_label="Noise σ",

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, fields
 
+from holdback.results.chart import Chart
 from holdback.results.common import ModelSummary
-from holdback.results.reproduction import Claim, DataTable, Figure, agreement
+from holdback.results.reproduction import Claim, DataTable, agreement
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     claims: tuple[Claim, ...] = ()
     tables: tuple[DataTable, ...] = ()
-    figures: tuple[Figure, ...] = ()
+    figures: tuple[Chart, ...] = ()
     models: tuple[ModelSummary, ...] = ()
     not_tried: tuple[str, ...] = ()
 

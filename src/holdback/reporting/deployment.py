@@ -1,14 +1,10 @@
 """What `split`, `join` and `tune` did."""
 
-from typing import TYPE_CHECKING
-
 from holdback.reporting.formats import counted, describe_data, number, percent, perplexity
-from holdback.reporting.report import BLUE, Chart, Report, Table
+from holdback.reporting.report import Report, Table
+from holdback.results.chart import Chart, Series
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult, Written
 from holdback.results.layers import name_layers
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def report_split(result: SplitResult) -> Report:
@@ -57,12 +53,13 @@ def report_tune(result: TuneResult) -> Report:
     if min(losses) < losses[-1]:
         details.append("The loss was lower before the last epoch. Try fewer --epochs or a lower --learning-rate.")
     rows = [(str(epoch or "start"), number(loss), perplexity(loss)) for epoch, loss in enumerate(losses)]
-
-    def draw(axes: "Axes") -> None:
-        axes.plot(range(len(losses)), losses, marker="o", color=BLUE)
-        axes.locator_params(axis="x", integer=True)
-        axes.set(xlabel="epoch", ylabel="held-out loss")
-
+    chart = Chart(
+        title="Loss by epoch",
+        caption="The saved weights are those of the last epoch.",
+        x_label="Epoch",
+        y_label="Loss (nats per token)",
+        series=(Series(label="Held-out rows", x=tuple(range(len(losses))), y=tuple(losses)),),
+    )
     return Report(
         title="Tune",
         subject=result.model.name,
@@ -78,7 +75,7 @@ def report_tune(result: TuneResult) -> Report:
             Table(title="Held-out loss", header=("Epoch", "Loss", "Perplexity"), rows=rows),
             _folders(result.tuned),
         ],
-        charts=[Chart("Loss by epoch", "The saved weights are those of the last epoch.", draw)] * (len(losses) > 2),
+        charts=[chart] * (len(losses) > 2),
         data=[describe_data(summary) for summary in result.data],
     )
 

@@ -1,13 +1,9 @@
 """A match, in words."""
 
-from typing import TYPE_CHECKING
-
 from holdback.reporting.formats import UNKNOWN, counted
-from holdback.reporting.report import AMBER, BLUE, GREEN, Chart, Report, Table
+from holdback.reporting.report import Report, Table
+from holdback.results.chart import Chart, ReferenceLine, Series
 from holdback.results.match import Comparison, MatchResult
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 CAVEAT = "This is evidence and not proof: whoever has recovered a model's last layer can imitate it."
 _HEADLINES = {
@@ -63,13 +59,16 @@ def _table(found: Comparison) -> Table:
 
 
 def _chart(found: Comparison) -> Chart:
-    def draw(axes: "Axes") -> None:
-        numbers = range(1, len(found.placements) + 1)
-        distances = [max(each.distance, 1e-12) for each in found.placements]
-        axes.semilogy(numbers, distances, "o", color=BLUE, label="Vectors")
-        axes.axhline(found.same_distance, color=GREEN, linestyle="--", label="Same, below")
-        axes.axhline(found.related_distance, color=AMBER, linestyle=":", label="Related, below")
-        axes.locator_params(axis="x", integer=True)
-        axes.set(xlabel="Prompt", ylabel="Distance from the subspace")
-
-    return Chart("Each vector", "Outputs of a random layer lie at a distance near 1.", draw)
+    distances = tuple(max(each.distance, 1e-12) for each in found.placements)
+    return Chart(
+        title="Each vector",
+        caption="Outputs of a random layer lie at a distance near 1.",
+        x_label="Prompt",
+        y_label="Distance from the subspace",
+        series=(Series(label="Vectors", x=tuple(range(1, len(distances) + 1)), y=distances, style="points"),),
+        marks=(
+            ReferenceLine(label="Same, below", at=found.same_distance, axis="y"),
+            ReferenceLine(label="Related, below", at=found.related_distance, axis="y"),
+        ),
+        log_y=True,
+    )

@@ -1,8 +1,10 @@
 """One self-contained HTML page: no script, and nothing fetched."""
 
+import re
 from collections.abc import Sequence
 
 import jinja2
+from markupsafe import Markup
 
 from holdback.reporting.charts import narrow_svg, wide_svg
 from holdback.reporting.formats import percent
@@ -23,5 +25,14 @@ def render_page(results: Sequence[AnyResult]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(name_layers=name_layers, percent=percent, wide_svg=wide_svg, narrow_svg=narrow_svg)
-    return environment.get_template("page.html").render(results=results, report=report, not_tried=not_tried)
+    environment.filters.update(
+        name_layers=name_layers, percent=percent, wide_svg=wide_svg, narrow_svg=narrow_svg, prose=_prose
+    )
+    date = max((result.date for result in results if result.date), default=None)
+    return environment.get_template("page.html").render(results=results, report=report, not_tried=not_tried, date=date)
+
+
+def _prose(text: str) -> Markup:
+    """Escaped, with what stands between backticks as code."""
+    pieces = re.split(r"`([^`]+)`", text)
+    return Markup("").join(Markup("<code>{}</code>").format(p) if at % 2 else p for at, p in enumerate(pieces))

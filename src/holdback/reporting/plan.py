@@ -6,7 +6,7 @@ from holdback.reporting.formats import counted, describe_data, number, percent, 
 from holdback.reporting.plan_charts import plan_charts
 from holdback.reporting.report import Report, Table, Tone
 from holdback.results.layers import name_layers
-from holdback.results.plan import FreeCopier, PlanResult
+from holdback.results.plan import PlanAttack, PlanResult
 
 CAVEAT = (
     "The resilience score is a prediction about one kind of copier, who fine-tunes from random private layers. "
@@ -74,7 +74,7 @@ def _doubts(result: PlanResult) -> list[str]:
     ]
 
 
-def _successful_copier(result: PlanResult) -> FreeCopier | None:
+def _successful_copier(result: PlanResult) -> PlanAttack | None:
     """The best copier that recovers more than ε and whose loss is nearer the victim's than a fresh model's."""
     successes = [
         copier
@@ -85,14 +85,14 @@ def _successful_copier(result: PlanResult) -> FreeCopier | None:
     return max(successes, key=lambda copier: copier.recovery or 0, default=None)
 
 
-def _warning(result: PlanResult, copier: FreeCopier) -> str:
+def _warning(result: PlanResult, copier: PlanAttack) -> str:
     return (
         f"A copier who {_method(result, copier)} recovers {percent(copier.recovery)} of this model "
         "with no query and no training."
     )
 
 
-def _method(result: PlanResult, copier: FreeCopier) -> str:
+def _method(result: PlanResult, copier: PlanAttack) -> str:
     layers = name_layers(result.private_layers or ())
     return f"borrows {layers} from the relative {result.relative}" if copier.name == "relative" else f"skips {layers}"
 

@@ -1,19 +1,17 @@
-"""What a result says, in words, tables and charts, before it is drawn on a terminal or a page."""
+"""What a result says, in words, tables and charts, before it is drawn on a terminal or a page.
 
-from collections.abc import Callable, Sequence
+In any sentence, text between backticks is shown as code.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from holdback.results.chart import Chart
 from holdback.results.common import ModelSummary, Verdict
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Tone = Literal["good", "neutral", "unsure", "bad"]
 TONES: dict[Verdict, Tone] = {"holds": "good", "inconclusive": "unsure", "leaks": "bad"}
-
-INK, MUTED = "#1f2933", "#616e7c"
-BLUE, RED, GREEN, AMBER, VIOLET, TEAL = COLOURS = ("#1f5fa8", "#b3261e", "#1e7145", "#a15c00", "#6b46a8", "#0e8a9a")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,14 +20,8 @@ class Table:
     header: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
     note: str = ""
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    caption: str
-    draw: Callable[["Axes"], None]
-    """Called only when a page is made, so that Matplotlib is not imported before."""
+    prose: bool = False
+    """Whether the cells are sentences, which wrap and stand to the left."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +43,8 @@ class Report:
     tone: Tone
     headline: str
     details: Sequence[str] = ()
+    command: str = ""
+    """What to run next. It stands right under the headline."""
     caveat: str
     model: ModelSummary | None = None
     private_layers: tuple[int, ...] | None = None
@@ -59,6 +53,7 @@ class Report:
     """Shown everywhere."""
     findings: Sequence[Finding] = ()
     charts: Sequence[Chart] = ()
+    """One with a single point is not drawn."""
     further_tables: Sequence[Table] = ()
     """Shown on the page only."""
     tried: Sequence[str] = ()

@@ -4,7 +4,6 @@ from collections import Counter
 
 from holdback.reporting.formats import UNKNOWN, counted
 from holdback.reporting.report import Finding, Report, Table
-from holdback.reporting.reproduction_charts import chart_of
 from holdback.results.reproduction import Claim, ReproductionResult
 
 
@@ -22,7 +21,7 @@ def report_reproduce(result: ReproductionResult) -> Report:
         caveat=result.scope,
         summary_tables=[_claim_table(result.claims)] if result.claims else [],
         findings=[_finding(claim) for claim in result.claims if claim.agreement == "disagrees"],
-        charts=[chart_of(figure) for figure in result.figures],
+        charts=result.figures,
         further_tables=[Table(title=t.title, header=t.header, rows=t.rows, note=t.note) for t in result.tables],
         tried=[
             *(

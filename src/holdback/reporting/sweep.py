@@ -1,8 +1,6 @@
 """A sweep, in words and charts."""
 
-import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from holdback.reporting.copier_words import (
     CAVEAT,
@@ -13,14 +11,11 @@ from holdback.reporting.copier_words import (
     strongest,
 )
 from holdback.reporting.formats import counted, number, percent
-from holdback.reporting.report import INK, Chart, Report, Table
-from holdback.reporting.verify_charts import style_of
+from holdback.reporting.report import Report, Table
+from holdback.results.chart import Chart, ReferenceLine, Series
 from holdback.results.copying import CopierResult
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.results.sweep import SweepResult
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def report_sweep(result: SweepResult) -> Report:
@@ -82,39 +77,45 @@ def _correlation_table(result: SweepResult) -> Table:
 
 
 def _charts(result: SweepResult) -> list[Chart]:
-    epsilon, caption = result.settings.epsilon, "What publishing the other layers gave away."
-    advantage = functools.partial(_by_set, result, "Advantage (%)", lambda c: c.advantage, ("ε", epsilon))
-    charts = [Chart("Advantage by private layers", caption, advantage)]
-    if any(copier.benchmarks for trial in result.sets for copier in trial.copiers):
-        delta = functools.partial(
-            _by_set,
-            result,
-            "ΔARR (points)",
-            lambda c: c.benchmarks.delta_arr if c.benchmarks else None,
-            ("Fully private", 0),
+    def by_set(title: str, caption: str, read: Callable[[CopierResult], float | None], line: ReferenceLine) -> Chart:
+        x = tuple(range(len(result.sets)))
+        return Chart(
+            title=f"{title} by private layers",
+            caption=caption,
+            x_label="Private layers",
+            y_label=title,
+            series=tuple(Series(label=each[0].name, x=x, y=tuple(map(read, each))) for each in by_attack),
+            marks=(line,),
+            categories=labels,
+            percent=True,
         )
-        charts.append(Chart("ΔARR by private layers", "A rise marks the paper's transition layer.", delta))
-    scatter = functools.partial(_against_score, result)
-    return [*charts, Chart("Recovery against the resilience score", "Each point is labelled with its layers.", scatter)]
 
-
-def _by_set(
-    result: SweepResult, label: str, read: Callable[[CopierResult], float | None], line: tuple[str, float], axes: "Axes"
-) -> None:
-    for index, first in enumerate(result.sets[0].copiers):
-        values = [read(trial.copiers[index]) for trial in result.sets]
-        axes.plot([float("nan") if value is None else 100 * value for value in values], **style_of(first.name))
-    axes.axhline(100 * line[1], color=INK, linestyle="--", linewidth=1, label=line[0])
-    shown = range(0, len(result.sets), 1 + len(result.sets) // 9)
-    axes.set_xticks(shown, [layer_ranges(result.sets[index].layers)[:12] for index in shown])
-    axes.set(xlabel="Private layers", ylabel=label)
-
-
-def _against_score(result: SweepResult, axes: "Axes") -> None:
-    for index, first in enumerate(result.sets[0].copiers):
-        points = [(t.score, 100 * r, t.layers) for t in result.sets if (r := t.copiers[index].recovery) is not None]
-        axes.plot([p[0] for p in points], [p[1] for p in points], linestyle="none", **style_of(first.name))
-        for score, recovery, layers in points:
-            axes.annotate(layer_ranges(layers)[:12], (score, recovery), (4, 3), textcoords="offset points", fontsize=8)
-    axes.margins(0.08)
-    axes.set(xlabel="Resilience score (nats per token)", ylabel="Recovery (%)")
+    by_attack = list(zip(*(trial.copiers for trial in result.sets), strict=True))
+    labels, scores = tuple(layer_ranges(t.layers)[:12] for t in result.sets), tuple(t.score for t in result.sets)
+    return [
+        by_set(
+            "Advantage",
+            "What publishing the other layers gave away.",
+            lambda attack: attack.advantage,
+            ReferenceLine(label="ε", at=result.settings.epsilon, axis="y"),
+        ),
+        by_set(
+            "ΔARR",
+            "A rise marks the paper's transition layer.",
+            lambda attack: attack.benchmarks.delta_arr if attack.benchmarks else None,
+            ReferenceLine(label="Fully private", at=0, axis="y"),
+        ),
+        Chart(
+            title="Recovery against the resilience score",
+            caption="Each point is labelled with its layers.",
+            x_label="Resilience score (nats per token)",
+            y_label="Recovery",
+            series=tuple(
+                Series(
+                    label=each[0].name, x=scores, y=tuple(a.recovery for a in each), style="points", point_labels=labels
+                )
+                for each in by_attack
+            ),
+            percent=True,
+        ),
+    ]

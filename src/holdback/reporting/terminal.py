@@ -21,10 +21,14 @@ def print_summary(result: AnyResult) -> None:
     say(report.headline, f"bold {_COLOURS[report.tone]}")
     for detail in report.details:
         say(detail)
+    if report.command:
+        say(f"  {report.command}", "bold")
+    for note in report.model.notes if report.model else ():
+        say(note)
     for table in report.summary_tables:
         drawn = Table(box=box.SIMPLE_HEAD, show_edge=False)
         for position, name in enumerate(table.header):
-            drawn.add_column(Text(name), justify="right" if position else "left", overflow="fold")
+            drawn.add_column(Text(name), justify="right" if position and not table.prose else "left", overflow="fold")
         for row in table.rows:
             drawn.add_row(*(Text(printable(cell)) for cell in row))
         console.print("", drawn)

@@ -37,6 +37,8 @@ class ModelSummary:
     device: str
     dtype: str
     """The precision of the run, which need not be that of the files."""
+    notes: tuple[str, ...] = ()
+    """What was assumed or done in opening it, as sentences. Every summary and page shows them."""
 
     @property
     def depth(self) -> int:

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from holdback.results.assessment import BaseStatus
 from holdback.results.benchmarks import BenchmarkComparison
 from holdback.results.common import ModelSummary, Result, Verdict
+from holdback.results.equality import BaseEquality
 from holdback.results.reading import DataSummary
 
 COPIED = 0.9
@@ -80,6 +82,11 @@ class CopierResult:
     benchmarks: BenchmarkComparison | None = None
     replicas: tuple[str, ...] = ()
     """Saved replicas, relative to the run folder."""
+    revision: int = 0
+    """Of the attack's code. It rises when the attack gets stronger."""
+    needs_boundary: bool = False
+    check: str | None = None
+    """The name of the rule that made it inconclusive."""
 
     @property
     def divergence(self) -> float:
@@ -105,3 +112,7 @@ class CopyResult(Result):
     frequency_divergence: float
     """KL from the victim to a model that knows only how often each token occurs outside the scoring rows."""
     data: tuple[DataSummary, ...]
+    base_status: BaseStatus | None = None
+    base_equality: BaseEquality | None = None
+    defence: str | None = None
+    """Its name and strength, if there is one besides the private layers."""

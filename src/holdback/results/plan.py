@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from holdback.results.assessment import BaseStatus
 from holdback.results.common import ModelSummary, Result
+from holdback.results.equality import BaseEquality
 from holdback.results.reading import DataSummary
 from holdback.settings.plan import PlanSettings
 
@@ -36,8 +38,8 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FreeCopier:
-    """A copier who makes no query and trains nothing."""
+class PlanAttack:
+    """An attack that is cheap enough for `plan`. It has no baseline, so it can show a leak and nothing else."""
 
     name: str
     recovery: float | None
@@ -49,6 +51,10 @@ class FreeCopier:
     start_loss: float
     victim_loss: float
     rows: int
+    layers: tuple[int, ...] = ()
+    """The private ones. Where a result has none, they are its `private_layers`."""
+    query_tokens: int = 0
+    needs_boundary: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +75,18 @@ class PlanResult(Result):
     scores: tuple[Score, ...]
     choices: tuple[Choice, ...]
     relative: str | None
-    copiers: tuple[FreeCopier, ...]
+    copiers: tuple[PlanAttack, ...]
     rows_read: int
     tokens_read: int
     data: tuple[DataSummary, ...]
     streamed: bool
+    base_status: BaseStatus | None = None
+    base_equality: BaseEquality | None = None
+    base_curve: tuple[PlanAttack, ...] = ()
+    """Borrowing from the base, for prefixes of growing length."""
+    boundary_fit: PlanAttack | None = None
+
+    @property
+    def attacks(self) -> tuple[PlanAttack, ...]:
+        """All that the policy may take for a leak."""
+        return (*self.copiers, *self.base_curve, *filter(None, [self.boundary_fit]))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from holdback.results.chart import Chart
 from holdback.results.common import ModelSummary, Result
 from holdback.settings.reproduce import ReproductionSettings
 
@@ -32,38 +33,6 @@ class DataTable:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Series:
-    label: str
-    x: tuple[float, ...]
-    y: tuple[float | None, ...]
-    errors: tuple[float, ...] = ()
-    style: Literal["line", "marked", "dashed", "points", "bars"] = "marked"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mark:
-    """A line across the figure, at one value of an axis."""
-
-    label: str
-    at: float
-    axis: Literal["x", "y"] = "x"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Figure:
-    title: str
-    caption: str
-    x_label: str
-    y_label: str
-    series: tuple[Series, ...]
-    marks: tuple[Mark, ...] = ()
-    categories: tuple[str, ...] = ()
-    """If given, the names of x = 0, 1, 2 and so on."""
-    log_x: bool = False
-    log_y: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
 class ReproductionResult(Result):
     kind: str = "reproduce"
     settings: ReproductionSettings
@@ -73,7 +42,7 @@ class ReproductionResult(Result):
     """What was run, and so how far the result reaches."""
     claims: tuple[Claim, ...]
     tables: tuple[DataTable, ...]
-    figures: tuple[Figure, ...]
+    figures: tuple[Chart, ...]
     models: tuple[ModelSummary, ...]
 
 

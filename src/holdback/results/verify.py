@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from holdback.results.assessment import Assessment
 from holdback.results.common import Verdict
 from holdback.results.copying import CopierResult, CopyResult, Trial
 from holdback.settings.verify import VerifySettings
@@ -22,3 +23,5 @@ class VerifyResult(CopyResult):
     """After a search: the smallest prefix that holds or, if none does, every layer."""
     copiers: tuple[CopierResult, ...]
     search: tuple[SearchTrial, ...] = ()
+    assessment: Assessment | None = None
+    """Why `verdict` is what it is."""

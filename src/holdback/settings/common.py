@@ -89,7 +89,12 @@ class VictimSettings(LoadSettings, DataSettings):
     """A model, its public base, and the text that it is measured on."""
 
     model: str = argument(MODEL_HELP)
-    base: str | None = option(None, "The public model that this one was tuned from. Default: what its files name.")
+    base: str | None = option(
+        None,
+        "The public model that this one was tuned from; repeat for a merge. Default: what its files name.",
+        rest="other_bases",
+    )
+    other_bases: tuple[str, ...] = option((), "The later values of --base.")
     no_relative: bool = option(False, "State that no public base model exists.")
     epsilon: float = option(0.2, "The tolerance ε, above 0 and at most 1. Smaller is stricter.", positive=1)
 
@@ -97,6 +102,10 @@ class VictimSettings(LoadSettings, DataSettings):
         super().__post_init__()
         if self.base and self.no_relative:
             raise InputError("--base and --no-base contradict each other", "Leave one out.")
+
+    @property
+    def bases(self) -> tuple[str, ...]:
+        return (self.base, *self.other_bases) if self.base else ()
 
 
 @dataclass(frozen=True, kw_only=True)

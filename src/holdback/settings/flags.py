@@ -26,6 +26,8 @@ class Flag:
     choices: tuple[str, ...] = ()
     commas: bool = False
     """For a list: one value may hold several names."""
+    rest: str | None = None
+    """For a flag that was released with one value and may now be repeated: the field that holds the later ones."""
 
     def check(self, name: str, value: Any) -> None:
         number = isinstance(value, int | float) and not isinstance(value, bool)
@@ -49,9 +51,12 @@ def option(
     positive: float | None = None,
     choices: tuple[str, ...] = (),
     commas: bool = False,
+    rest: str | None = None,
 ) -> Any:
     """A `bool` is a switch, and a `tuple` may be repeated. A default of None is not checked."""
-    declared = Flag(help=help, panel=panel, between=between, positive=positive, choices=choices, commas=commas)
+    declared = Flag(
+        help=help, panel=panel, between=between, positive=positive, choices=choices, commas=commas, rest=rest
+    )
     return field(default=default, metadata={"flag": declared})
 
 
@@ -81,7 +86,15 @@ class Flags:
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         """Each field from the argument of its name, if there is one. A path becomes text, and one value a list."""
         given = {**arguments, **{old: arguments[new] for old, new in RENAMED.items() if arguments.get(new)}}
+        for each in fields(cls):
+            if (rest := flag_of(each).rest) and isinstance(several := given.get(each.name), list | tuple):
+                given |= {each.name: several[0] if several else None, rest: several[1:]}
         return cls(**{each.name: _stored(each, given[each.name]) for each in fields(cls) if each.name in given})
+
+    @classmethod
+    def continued(cls) -> dict[str, str]:
+        """The fields that are no flags of their own, each with the flag whose later values it holds."""
+        return {rest: each.name for each in fields(cls) if (rest := flag_of(each).rest)}
 
     @property
     def changed(self) -> list[str]:
@@ -99,8 +112,8 @@ class Flags:
         for each in (each.name for each in fields(self) if flag_of(each).positional):
             words += _items(getattr(self, each))
         for each in self.changed:
-            value = getattr(self, each)
-            words += [flag(each)] if value is True else [word for item in _items(value) for word in (flag(each), item)]
+            value, name = getattr(self, each), flag(self.continued().get(each, each))
+            words += [name] if value is True else [word for item in _items(value) for word in (name, item)]
         return shlex.join(words)
 
 

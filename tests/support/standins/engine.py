@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_softmax
 
-PAIRS = [f" {first}{second}".encode() for first, second in itertools.matmul(string.ascii_letters, repeat=2)]
+PAIRS = [f" {first}{second}".encode() for first, second in itertools.product(string.ascii_letters, repeat=2)]
 
 
 @dataclass

@@ -15,7 +15,7 @@ from holdback.model.opening import Model, check_can_lend
 from holdback.model.scoring import RowScores, score_models, scored_tokens
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
-from holdback.results.plan import FreeCopier
+from holdback.results.plan import PlanAttack
 from holdback.run.progress import Progress
 
 _WANTED_STDERR = 0.025
@@ -38,12 +38,12 @@ def try_free_copiers(
     looks: Sequence[int],
     seed: int,
     progress: Progress,
-) -> tuple[list[FreeCopier], list[str]]:
+) -> tuple[list[PlanAttack], list[str]]:
     """The copiers' results, and why any has none. One whose recovery is still vague gets the next look."""
     attempts, not_tried = _attempts(victim, relative, layers, seed)
     whole = StitchedModel.whole(victim.weights)
     scores: dict[StitchedModel, RowScores] = defaultdict(lambda: RowScores.zeros(0))
-    copiers: dict[str, FreeCopier] = {}
+    copiers: dict[str, PlanAttack] = {}
     for start, stop in itertools.pairwise([0, *looks[:_MOST_LOOKS]]):
         if not attempts:
             break
@@ -85,10 +85,10 @@ def _attempts(
 
 def _result(
     attempt: _Attempt, victim: RowScores, replica: RowScores, start: RowScores, rows: Sequence[Row]
-) -> FreeCopier:
+) -> PlanAttack:
     tokens = scored_tokens(rows)
     recovery = gap_closed(replica.divergence[None], start.divergence[None], tokens)
-    return FreeCopier(
+    return PlanAttack(
         name=attempt.name,
         recovery=recovery.mean if recovery else None,
         stderr=recovery.stderr if recovery else None,

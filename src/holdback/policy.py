@@ -1,0 +1,269 @@
+"""What "holds" means. `assess` is the one place that decides it, from a threat model and the results at hand.
+
+A leak counts wherever it implies one under the threat model. "Holds" needs every required attack to have failed under
+that very threat model, in a run that gave it a fair chance. Everything else is inconclusive.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from holdback.results.assessment import Assessment, BaseStatus, Deployment, Requirement
+from holdback.results.audit import AuditResult
+from holdback.results.common import Result, Verdict, worst
+from holdback.results.copying import COPIED, CopierResult
+from holdback.results.equality import BaseEquality
+from holdback.results.layers import name_layers
+from holdback.results.plan import PlanAttack, PlanResult
+from holdback.results.verify import VerifyResult
+from holdback.settings.verify import EVERYTHING, AttackSettings
+
+LOOSEST_EPSILON = 0.25
+LEAST_REVISION = 1
+"""Of an attack and of the audit of a server. Earlier ones passed what is now known to leak."""
+
+_ON_ANSWERS = ("skip", "frozen", "finetune", "adaptive")
+_FROM_BASE = ("align", "relative", "relative-lora", "relative-full")
+_ON_BOUNDARY = ("boundary", "boundary-distil")
+_ON_BOUNDARY_FROM_BASE = ("boundary-relative",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreatModel:
+    deployment: Deployment
+    fingerprint: str | None = None
+    """Of the model. Results for other weights are no evidence."""
+    private_layers: tuple[int, ...] | None = ()
+    """None is the control, in which not even the embedding and the head are published."""
+    outputs: str = "logits"
+    base: BaseStatus = "unknown"
+    budget: int = 0
+    """The fewest query tokens with which an attack must have failed."""
+    defence: str | None = None
+
+    @classmethod
+    def of(cls, result: VerifyResult) -> "ThreatModel":
+        """The one that this run was asked about."""
+        return cls(
+            deployment="split" if result.settings.deployment == "split" else "hosted",
+            fingerprint=result.model.fingerprint,
+            private_layers=None if result.settings.private == EVERYTHING else result.private_layers,
+            outputs=result.settings.outputs,
+            base=base_status(result),
+            defence=result.defence,
+        )
+
+    @property
+    def required_attacks(self) -> tuple[str, ...]:
+        if self.deployment in ("whole", "api"):
+            return ()
+        if self.private_layers is None:
+            return ("finetune",)
+        base, split = self.base == "named", self.deployment == "split"
+        return _ON_BOUNDARY * split + _ON_BOUNDARY_FROM_BASE * (split and base) + _FROM_BASE * base + _ON_ANSWERS
+
+
+def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[BaseEquality] = ()) -> Assessment:
+    """`equalities` are comparisons of this model with its base, besides those that the results hold."""
+    runs = [run for run in unpacked(results) if _is_of(run, threat.fingerprint)]
+    equalities = [*equalities, *filter(None, (getattr(run, "base_equality", None) for run in runs))]
+    known = {threat.base, *(base_status(run) for run in runs if isinstance(run, PlanResult | VerifyResult))}
+    threat = replace(
+        threat, base="named" if equalities or "named" in known else "none" if "none" in known else "unknown"
+    )
+    if threat.deployment == "whole":
+        reason = "a customer who has all the weights has the model, and nothing in software stops them"
+        return _conclude(threat, [Requirement(name="weights", verdict="leaks", reason=reason)])
+    if threat.deployment == "api":
+        return _conclude(threat, _audits([run for run in runs if isinstance(run, AuditResult)]))
+    found = [each for run in runs for each in _findings(threat, run)]
+    return _conclude(threat, _attacks(threat, found, equalities))
+
+
+def assess_attacks(
+    threat: ThreatModel, attacks: Sequence[CopierResult], settings: AttackSettings, equality: BaseEquality | None = None
+) -> Assessment:
+    """The same for one set of layers in a search or a sweep, whose attacks are not in a result yet."""
+    found = [_of_attack(threat, attack, settings) for attack in attacks]
+    return _conclude(threat, _attacks(threat, found, [equality] if equality else []))
+
+
+def assess_verification(result: VerifyResult) -> Assessment:
+    return assess(ThreatModel.of(result), [result])
+
+
+def base_status(result: PlanResult | VerifyResult) -> BaseStatus:
+    return result.base_status or ("named" if result.relative else "unknown")
+
+
+def unpacked(results: Iterable[Result]) -> Iterator[Result]:
+    """Each result, and after a `check` the runs that it holds."""
+    for result in results:
+        yield result
+        yield from getattr(result, "runs", ())
+
+
+def _is_of(run: Result, fingerprint: str | None) -> bool:
+    model = getattr(run, "model", None)
+    return fingerprint is None or model is None or model.fingerprint == fingerprint
+
+
+@dataclass(frozen=True)
+class _Finding:
+    requirement: Requirement
+    needs_boundary: bool
+
+
+def _findings(threat: ThreatModel, run: Result) -> Iterator[_Finding]:
+    if isinstance(run, VerifyResult):
+        tried = ThreatModel.of(run)
+        same = (tried.private_layers, tried.outputs, tried.defence) == (
+            threat.private_layers,
+            threat.outputs,
+            threat.defence,
+        )
+        gives_no_more = tried.outputs in ("text", threat.outputs) and threat.defence in (None, tried.defence)
+        for attack in run.copiers:
+            found = _of_attack(threat, attack, run.settings)
+            if same or (attack.verdict == "leaks" and gives_no_more and _implied(threat, tried.private_layers, found)):
+                yield found
+        if same:
+            ran = {attack.name for attack in run.copiers}
+            yield from (_Finding(_missing(name), False) for name in run.settings.copiers if name not in ran)
+    elif isinstance(run, PlanResult) and threat.defence is None:
+        for measured in run.attacks:
+            layers = measured.layers or run.private_layers or ()
+            if (leak := _of_plan(measured, layers, run)) and _implied(threat, layers, leak):
+                yield leak
+
+
+def _implied(threat: ThreatModel, layers: tuple[int, ...] | None, found: _Finding) -> bool:
+    """What leaks with `layers` private leaks with fewer. Only behind a prefix can a later boundary be computed."""
+    if layers is None or threat.private_layers is None or not set(threat.private_layers) <= set(layers):
+        return False
+    prefixes = all(each == tuple(range(len(each))) for each in (layers, threat.private_layers))
+    return prefixes or layers == threat.private_layers or not found.needs_boundary
+
+
+def _of_attack(threat: ThreatModel, attack: CopierResult, settings: AttackSettings) -> _Finding:
+    own = Requirement(name=attack.name, verdict=attack.verdict, reason=attack.reason, check=attack.check)
+    unfair = {
+        "outdated-attack": attack.revision < LEAST_REVISION and "it was run by an earlier, weaker version",
+        "loose-tolerance": settings.epsilon > LOOSEST_EPSILON
+        and f"at ε = {settings.epsilon:g} a good copy would pass; the most that counts is {LOOSEST_EPSILON:g}",
+        "fixed-learning-rate": attack.learning_rate is not None
+        and (settings.learning_rate is not None or settings.preset == "paper")
+        and "its learning rate was not searched for, and another may copy far better",
+        "short-of-budget": 0 < attack.query_tokens < threat.budget
+        and f"it had {attack.query_tokens:,} query tokens, and the threat model allows {threat.budget:,}",
+    }
+    if attack.verdict == "holds" and (check := next((name for name, reason in unfair.items() if reason), None)):
+        own = replace(own, verdict="inconclusive", reason=str(unfair[check]), check=check)
+    return _Finding(own, attack.needs_boundary or attack.name.startswith("boundary"))
+
+
+def _of_plan(attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _Finding | None:
+    """With no query the baseline is the start, so recovery is the advantage. With queries, only a whole copy counts."""
+    limit = COPIED if attack.query_tokens else min(plan.settings.epsilon, LOOSEST_EPSILON)
+    if attack.recovery is None or attack.recovery <= limit or attack.loss >= (attack.victim_loss + plan.full_score) / 2:
+        return None
+    cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query and no training"
+    reason = f"it recovers {attack.recovery:.0%} of the model with {name_layers(layers)} private, for {cost}"
+    if attack.stderr is not None and attack.recovery - 2 * attack.stderr > limit:
+        return _Finding(Requirement(name=attack.name, verdict="leaks", reason=reason), attack.needs_boundary)
+    vague = Requirement(name=attack.name, verdict="inconclusive", reason=f"{reason}, on too few rows", check="few-rows")
+    return _Finding(vague, attack.needs_boundary)
+
+
+def _attacks(threat: ThreatModel, found: Sequence[_Finding], equalities: Sequence[BaseEquality]) -> list[Requirement]:
+    found = [each for each in found if threat.deployment == "split" or not each.needs_boundary]
+    required, passed = threat.required_attacks, []
+    if equality := _already_public(threat, equalities):
+        # What is public already cannot leak, so only what the hidden states add is left to attack.
+        found = [each for each in found if each.needs_boundary]
+        required = tuple(name for name in required if name in _ON_BOUNDARY + _ON_BOUNDARY_FROM_BASE)
+        reason = f"all {equality.tensors:,} published tensors equal those of the public base {equality.base}"
+        passed = [Requirement(name="base-equality", verdict="holds", reason=reason)]
+    by_name: dict[str, list[Requirement]] = {name: [] for name in required}
+    for each in found:
+        by_name.setdefault(each.requirement.name, []).append(each.requirement)
+    return passed + [_strongest(name, own) for name, own in by_name.items()]
+
+
+def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> BaseEquality | None:
+    """A base that is the model itself says nothing of what is public."""
+    if threat.private_layers is None:
+        return None
+    covering = (each for each in equalities if each.equal and set(each.private_layers) <= set(threat.private_layers))
+    return next((each for each in covering if each.base_fingerprint != threat.fingerprint), None)
+
+
+def _strongest(name: str, found: Sequence[Requirement]) -> Requirement:
+    verdict = worst(each.verdict for each in found)
+    return next((each for each in found if each.verdict == verdict), _missing(name))
+
+
+def _missing(name: str) -> Requirement:
+    return Requirement(name=name, verdict="inconclusive", reason="it was not run", check="missing-attack")
+
+
+def _audits(audits: Sequence[AuditResult]) -> list[Requirement]:
+    found = [_of_audit(audit) for audit in audits if audit.server_findings]
+    if not found and any(audit.verdict == "leaks" for audit in audits):
+        reason = "whole log-probabilities give away the last layer, and no server was shown to withhold them"
+        return [Requirement(name="model-audit", verdict="leaks", reason=reason)]
+    unrun = Requirement(name="server-audit", verdict="inconclusive", reason="it was not run", check="missing-audit")
+    return found or [unrun]
+
+
+def _of_audit(audit: AuditResult) -> Requirement:
+    assert audit.server_findings is not None
+    server = audit.server_findings
+    leaks = dict.fromkeys(f"{each.channel} on {each.route}" for each in server.findings if each.verdict == "leaks")
+    reasons: dict[Verdict, str] = {
+        "holds": "no shortcut to the last layer was found, though plain sampling stays open",
+        "leaks": f"it leaks through {', '.join(list(leaks)[:3]) or 'its replies'}",
+        "inconclusive": (server.reasons or ("it could not be finished",))[0].rstrip("."),
+    }
+    if audit.verdict == "holds" and getattr(server, "revision", 0) < LEAST_REVISION:
+        reason = "it was run by an earlier version, which did not probe the sampler"
+        return Requirement(name="server-audit", verdict="inconclusive", reason=reason, check="outdated-audit")
+    return Requirement(name="server-audit", verdict=audit.verdict, reason=reasons[audit.verdict])
+
+
+def _conclude(threat: ThreatModel, requirements: Sequence[Requirement]) -> Assessment:
+    verdict = worst(each.verdict for each in requirements)
+    deciding = [each for each in requirements if each.verdict == verdict]
+    subject = _subject(threat)
+    if threat.base == "unknown" and threat.required_attacks and threat.private_layers is not None:
+        subject = (
+            f"{'Even if' if verdict == 'leaks' else 'Assuming that'} no public base of this model exists, {subject}"
+        )
+    if verdict == "holds" and threat.deployment != "api" and deciding[-1].name != "base-equality":
+        outcome = f"holds against {', '.join(each.name for each in deciding if each.name != 'base-equality')}"
+    elif len(unrun := [each.name for each in deciding if each.check == "missing-attack"]) == len(deciding):
+        outcome = f"is inconclusive: it was not tried against {', '.join(unrun)}"
+    else:
+        first = next(each for each in deciding if each.check != "missing-attack")
+        opening = "is inconclusive" if verdict == "inconclusive" else verdict
+        outcome = f"{opening}: {_PREFACES.get(first.name, f'for the attack {first.name}, ')}{first.reason}"
+    return Assessment(
+        deployment=threat.deployment,
+        private_layers=threat.private_layers or (),
+        base=threat.base,
+        verdict=verdict,
+        reason=f"{subject[0].upper()}{subject[1:]} {outcome}.",
+        requirements=tuple(requirements),
+    )
+
+
+_PREFACES = {"weights": "", "base-equality": "", "model-audit": "", "server-audit": "for the audit of the server, "}
+
+
+def _subject(threat: ThreatModel) -> str:
+    if threat.deployment in ("whole", "api"):
+        return "shipping the whole model" if threat.deployment == "whole" else "serving answers alone"
+    if threat.private_layers is None:
+        return "the control, with everything private,"
+    defence = f" and the defence {threat.defence}" if threat.defence else ""
+    kind = "a split" if threat.deployment == "split" else "a hosted release"
+    return f"{kind} with {name_layers(threat.private_layers)} private{defence}"

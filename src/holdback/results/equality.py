@@ -1,0 +1,19 @@
+"""Whether what would be published is the public base, value for value."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseEquality:
+    base: str
+    base_fingerprint: str
+    private_layers: tuple[int, ...]
+    tensors: int
+    """How many published tensors were compared."""
+    differing: int
+    examples: tuple[str, ...] = ()
+    """The names of the first few that differ."""
+
+    @property
+    def equal(self) -> bool:
+        return self.tensors > 0 and self.differing == 0
