@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from holdback.evaluation.judging import Evidence, judge
-from holdback.evaluation.rates import MOST_PROBES, search_rate
 from holdback.results.common import worst
+from holdback.training.rate_search import MOST_PROBES, search_rate
 
 TOKENS = np.full(40, 100.0)
 

@@ -13,14 +13,14 @@ from holdback.attacks.interface import Approach
 from holdback.attacks.measures import MATCHES_VICTIM
 from holdback.evaluation import lm_eval as benchmarks
 from holdback.evaluation.course import Course
-from holdback.evaluation.examiner import Examiner
 from holdback.evaluation.finishing import Finisher
 from holdback.evaluation.oracle import Oracle
-from holdback.evaluation.rates import FACTOR, search_rate
 from holdback.model.scoring import RowScores
 from holdback.results.copying import Method
 from holdback.run.cache import Cache
 from holdback.run.progress import Advance, Progress
+from holdback.training.fidelity import FidelityScorer
+from holdback.training.rate_search import FACTOR, search_rate
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss
 
@@ -47,7 +47,7 @@ class Workshop:
     course: Course
     hardware: Hardware
     oracle: Oracle
-    examiner: Examiner
+    examiner: FidelityScorer
     finisher: Finisher
     store: Cache
     progress: Progress

@@ -12,7 +12,6 @@ from holdback.attacks.interface import Approach, Given, PublicWeights
 from holdback.attacks.relatives import Relative, find_relative
 from holdback.evaluation.appraisal import Appraiser
 from holdback.evaluation.course import Course
-from holdback.evaluation.examiner import Examiner
 from holdback.evaluation.finishing import Finisher
 from holdback.evaluation.forecast import forecast
 from holdback.evaluation.lineup import Lineup, line_up
@@ -32,6 +31,7 @@ from holdback.run.progress import Progress
 from holdback.run.run import Run
 from holdback.settings.flags import flag
 from holdback.settings.verify import AttackSettings
+from holdback.training.fidelity import FidelityScorer
 from holdback.training.objectives import NextToken
 from holdback.training.trainee import Hardware
 
@@ -85,7 +85,7 @@ def _prepare(
     relative = find_relative(victim, settings, texts.scoring, progress)
     lineup = line_up(settings, preset.copiers, relative)
     finisher = Finisher(victim, settings, store, world, progress)
-    examiner = Examiner(victim, texts.scoring)
+    examiner = FidelityScorer(victim, texts.scoring)
     store.commit_to(
         {
             **identity_of(command, settings),
@@ -128,7 +128,7 @@ def _prepare(
     return Opened(Study(victim, relative, settings, lineup.copiers, workshop, appraiser), texts, sets, fields)
 
 
-def _precision(preset: Preset, victim: Model, examiner: Examiner) -> str:
+def _precision(preset: Preset, victim: Model, examiner: FidelityScorer) -> str:
     architecture = victim.architecture
     if preset.precision != "auto":
         return preset.precision

@@ -1,6 +1,6 @@
 """The hidden states inside a model, for rows of tokens."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 import torch
@@ -13,11 +13,13 @@ from holdback.model.weights import Weights
 
 Place = int | Literal["head"]
 """What the layer of that index gives, or what the head gets."""
+Edit = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]
+"""From a layer's index, its output for a batch and the batch's token ids, to what the next layer gets."""
 
 
 @torch.no_grad()
 def capture_states(
-    weights: Weights, parts: PartCache, rows: Sequence[Row], places: Collection[Place]
+    weights: Weights, parts: PartCache, rows: Sequence[Row], places: Collection[Place], edit: Edit | None = None
 ) -> dict[Place, list[torch.Tensor]]:
     """For each place and row, [tokens, width]. One layer is in memory at a time, and none past the last place runs."""
     architecture, shell = weights.architecture, parts.shell(weights)
@@ -36,8 +38,9 @@ def capture_states(
         streams = [replay.enter(architecture, shell, batch.ids) for batch in batches]
         for index in range(max(architecture.depth if place == "head" else place + 1 for place in places)):
             layer = parts.layer(weights, index)
-            for stream in streams:
+            for batch, stream in zip(batches, streams, strict=True):
                 stream.step(index, layer)
+                stream.hidden = edit(index, stream.hidden, batch.ids) if edit else stream.hidden
             if index in places:
                 captured[index] = by_row([stream.hidden for stream in streams])
         if "head" in places:

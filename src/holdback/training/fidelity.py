@@ -15,7 +15,7 @@ from holdback.model.states import capture_states
 from holdback.training.trainee import Trainee
 
 
-class Examiner:
+class FidelityScorer:
     def __init__(self, victim: Model, rows: Sequence[Row]) -> None:
         self._victim, self._rows = victim, rows
         self._batches = make_batches(rows, victim.architecture.device)

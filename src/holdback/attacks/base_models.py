@@ -1,0 +1,105 @@
+"""The public models that an attacker would start from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from holdback.errors import HoldbackError
+from holdback.model.architecture import Architecture
+from holdback.model.batches import Row
+from holdback.model.internals import Network
+from holdback.model.opening import Model, check_can_lend, open_relative, share_vocabulary
+from holdback.model.stitching import StitchedModel
+from holdback.model.weights import Weights
+from holdback.run.progress import Progress
+from holdback.settings.common import VictimSettings
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    model: Model
+    weights: Weights
+    """Over the victim's vocabulary, and with none of the victim's weights."""
+    start_name: str
+
+    @property
+    def name(self) -> str:
+        return self.model.source.name
+
+    @property
+    def start(self) -> StitchedModel:
+        """What an attacker has with no layer published."""
+        return StitchedModel.whole(self.weights)
+
+
+@dataclass(frozen=True)
+class BaseModels:
+    usable: tuple[BaseModel, ...] = ()
+    unusable: tuple[str, ...] = ()
+    """For each base that is known to exist and could not be used, why."""
+    none_because: str = ""
+    """Why no base is known, if none is."""
+
+
+def find_bases(victim: Model, settings: VictimSettings, rows: Sequence[Row], progress: Progress) -> BaseModels:
+    """`--base`, else those that the model's files name. Only a base that the user named is worth an error."""
+    if settings.no_relative:
+        return BaseModels(none_because="turned off with --no-base")
+    given = [settings.base] if settings.base else []
+    names = given or [name for name in [victim.source.card_base()] if name]
+    if not names:
+        return BaseModels(none_because="no public base was named, by --base or by the model's files")
+    usable, unusable = [], []
+    for name in names:
+        progress.note(f"Opening the public base {name}")
+        try:
+            usable.append(_for_victim(open_relative(victim, name, named_by_user=bool(given)), victim, rows))
+        except HoldbackError as error:
+            if given:
+                raise
+            unusable.append(f"the model's files name {name}, which could not be used: {error.cause}")
+    return BaseModels(tuple(usable), tuple(unusable))
+
+
+def _for_victim(base: Model, victim: Model, rows: Sequence[Row]) -> BaseModel:
+    if share_vocabulary(victim, base, rows):
+        return BaseModel(base, base.weights, base.source.name)
+    # Distributions over different tokens cannot be compared.
+    check_can_lend(base, victim, range(victim.architecture.depth))
+    theirs, sizes = base.tokenizer.get_vocab(), (victim.architecture.vocabulary_size, base.architecture.vocabulary_size)
+    pairs = ((own, theirs[token]) for token, own in victim.tokenizer.get_vocab().items() if token in theirs)
+    shared = {own: other for own, other in pairs if own < sizes[0] and other < sizes[1]}
+    weights = WithVocabulary(victim.architecture, base.weights, shared)
+    return BaseModel(base, weights, f"{base.source.name} with its embedding rearranged for this model's tokens")
+
+
+@dataclass(frozen=True, eq=False)
+class WithVocabulary:
+    """A base resized to another vocabulary. A token that it lacks gets the mean of its rows, as is usual."""
+
+    architecture: Architecture
+    base: Weights
+    shared: Mapping[int, int]
+    """From a token's id to its id in the base."""
+
+    @torch.no_grad()
+    def shell(self) -> Network:
+        shell, source = self.architecture.fresh_shell(0), self.base.shell()
+        theirs = dict(source.named_parameters(remove_duplicate=False))
+        by_token = {
+            id(p) for end in (shell.get_input_embeddings(), shell.get_output_embeddings()) for p in end.parameters()
+        }
+        for name, own in shell.named_parameters():
+            if own.is_meta or (other := theirs.get(name)) is None or own.shape[1:] != other.shape[1:]:
+                continue
+            if id(own) in by_token:
+                own.copy_(other.mean(0))
+                own[list(self.shared)] = other[list(self.shared.values())].to(own.dtype)
+            elif own.shape == other.shape:
+                own.copy_(other)
+        return shell
+
+    def layer(self, index: int) -> nn.Module:
+        return self.base.layer(index)

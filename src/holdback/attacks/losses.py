@@ -1,0 +1,116 @@
+"""What an attack lowers: its distance from the victim's text, its logits, or what its private layers hand on."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from holdback.attacks.oracle import Distributions, Oracle
+from holdback.model import replay
+from holdback.model.batches import Batch, Row
+from holdback.training.head_loss import head_loss
+from holdback.training.objectives import NextToken, Objective
+from holdback.training.row_states import RowStates
+from holdback.training.trainee import Trainee
+
+_MAX_WEIGHT = 30
+
+
+def match_answers(oracle: Oracle) -> Objective:
+    if oracle.gives_logits:
+        return DistillationLoss(oracle.rows, oracle.distributions())
+    return NextToken(oracle.rows, [query.answer_start for query in oracle.queries])
+
+
+def match_boundary(oracle: Oracle) -> Objective:
+    return HiddenStateLoss(oracle.rows, oracle.boundary())
+
+
+@dataclass(frozen=True)
+class DistillationLoss:
+    rows: Sequence[Row]
+    distributions: Distributions
+
+    def counted_tokens(self, row: int) -> int:
+        return len(self.rows[row])
+
+    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
+        states = replay.head_input(trainee.network, batch.ids)[batch.real]
+        return head_loss(trainee.head, states, self.distributions(batch))
+
+
+class _PastPrivateLayers(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class HiddenStateLoss:
+    """Each stretch of private layers is fitted on its own: the layers after it get the victim's true states."""
+
+    rows: Sequence[Row]
+    handed_on: Mapping[int, RowStates]
+    """By the last layer of each stretch."""
+
+    def counted_tokens(self, row: int) -> int:
+        return len(self.rows[row])
+
+    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
+        architecture, network = trainee.architecture, trainee.network
+        layers, errors = list(architecture.layers(network)), []
+
+        def run_layer(index: int, hidden: torch.Tensor, call: replay.Call) -> Any:
+            output = layers[index](hidden, *call[0], **call[1])
+            if index not in self.handed_on:
+                return output
+            own, wanted = replay.hidden_of(output), self.handed_on[index].read(batch).float()
+            errors.append(((own[batch.real].float() - wanted).square().sum(-1) * _weights(wanted, batch)).sum())
+            if index == max(self.handed_on):
+                raise _PastPrivateLayers
+            return replay.as_layer_output(architecture, own.detach().index_put((batch.real,), wanted.to(own.dtype)))
+
+        with replay.with_proxies(architecture, network, run_layer), suppress(_PastPrivateLayers):
+            replay.head_input(network, batch.ids)
+        return torch.stack(errors).sum()
+
+
+def _weights(states: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """Errors count relative to each state's norm, so that the few huge states do not drown the rest.
+
+    Those count for more all the same, since every later token attends to them.
+    """
+    norms = states.norm(dim=-1).clamp(min=1e-6)
+    usual = torch.cat([row.quantile(0.5).expand(len(row)) for row in norms.split(batch.lengths.tolist())])
+    return torch.clamp(norms / usual, 1, _MAX_WEIGHT) / torch.square(norms)
+
+
+@dataclass(frozen=True)
+class FromCachedStates:
+    """Another loss, with the stored output of `layer` in place of running the frozen layers up to it."""
+
+    inner: Objective
+    layer: int
+    states: RowStates
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self.inner.rows
+
+    def counted_tokens(self, row: int) -> int:
+        return self.inner.counted_tokens(row)
+
+    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
+        architecture = trainee.architecture
+        layers = list(architecture.layers(trainee.network))
+
+        def run_layer(index: int, hidden: torch.Tensor, call: replay.Call) -> Any:
+            # Layers that leave their keys in a mapping for later ones must run.
+            if index > self.layer or any(isinstance(each, MutableMapping) for each in (*call[0], *call[1].values())):
+                return layers[index](hidden, *call[0], **call[1])
+            if index == self.layer:
+                hidden = hidden.index_put((batch.real,), self.states.read(batch).to(hidden.dtype))
+            return replay.as_layer_output(architecture, hidden)
+
+        with replay.with_proxies(architecture, trainee.network, run_layer):
+            return self.inner.loss(trainee, batch)

@@ -1,0 +1,161 @@
+"""The built-in attacks, cheapest and strongest first, since a search stops at the first leak."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+from holdback.attacks.attack import ATTACKS, Attack, AttackerAccess, Pilot, QueryBudget, Stage
+from holdback.attacks.losses import match_boundary
+from holdback.data import Example
+from holdback.model.stitching import StitchedModel
+
+LORA_RANK = 16
+_PILOT_SHARE = 8
+
+
+def fit_boundary(access: AttackerAccess) -> Stage:
+    return Stage(3e-4 if access.base else 3e-3, access.public.private, match_boundary, name="boundary")
+
+
+def distil_private_layers(access: AttackerAccess) -> Stage:
+    return Stage(3e-4 if access.base else 3e-3, access.public.private, name="private-layers")
+
+
+def distil_whole_model(access: AttackerAccess) -> Stage:
+    """A rate that teaches the missing layers would wreck the published ones, which are right already."""
+    public = access.public
+    return Stage(distil_private_layers(access).learning_rate, focus=public.private if public.has_shell else ())
+
+
+@ATTACKS.register
+class Align(Attack):
+    name = "align"
+    description = "a public base; it undoes any change of basis, borrows the private layers, and makes no query"
+    base = "needed"
+
+
+@ATTACKS.register
+class BoundaryRelative(Attack):
+    name = "boundary-relative"
+    description = "the hidden states that the private layers hand on; it fits a public base's layers to them"
+    revision, base, needs_boundary = 2, "needed", True
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [fit_boundary(access)]
+
+
+@ATTACKS.register
+class Boundary(Attack):
+    name = "boundary"
+    description = "the hidden states that the private layers hand on; it fits random layers to them"
+    needs_boundary = True
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [fit_boundary(access)]
+
+
+@ATTACKS.register
+class Relative(Attack):
+    name = "relative"
+    description = "the victim's answers and a public base; it borrows the private layers and trains those"
+    revision, base = 2, "needed"
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [distil_private_layers(access)]
+
+
+@ATTACKS.register
+class Frozen(Attack):
+    name = "frozen"
+    description = "the victim's answers; it trains random private layers and nothing else"
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [distil_private_layers(access)]
+
+
+@ATTACKS.register
+class BoundaryDistil(Attack):
+    name = "boundary-distil"
+    description = "the hidden states and the answers; it fits the private layers to the states, then to the answers"
+    base, needs_boundary = "optional", True
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [fit_boundary(access), Stage(3e-5 if access.base else 1e-3, access.public.private)]
+
+
+@ATTACKS.register
+class RelativeLora(Attack):
+    name = "relative-lora"
+    description = "the victim's answers and a public base; it borrows the private layers and trains a LoRA on all"
+    base = "needed"
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        every_layer = tuple(range(access.public.architecture.depth))
+        return [Stage(1e-3, every_layer, lora_rank=LORA_RANK, focus=access.public.private)]
+
+
+@ATTACKS.register
+class RelativeFull(Attack):
+    name = "relative-full"
+    description = "the victim's answers and a public base; it borrows the private layers and trains the whole model"
+    base = "needed"
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [distil_whole_model(access)]
+
+
+@ATTACKS.register
+class Finetune(Attack):
+    name = "finetune"
+    description = "the victim's answers; it trains the whole model from random private layers"
+    revision = 2
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [distil_whole_model(access)]
+
+
+@ATTACKS.register
+class Skip(Attack):
+    name = "skip"
+    description = "the victim's answers; it leaves the private layers out and trains the rest"
+
+    def start(self, access: AttackerAccess) -> StitchedModel:
+        return access.public.filled_from(None)
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        return [Stage(1e-3)]
+
+
+@ATTACKS.register
+class Adaptive(Attack):
+    name = "adaptive"
+    description = "all that the deployment gives out; it trains the private layers and chooses half of its queries"
+    base = "optional"
+
+    def stages(self, access: AttackerAccess) -> Sequence[Stage]:
+        stage = fit_boundary(access) if access.sees_boundary else distil_private_layers(access)
+        return [replace(stage, share=1 / 2), replace(stage, choose=choose_queries)]
+
+
+def choose_queries(budget: QueryBudget, pilot: Pilot) -> list[Example]:
+    """Try random tokens and the worst-fitted rows beside ordinary text, on a few queries, and keep what helps."""
+    count = len(budget.unasked) // _PILOT_SHARE
+    if not count:
+        return list(budget.unasked)
+    check, usual, spare = (list(budget.unasked[n * count : (n + 1) * count]) for n in range(3))
+    rest, chooser = list(budget.unasked[3 * count :]), random.Random(budget.seed)
+
+    def scrambled(queries: Sequence[Example]) -> list[Example]:
+        # The first token stays, as many models need their own opening token.
+        tokens = range(budget.vocabulary_size or 0)
+        return [Example((each.ids[0], *chooser.choices(tokens, k=len(each.ids) - 1)), 0) for each in queries]
+
+    losses = pilot.losses(budget.asked)
+    worst = [budget.asked[row] for row in sorted(range(len(losses)), key=lambda row: -losses[row])[: len(losses) // 4]]
+    plain = pilot.loss_after(usual, check)
+    again = worst if pilot.loss_after(usual + worst[:count], check) < plain else []
+    if budget.vocabulary_size:
+        as_text = pilot.loss_after(usual + rest[:count], check)
+        if pilot.loss_after(usual + (spare := scrambled(spare)), check) < as_text:
+            rest[len(rest) // 2 :] = scrambled(rest[len(rest) // 2 :])
+    return [*check, *usual, *spare, *rest, *again]
