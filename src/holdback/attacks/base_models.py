@@ -47,7 +47,7 @@ def find_bases(victim: Model, settings: VictimSettings, rows: Sequence[Row], pro
     """`--base`, else those that the model's files name. Only a base that the user named is worth an error."""
     if settings.no_relative:
         return BaseModels(none_because="turned off with --no-base")
-    given = [settings.base] if settings.base else []
+    given = list(settings.bases)
     names = given or [name for name in [victim.source.card_base()] if name]
     if not names:
         return BaseModels(none_because="no public base was named, by --base or by the model's files")
