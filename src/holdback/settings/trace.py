@@ -6,6 +6,8 @@ from holdback.settings.common import MODEL_HELP, ConnectionSettings, LoadSetting
 from holdback.settings.flags import argument, option
 
 VECTORS = 8
+MARK_KL = 0.005
+SECRET_VARIABLE = "HOLDBACK_MARK_KEY"
 
 
 @dataclass(frozen=True, kw_only=True)
