@@ -11,6 +11,7 @@ from holdback.settings.common import BUDGET, RATE, TIMEOUT
 def audit(
     target: PathLike,
     *,
+    base: PathLike | None = None,
     full: bool = False,
     defences: bool = False,
     logits: bool = False,

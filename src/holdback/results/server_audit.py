@@ -8,6 +8,8 @@ from holdback.results.endpoint import ServerKind, Traffic
 
 BiasEffect = Literal["refused", "ignored", "weak", "applied", "applied, values raw", "shown in values"]
 Basis = Literal["measured", "from the weights", "stated", "assumed"]
+REVISION = 1
+"""Raised when the probes gain a channel, so that a stored "holds" from before it is known to be weaker."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,3 +100,5 @@ class ServerFindings:
     """Why the verdict is inconclusive, or a figure is unknown."""
     dropped: tuple[Dropped, ...]
     traffic: Traffic
+    revision: int = 0
+    """0 for an audit that did not probe the sampler, nor look for other routes."""

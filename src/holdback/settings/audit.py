@@ -28,6 +28,7 @@ class ServerAuditSettings(ConnectionSettings):
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings(LoadSettings, ServerAuditSettings, SeedFlag):
     target: str = argument("A hub name, a folder, or your server's address, such as `http://127.0.0.1:8080/v1`.")
+    base: str | None = option(None, "The public model that this one was tuned from. A head that it has is no loss.")
     full: bool = option(False, "Also fit the ellipsoid, which gives the layer up to a rotation.")
     defences: bool = option(False, "Repeat the audit of a model under noise, rounding and top-k.")
     logits: bool = option(False, "Let a model give logits, not log-probabilities.")
@@ -42,6 +43,8 @@ class AuditSettings(LoadSettings, ServerAuditSettings, SeedFlag):
             raise InputError("An address needs its scheme", "Give one such as http://localhost:8080/v1.")
         if self.is_server:
             self.refuse(_MODEL_ONLY, "is for the audit of a model")
+            if not self.weights:
+                self.refuse(("base",), "needs --weights, the served model that it is compared with")
         else:
             server_only = [field.name for field in fields(ServerAuditSettings)]
             self.refuse(server_only, "is for the audit of a server, whose address starts with http:// or https://")
