@@ -17,7 +17,7 @@ from holdback.model.stitching import StitchedModel
 from holdback.run.process_group import ProcessGroup
 from holdback.run.progress import SILENT
 from holdback.settings.tune import TuneSettings
-from holdback.training.objectives import NextToken
+from holdback.training.objectives import NextTokenLoss
 from holdback.training.trainee import Hardware, Trainee
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -29,7 +29,7 @@ def whole(flags, rate):
     examples = load_corpus(
         settings.data, model.tokenizer, rows=settings.rows, max_tokens=settings.max_tokens, seed=settings.seed
     ).examples
-    objective = NextToken([example.ids for example in examples], [example.answer_start for example in examples])
+    objective = NextTokenLoss([example.ids for example in examples], [example.answer_start for example in examples])
     trainee = Trainee.of(StitchedModel.whole(model.weights), None, Hardware(ProcessGroup(model.architecture.device)))
     before, after = train(trainee, objective, settings, rate, None, SILENT)
     return {"before": before, "gain": before - after}

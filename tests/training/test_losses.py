@@ -10,7 +10,7 @@ from holdback.model.options import LoadOptions
 from holdback.model.stitching import StitchedModel
 from holdback.run.process_group import ProcessGroup
 from holdback.training.head_loss import head_loss
-from holdback.training.objectives import NextToken
+from holdback.training.objectives import NextTokenLoss
 from holdback.training.trainee import Hardware, Trainee
 from tests.support import plain, tiny
 
@@ -36,7 +36,7 @@ def test_the_head_loss_equals_autograds(monkeypatch, soft, scale, cap, biased):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_familys_gradients_equal_transformers_own(tiny_folder, family):
     rows = [row for row in tiny.random_rows(4) if len(row) > 3]
-    objective, batch = NextToken(rows, [3] * len(rows)), Batch.of(rows, range(len(rows)), CPU)
+    objective, batch = NextTokenLoss(rows, [3] * len(rows)), Batch.of(rows, range(len(rows)), CPU)
     network = plain.load(tiny_folder(family))
     labels = batch.ids.masked_fill(~batch.real | (torch.arange(batch.ids.shape[1]) < 3), -100)
     network(batch.ids, attention_mask=batch.real.long(), labels=labels, use_cache=False).loss.backward()

@@ -9,7 +9,7 @@ from holdback.model.options import LoadOptions
 from holdback.model.stitching import StitchedModel
 from holdback.run.process_group import ProcessGroup
 from holdback.training import checkpoints
-from holdback.training.objectives import NextToken
+from holdback.training.objectives import NextTokenLoss
 from holdback.training.schedule import Schedule, steps_by_rows, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer
@@ -27,7 +27,7 @@ def start(tiny_folder):
 
     def make(layers=None, folder=None, device=CPU, **hardware):
         trainee = Trainee.of(StitchedModel.whole(weights), layers, Hardware(ProcessGroup(device), **hardware))
-        return trainee, Trainer(trainee, NextToken(ROWS, [0] * len(ROWS)), STEPS, SCHEDULE, folder)
+        return trainee, Trainer(trainee, NextTokenLoss(ROWS, [0] * len(ROWS)), STEPS, SCHEDULE, folder)
 
     return make
 

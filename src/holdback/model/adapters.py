@@ -1,8 +1,9 @@
-"""LoRA on the public layers, through PEFT."""
+"""LoRA: inside a run on any layers, and through PEFT where an adapter is saved or served."""
 
 import importlib.util
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,49 @@ _READ_DIRECTLY = ("router", "gate", "out_proj", "dt_proj", "x_proj")
 """Mixture and state-space layers may use these modules' weights without calling them, which would skip an adapter."""
 
 
+class LowRank(nn.Module):
+    """What is added to one linear module's output, at PEFT's initial values and a scale of 2."""
+
+    def __init__(self, linear: Any, rank: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self._transposed = isinstance(linear, Conv1D)
+        outputs, inputs = linear.weight.T.shape if self._transposed else linear.weight.shape
+        self.down = nn.Parameter(torch.empty(rank, inputs).uniform_(-1, 1, generator=generator) / inputs**0.5)
+        self.up = nn.Parameter(torch.zeros(outputs, rank))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(2 * nn.functional.linear(inputs, self.down), self.up)
+
+    def merged(self, weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return weight + 2 * (down.T @ up.T if self._transposed else up @ down)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """It goes on one layer at a time, so a sharded model is never whole, and it needs no extra."""
+
+    layers: Collection[int]
+    rank: int
+    seed: int = 0
+
+    def attach(self, layer: nn.Module, index: int) -> nn.Module:
+        if index in self.layers:
+            generator = torch.Generator().manual_seed(self.seed * 1009 + index)
+            for linear in _linear(layer.requires_grad_(False)).values():
+                linear.lora = LowRank(linear, self.rank, generator)
+                linear.register_forward_hook(lambda module, inputs, output: output + module.lora(inputs[0]))
+        return layer
+
+
+def _linear(layer: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: module
+        for name, module in layer.named_modules()
+        if type(module) in (nn.Linear, Conv1D) or type(module).__name__.endswith("Linear")
+        if name.rpartition(".")[2] not in _READ_DIRECTLY or "attn" in name
+    }
+
+
 def require_peft(needed_for: str) -> None:
     if importlib.util.find_spec("peft") is None:
         raise missing_extra("lora", needed_for)
@@ -28,14 +72,7 @@ def add_lora(architecture: Architecture, network: Network, cut: int, rank: int, 
     """Changes `network` in place, and returns PEFT's wrapper, which can save the adapter."""
     import peft
 
-    layers = architecture.layers(network)[cut:]
-    linear = {
-        name: module
-        for layer in layers
-        for name, module in layer.named_modules()
-        if type(module) in (nn.Linear, Conv1D) or type(module).__name__.endswith("Linear")
-        if name.rpartition(".")[2] not in _READ_DIRECTLY or "attn" in name
-    }
+    linear = {name: module for layer in architecture.layers(network)[cut:] for name, module in _linear(layer).items()}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,

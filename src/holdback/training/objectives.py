@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
+from holdback.model import replay
 from holdback.model.batches import Batch, Row
-from holdback.model.replay import head_input
-from holdback.training.head_loss import head_loss
+from holdback.model.head import Head
+from holdback.training.head_loss import Targets, Teacher, head_loss
+from holdback.training.row_states import RowStates
 from holdback.training.trainee import Trainee
 
 
@@ -24,7 +26,7 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
-class NextToken:
+class NextTokenLoss:
     """Predict each row's tokens from its answer's start on. The head runs on those alone."""
 
     rows: Sequence[Row]
@@ -37,4 +39,61 @@ class NextToken:
         device = batch.ids.device
         starts = torch.tensor([[self.answer_starts[row]] for row in batch.rows], device=device)
         counted = batch.scored & (torch.arange(batch.ids.shape[1], device=device) >= starts - 1)
-        return head_loss(trainee.head, head_input(trainee.network, batch.ids)[counted], batch.next_ids[counted])
+        return _through_head(trainee, batch, counted, batch.next_ids[counted])
+
+
+NextToken = NextTokenLoss
+
+
+@dataclass(frozen=True)
+class DistillationLoss:
+    """Match a teacher's whole next-token distributions, after every token."""
+
+    rows: Sequence[Row]
+    teacher_head: Head
+    head_inputs: RowStates
+    """What the teacher's head gets, which gives its logits back in a fraction of the space."""
+
+    def counted_tokens(self, row: int) -> int:
+        return len(self.rows[row])
+
+    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
+        return _through_head(trainee, batch, batch.real, Teacher(self.teacher_head, self.head_inputs.read(batch)))
+
+
+@dataclass(frozen=True)
+class FromCachedStates:
+    """Another objective, with the frozen layers up to `layer` not run: that layer's output is read instead.
+
+    It does not suit a model whose later layers borrow the keys and values of those.
+    """
+
+    objective: Objective
+    layer: int
+    states: RowStates
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self.objective.rows
+
+    def counted_tokens(self, row: int) -> int:
+        return self.objective.counted_tokens(row)
+
+    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
+        architecture = trainee.architecture
+        layers = list(architecture.layers(trainee.network))
+
+        def run_layer(index: int, hidden: torch.Tensor, call: replay.Call) -> Any:
+            if index > self.layer:
+                return layers[index](hidden, *call[0], **call[1])
+            if index == self.layer:
+                hidden = self.states.read_padded(batch).to(hidden.dtype)
+            return replay.as_layer_output(architecture, hidden)
+
+        with replay.with_proxies(architecture, trainee.network, run_layer):
+            return self.objective.loss(trainee, batch)
+
+
+def _through_head(trainee: Trainee, batch: Batch, counted: torch.Tensor, targets: Targets) -> torch.Tensor:
+    states = replay.head_input(trainee.network, batch.ids)[counted]
+    return head_loss(trainee.head, states, targets, bfloat16=trainee.hardware.bfloat16_head)

@@ -34,6 +34,11 @@ class RowStates:
         """[tokens, width], in the order of `hidden[batch.real]`."""
         return torch.cat([self._row(row) for row in batch.rows]).to(batch.ids.device)
 
+    def read_padded(self, batch: Batch) -> torch.Tensor:
+        """[rows, tokens, width], with zeros for padding."""
+        real = self.read(batch)
+        return real.new_zeros(*batch.ids.shape, *real.shape[1:]).index_put_((batch.real,), real)
+
     def _row(self, row: int) -> torch.Tensor:
         first = self._starts[bisect.bisect_right(self._starts, row) - 1]
         start, stop = (self._offsets[edge] - self._offsets[first] for edge in (row, row + 1))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from holdback.model.adapters import Lora, LowRank
 from holdback.model.architecture import Architecture
 from holdback.model.assembly import new_layers
 from holdback.model.head import Head, read_head
@@ -22,13 +23,20 @@ Outcome = TypeVar("Outcome")
 
 @dataclass(frozen=True)
 class Hardware:
-    """How the arithmetic is done. Only `bfloat16` changes its results by more than rounding."""
+    """How the arithmetic is done. Only bfloat16 changes its results by more than rounding."""
 
     world: ProcessGroup
     bfloat16: bool = False
     recompute: bool = False
     """Keep no activations inside a layer, and compute them again for the gradient."""
     micro_batch_tokens: int = 2048
+    bfloat16_head: bool = False
+    """Do a training step's products with the vocabulary in bfloat16, which suits even models that `bfloat16` harms."""
+
+    @property
+    def recomputes(self) -> bool:
+        """Otherwise the backward pass would keep a bfloat16 copy of every layer, whole, on each process."""
+        return self.recompute or (self.bfloat16 and self.world.size > 1)
 
 
 class Trainee(nn.Module):
@@ -44,19 +52,23 @@ class Trainee(nn.Module):
         slots = architecture.layers(network)
         for index, layer in enumerate(layers or list(slots)):
             slots[index] = layer.eval().float()
-            if hardware.recompute:
+            if hardware.recomputes:
                 _recompute(layer, hardware.world.device)
             self._place(layer)
         # A tied embedding and head must be in one group, so both stay in the root's.
         self._place(self)
 
     @classmethod
-    def of(cls, stitched: StitchedModel, trained: Collection[int] | None, hardware: Hardware) -> "Trainee":
-        """Train these layers or, for None, the whole model."""
+    def of(
+        cls, stitched: StitchedModel, trained: Collection[int] | None, hardware: Hardware, lora: Lora | None = None
+    ) -> "Trainee":
+        """Train these layers or, for None, the whole model. In the layers of `lora`, only its matrices are trained."""
         shell, layers = stitched.shell.shell(), new_layers(stitched)
         if trained is not None:
             shell.requires_grad_(False)
             layers = (layer if i in trained else layer.requires_grad_(False) for i, layer in enumerate(layers))
+        if lora is not None:
+            layers = (lora.attach(layer, index) for index, layer in enumerate(layers))
         return cls(stitched.shell.architecture, shell, hardware, layers)
 
     @property
@@ -72,19 +84,29 @@ class Trainee(nn.Module):
     def run(self, job: Callable[[], Outcome], *, exact: bool = False) -> Outcome:
         """Every use of the network goes through here, on all processes together. `exact` computes in float32."""
         device, lower = self.hardware.world.device, self.hardware.bfloat16 and not exact
-        with torch.autocast(device.type, torch.bfloat16) if lower else nullcontext(), fast_matmul(device):
+        # Autocast's cache would hold every layer's weights, whole, until the pass ends.
+        precision = torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if lower else nullcontext()
+        with precision, fast_matmul(device):
             outcome: Outcome = self(job)
         return outcome
 
     def forward(self, job: Callable[[], Any]) -> Any:
         return job()
 
-    def gather(self) -> dict[str, torch.Tensor]:
-        """The trained parameters, whole and on the CPU. Only the first process gets any."""
-        gathered = {}
+    @torch.no_grad()
+    def gather(self, *, everywhere: bool = False) -> dict[str, torch.Tensor]:
+        """The weights that training changes, whole and on the CPU, for the first process or for all."""
+        gathered, keeps = {}, everywhere or self.hardware.world.is_main
         for name, parameter in self.trained.items():
-            whole = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
-            if self.hardware.world.is_main:
+            owner, _, kind = name.rpartition(".")
+            if not isinstance(lora := self.network.get_submodule(owner), LowRank):
+                whole = _whole(parameter)
+            elif kind == "up":
+                name = owner.removesuffix("lora") + "weight"
+                whole = lora.merged(*map(_whole, (self.network.get_parameter(name), lora.down, lora.up)))
+            else:
+                continue
+            if keeps:
                 gathered[name] = whole.detach().cpu()
         return gathered
 
@@ -97,6 +119,11 @@ class Trainee(nn.Module):
         from torch.distributed.fsdp import fully_shard
 
         fully_shard(part, mesh=init_device_mesh(world.device.type, (world.size,)), reshard_after_forward=True)
+
+
+def _whole(parameter: Any) -> torch.Tensor:
+    whole: torch.Tensor = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+    return whole
 
 
 def _recompute(layer: nn.Module, device: torch.device) -> None:

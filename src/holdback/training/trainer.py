@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,18 @@ class Trainer:
         steps: Sequence[Step],
         schedule: Schedule,
         folder: Path | None = None,
+        *,
+        rate_scales: Mapping[str, float] | None = None,
     ) -> None:
+        """`rate_scales` gives a factor on the learning rate for some parameters, by name."""
         self._trainee, self._objective, self._steps, self._schedule = trainee, objective, steps, schedule
         self._world = trainee.hardware.world
         self._parameters = list(trainee.trained.values())
-        self._optimiser = torch.optim.AdamW(
-            self._parameters, betas=(0.9, 0.95), weight_decay=schedule.weight_decay, fused=True
-        )
+        by_scale: dict[float, list[torch.nn.Parameter]] = {}
+        for name, parameter in trainee.trained.items():
+            by_scale.setdefault((rate_scales or {}).get(name, 1.0), []).append(parameter)
+        groups = [{"params": parameters, "scale": scale} for scale, parameters in by_scale.items()]
+        self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=schedule.weight_decay, fused=True)
         self._checkpoints = Checkpoints(folder, trainee.trained, self._optimiser, self._world) if folder else None
         self.done = 0
         self.notes: list[Any] = []
@@ -62,7 +67,8 @@ class Trainer:
             (loss * (self._world.size / counted)).backward()
         if not math.isfinite(self._world.all_reduce(float(torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)))):
             raise DivergedError
-        self._optimiser.param_groups[0]["lr"] = self._schedule.rate(self.done, len(self._steps))
+        for group in self._optimiser.param_groups:
+            group["lr"] = group["scale"] * self._schedule.rate(self.done, len(self._steps))
         self._optimiser.step()
         self._optimiser.zero_grad()
 

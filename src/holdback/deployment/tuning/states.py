@@ -14,7 +14,7 @@ from holdback.errors import InputError
 from holdback.model.batches import Batch, Row
 from holdback.model.options import LoadOptions
 from holdback.run.progress import Progress
-from holdback.training.objectives import NextToken
+from holdback.training.objectives import NextTokenLoss
 from holdback.training.row_states import RowStates
 from holdback.training.trainee import Trainee
 
@@ -94,14 +94,13 @@ def _requests(rows: Sequence[Row], block: range, supplier: Supplier) -> list[lis
 class FromStoredStates:
     """The next-token objective, and the `Boundary` of the network that it is used with."""
 
-    def __init__(self, objective: NextToken, store: RowStates) -> None:
+    def __init__(self, objective: NextTokenLoss, store: RowStates) -> None:
         self._objective, self._store = objective, store
         self.rows, self.counted_tokens = objective.rows, objective.counted_tokens
         self._states = torch.empty(0)
 
     def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
-        real = self._store.read(batch)
-        self._states = real.new_zeros(*batch.ids.shape, *real.shape[1:]).index_put_((batch.real,), real)
+        self._states = self._store.read_padded(batch)
         return self._objective.loss(trainee, batch)
 
     def __call__(self, transcript: torch.Tensor, new: int, conversation: Conversation | None) -> torch.Tensor:

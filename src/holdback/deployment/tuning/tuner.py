@@ -28,7 +28,7 @@ from holdback.run.process_group import ProcessGroup
 from holdback.run.progress import Progress
 from holdback.run.run import Run
 from holdback.settings.tune import TuneSettings
-from holdback.training.objectives import NextToken, Objective
+from holdback.training.objectives import NextTokenLoss, Objective
 from holdback.training.row_states import RowStates
 from holdback.training.schedule import Schedule, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
@@ -59,7 +59,7 @@ def tune_public(settings: TuneSettings, run: Run) -> TuneResult:
     # States that a server sent are kept apart from the owner's own, which a seal vouches for.
     name = digest(public.manifest.split_id, corpus.digest, private is None)
     store = RowStates(Path(settings.states or run.cache("states").path).expanduser() / name, rows)
-    objective = FromStoredStates(NextToken(rows, [example.answer_start for example in corpus.examples]), store)
+    objective = FromStoredStates(NextTokenLoss(rows, [example.answer_start for example in corpus.examples]), store)
     network = load_public(public, weights, objective)
     wrapper = _choose_parameters(settings, weights.architecture, network, cut)
     fetched = fetch_missing(store, rows, connect, progress)

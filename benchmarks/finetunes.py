@@ -1,0 +1,103 @@
+"""Real fine-tunes for the other benchmarks to measure on. Each is made once, and kept outside the repository.
+
+The data is a JSONL file of instructions, such as Alpaca. Each fine-tune's folder holds `model/` (a whole model, or a
+PEFT adapter with `merged/` beside it), `seen.jsonl` (the rows that it was tuned on) and `unseen.jsonl` (the others).
+"""
+
+import json
+import os
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.common import PYTHIA_14M, parser
+from holdback.data import load_corpus
+from holdback.model.opening import open_model
+from holdback.model.options import LoadOptions, has_native_bfloat16
+from holdback.run.process_group import ProcessGroup
+from holdback.training.objectives import NextTokenLoss
+from holdback.training.schedule import Schedule, steps_by_tokens
+from holdback.training.trainee import Hardware, Trainee
+from holdback.training.trainer import Trainer, mean_loss
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "holdback-finetunes"
+ROW_TOKENS = 256
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    base: str
+    rows: int
+    learning_rate: float
+    batch_tokens: int = 512
+    lora: int | None = None
+    bfloat16: bool = False
+
+
+TUNINGS = {
+    "pythia-14m-full": Tuning(PYTHIA_14M, 400, 5e-5),
+    "pythia-14m-lora": Tuning(PYTHIA_14M, 400, 1e-3, lora=16),
+    "smollm2-135m-full": Tuning("HuggingFaceTB/SmolLM2-135M", 130, 1e-4, bfloat16=True),
+}
+
+
+def finetune(name, data):
+    """The folder of the fine-tune of this name in `TUNINGS`."""
+    folder = CACHE / f"{name}-{Path(data).stem}"
+    if not folder.exists():
+        shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
+        partial.mkdir(parents=True)
+        _make(TUNINGS[name], Path(data), partial)
+        partial.rename(folder)
+    return folder
+
+
+def _make(tuning, data, folder):
+    lines = data.read_text().splitlines(keepends=True)
+    random.Random(0).shuffle(lines)
+    (folder / "seen.jsonl").write_text("".join(lines[: tuning.rows]))
+    (folder / "unseen.jsonl").write_text("".join(lines[tuning.rows :]))
+    base = open_model(tuning.base, LoadOptions(device="cpu"))
+
+    def every_token(name, count):
+        corpus = load_corpus([folder / name], base.tokenizer, rows=count, max_tokens=ROW_TOKENS, seed=0)
+        return NextTokenLoss([example.ids for example in corpus.examples], [0] * len(corpus.examples))
+
+    seen, unseen = every_token("seen.jsonl", tuning.rows), every_token("unseen.jsonl", 16)
+    tuned = network = AutoModelForCausalLM.from_pretrained(tuning.base, dtype=torch.float32)
+    if tuning.lora:
+        import peft
+
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=tuning.lora, lora_alpha=2 * tuning.lora, target_modules="all-linear"
+        )
+        tuned = peft.get_peft_model(network, config)
+    hardware = Hardware(ProcessGroup(CPU), bfloat16=tuning.bfloat16 and has_native_bfloat16(CPU))
+    trainee = Trainee(base.architecture, network, hardware)
+    steps = steps_by_tokens(seen.rows, range(len(seen.rows)), tuning.batch_tokens, "0")
+    before = mean_loss(trainee, unseen, range(len(unseen.rows)))
+    Trainer(trainee, seen, steps, Schedule(tuning.learning_rate)).run_to(len(steps))
+    after = mean_loss(trainee, unseen, range(len(unseen.rows)))
+
+    tuned.save_pretrained(whole := folder / "model")
+    if tuning.lora:
+        tuned.merge_and_unload().save_pretrained(whole := folder / "merged")
+    base.tokenizer.save_pretrained(whole)
+    (whole / "README.md").write_text(f"---\nbase_model: {tuning.base}\n---\n")
+    figures = {"base": tuning.base, "tokens": sum(map(len, seen.rows)), "loss_before": before, "loss_after": after}
+    (folder / "figures.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    command = parser(__doc__)
+    command.add_argument("names", nargs="*", default=list(TUNINGS), help=", ".join(TUNINGS))
+    arguments = command.parse_args()
+    for name in arguments.names:
+        made = finetune(name, arguments.data[0])
+        print(made, (made / "figures.json").read_text(), flush=True)
