@@ -3,7 +3,6 @@
 Each figure is the least of a few steps of 512 tokens, for the first two layers alone and for the whole model.
 """
 
-import subprocess
 import tempfile
 import types
 from pathlib import Path
@@ -11,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.common import PYTHIA_14M, parser, timed
+from benchmarks.common import PYTHIA_14M, parser, release_source, timed
 from holdback.data import load_corpus
 from holdback.model.batches import Batch
 from holdback.model.head import read_head
@@ -32,7 +31,7 @@ CPU = torch.device("cpu")
 
 
 def released_loss():
-    source = subprocess.check_output(["git", "show", "41c2ec6:src/holdback/training/head_loss.py"], text=True)
+    source = (release_source() / "holdback/training/head_loss.py").read_text()
     module = types.ModuleType("released")
     exec(source.replace("model.products", "model.matmul").replace("product", "matmul"), vars(module))
 

@@ -7,10 +7,12 @@ from holdback.model.batches import Batch
 from holdback.model.head import Head
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
+from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
 from holdback.run.process_group import ProcessGroup
-from holdback.training.head_loss import head_loss
-from holdback.training.objectives import NextTokenLoss
+from holdback.training.head_loss import Teacher, head_loss
+from holdback.training.objectives import FromCachedStates, NextTokenLoss
+from holdback.training.row_states import RowStates
 from holdback.training.trainee import Hardware, Trainee
 from tests.support import plain, tiny
 
@@ -24,13 +26,46 @@ def test_the_head_loss_equals_autograds(monkeypatch, soft, scale, cap, biased):
     torch.manual_seed(0)
     states, weight, bias = (torch.randn(*shape, requires_grad=True) for shape in [(37, 8), (50, 8), (50,)])
     head, inputs = Head(weight, bias if biased else None, scale, cap), [states, weight, bias][: 2 + biased]
-    targets = torch.randn(37, 50).softmax(-1) if soft else torch.randint(50, (37,))
+    teacher = Teacher(Head(torch.randn(50, 5), None, scale, cap), torch.randn(37, 5))
+    targets = teacher.head.logits(teacher.states).softmax(-1) if soft else torch.randint(50, (37,))
 
     expected = torch.nn.functional.cross_entropy(head.logits(states), targets, reduction="sum")
-    found = head_loss(head, states, targets.__getitem__ if soft else targets)
+    found = head_loss(head, states, teacher if soft else targets)
 
+    with torch.no_grad():
+        torch.testing.assert_close(head_loss(head, states, teacher if soft else targets), expected)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found / 7, inputs), torch.autograd.grad(expected / 7, inputs))
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_bfloat16_head_keeps_the_gradient_where_logits_share_a_huge_part(soft):
+    torch.manual_seed(0)
+    states, weight = (torch.randn(count, 16) + 20 * torch.randn(16) for count in (200, 300))
+    bias = -(weight - weight.mean(0)) @ states.mean(0)
+    head, states = Head(weight.requires_grad_(), bias), states.requires_grad_()
+    targets = Teacher(head, states.detach() + 0.3 * torch.randn(200, 16)) if soft else torch.randint(300, (200,))
+
+    exact, lowered = (
+        torch.autograd.grad(head_loss(head, states, targets, bfloat16=lower), [states, weight])
+        for lower in (False, True)
+    )
+    assert all(0 < (ours - true).norm() / true.norm() < 0.1 for ours, true in zip(lowered, exact, strict=True))
+
+
+def test_cached_states_give_the_gradients_of_the_whole_pass(tiny_folder, tmp_path):
+    model, rows = open_model(str(tiny_folder()), LoadOptions(device="cpu")), tiny.random_rows(4)
+    states, whole = RowStates(tmp_path, rows), NextTokenLoss(rows, [0] * 4)
+    states.write(states.blocks[0], capture_states(model.weights, model.parts, rows, [1])[1])
+    trainee = Trainee.of(StitchedModel.whole(model.weights), [2], Hardware(ProcessGroup(CPU)))
+
+    def gradients(objective):
+        loss = trainee.run(lambda: objective.loss(trainee, Batch.of(rows, range(4), CPU)))
+        return torch.autograd.grad(loss, list(trainee.trained.values()))
+
+    expected = gradients(whole)
+    trainee.network.model.layers[1].forward = None
+    torch.testing.assert_close(gradients(FromCachedStates(whole, 1, states)), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from holdback.model.adapters import Lora
 from holdback.model.batches import Batch
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
@@ -74,6 +75,32 @@ def test_only_the_chosen_layers_move_and_the_files_never(start, tiny_folder):
     moved = {name for name, value in trainee.network.state_dict().items() if not torch.equal(value, before[name])}
     assert moved == {name for name in before if ".layers.1." in name}
     assert file.read_bytes() == content
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_lora_gathers_as_the_ordinary_weights_that_it_amounts_to(tiny_folder, family):
+    weights = open_model(str(tiny_folder(family)), LoadOptions(device="cpu")).weights
+    trainee = Trainee.of(StitchedModel.whole(weights), [0], Hardware(ProcessGroup(CPU)), Lora([2, 3], rank=2))
+    Trainer(trainee, NextTokenLoss(ROWS, [0] * len(ROWS)), STEPS, Schedule(1e-2)).run_to(2)
+
+    network, gathered, ids = plain.load(tiny_folder(family)), trainee.gather(), torch.tensor([ROWS[0]])
+    assert not network.load_state_dict(gathered, strict=False).unexpected_keys
+    torch.testing.assert_close(network(ids).logits, trainee.network(ids).logits, atol=1e-4, rtol=0)
+    assert (
+        torch.linalg.matrix_rank(
+            gathered[name := max(gathered)] - plain.load(tiny_folder(family)).get_parameter(name), 1e-5
+        )
+        == 2
+    )
+
+
+def test_a_rate_can_be_scaled_for_some_parameters(start):
+    trainee, before = start()[0], start()[0].gather()
+    Trainer(trainee, NextTokenLoss(ROWS, [0] * 24), STEPS, Schedule(1e-2), rate_scales={"lm_head.weight": 0.1}).run_to(
+        1
+    )
+    moved = {name: float((value - before[name]).abs().max()) for name, value in trainee.gather().items()}
+    assert (moved["lm_head.weight"], moved["model.norm.weight"]) == pytest.approx((1e-3, 1e-2), rel=1e-3)
 
 
 def test_a_restart_gives_the_same_bits(start, tmp_path, monkeypatch):

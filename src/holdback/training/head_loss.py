@@ -12,6 +12,8 @@ import torch
 from holdback.model.head import Head
 from holdback.model.matmul import matmul
 
+_CACHED_ROWS = 2048
+
 
 @dataclass(frozen=True)
 class Teacher:
@@ -49,12 +51,16 @@ class _Logits:
             centre = states.mean(0, dtype=torch.float32)
             bias = weight @ centre + (0 if bias is None else bias)
             states, bias = states - centre, bias - bias.max()
-            weight = torch.sub(weight, weight.mean(0), out=torch.empty_like(weight, dtype=dtype))
+            mean, centred = weight.mean(0), torch.empty_like(weight, dtype=dtype)
+            for rows, lowered in zip(weight.split(_CACHED_ROWS), centred.split(_CACHED_ROWS), strict=True):
+                torch.sub(rows, mean, out=lowered)
+            weight = centred
         self.weight, self._states = weight.to(dtype), states.to(dtype)
         self._bias = None if bias is None else bias.to(dtype)
 
     def __call__(self, chunk: slice) -> torch.Tensor:
-        raw = matmul(self._states[chunk], self.weight, self._bias)
+        raw = matmul(self._states[chunk], self.weight)
+        raw = raw if self._bias is None else raw.add_(self._bias)
         return raw if self._head.scale == 1 and self._head.cap is None else self._head.transform(raw.float())
 
 
@@ -112,6 +118,13 @@ def _softmax_in_place(logits: torch.Tensor) -> torch.Tensor:
     return torch.softmax(logits, -1, out=logits)
 
 
+def _dot(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if first.dtype == torch.float32:
+        return torch.dot(first.view(-1), second.view(-1))
+    # On a CPU, torch.dot in bfloat16 takes longer than the head's own product.
+    return (first * second).sum(-1).float().sum()
+
+
 def _cross_entropy(logits: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     own = logits.log_softmax(-1, dtype=torch.float32)
     if not wanted.is_floating_point():
@@ -123,7 +136,7 @@ def _with_slope(head: Head, logits: torch.Tensor, wanted: torch.Tensor) -> tuple
     """The loss, and its gradient with respect to the linear layer's output. One exponential serves both."""
     soft, top = wanted.is_floating_point(), logits.amax(-1).float()
     wanted = wanted.to(logits.dtype) if soft else wanted[:, None]
-    expected = torch.dot(logits.view(-1), wanted.view(-1)) if soft else logits.gather(1, wanted).float().sum()
+    expected = _dot(logits, wanted) if soft else logits.gather(1, wanted).float().sum()
     through_cap = None if head.cap is None else 1 - (logits / head.cap) ** 2
     slope = _softmax_in_place(logits)
     loss = (top - slope.amax(-1).float().log()).sum() - expected
