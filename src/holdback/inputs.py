@@ -20,15 +20,7 @@ def open_victim(settings: VictimSettings, progress: Progress, *, stream: bool = 
     # A mistyped data file should not cost a model's download.
     check_sources(settings.data, read_options(settings))
     progress.note(f"Opening {settings.model}")
-    options = LoadOptions(
-        device=settings.device,
-        dtype=settings.dtype,
-        tokenizer=settings.tokenizer,
-        stream=stream,
-        trust_remote_code=settings.trust_remote_code,
-        allow_pickle=settings.allow_pickle,
-    )
-    return open_model(settings.model, options)
+    return open_model(settings.model, LoadOptions.of(settings, stream=stream))
 
 
 def read_corpus(settings: VictimSettings, victim: Model, *, rows: int, token_limit: int | None = None) -> Corpus:

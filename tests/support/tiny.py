@@ -131,6 +131,23 @@ def save(network, folder, **options):
     return folder
 
 
+def save_lora(base, folder, *, added_tokens=0, **fields):
+    """A LoRA of the checkpoint in `base`, with every trainable tensor moved. Returns PEFT's model."""
+    import peft
+
+    torch.manual_seed(0)
+    network = transformers.AutoModelForCausalLM.from_pretrained(str(base), dtype=torch.float32)
+    if added_tokens:
+        network.resize_token_embeddings(network.config.vocab_size + added_tokens, mean_resizing=False)
+    tuned = peft.get_peft_model(network, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, **fields})).eval()
+    with torch.no_grad():
+        for parameter in tuned.parameters():
+            if parameter.requires_grad:
+                parameter += 0.1 * torch.randn_like(parameter)
+    tuned.save_pretrained(folder)
+    return tuned
+
+
 def random_rows(count, seed=0, longest=24):
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(2, longest + 1, (count,), generator=generator)

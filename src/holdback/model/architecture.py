@@ -14,10 +14,10 @@ from unittest import mock
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from holdback.errors import InputError, first_line
 from holdback.model import internals
+from holdback.model.config import model_class
 from holdback.model.internals import Network
 
 UNSUPPORTED_FIX = "holdback needs a model whose decoder is one list of layers, run in order."
@@ -54,6 +54,11 @@ class Architecture:
     @property
     def vocabulary_size(self) -> int:
         return int(self.outline.get_input_embeddings().weight.shape[0])
+
+    @functools.cached_property
+    def embedding_name(self) -> str:
+        embedding = self.outline.get_input_embeddings()
+        return next(f"{name}.weight" for name, module in self.outline.named_modules() if module is embedding)
 
     @property
     def width(self) -> int:
@@ -112,7 +117,7 @@ class Architecture:
 
     def _construct(self, *, isolate_random: bool = True) -> Network:
         with internals.quiet(), torch.random.fork_rng(devices=[]) if isolate_random else nullcontext():
-            network = AutoModelForCausalLM.from_config(
+            network = model_class(self.config).from_config(
                 copy.deepcopy(self.config), dtype=self.dtype, trust_remote_code=self._trust_remote_code
             )
         return network.eval()

@@ -3,24 +3,22 @@
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
+from transformers.models.auto import modeling_auto
 
 from holdback.errors import InputError, first_line
 from holdback.model.internals import quiet
 from holdback.model.source import Source
 
 CAUSAL_FIX = "Give a decoder-only (causal) language model."
+QUANTISATION_KEYS = ("quantization_config", "quantization")
+_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_MULTIMODAL = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 
 def read_config(source: Source, *, trust_remote_code: bool) -> Any:
-    source.check_is_model()
-    raw = source.read_json("config.json")
+    """Without any quantisation settings: only the tensors can show whether those are true."""
+    raw = source.config_json()
     kind = raw.get("model_type")
-    if raw.get("quantization_config") or raw.get("quantization"):
-        raise quantised(source.name)
     own_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
     if not (own_code and trust_remote_code) and not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
         if own_code:
@@ -41,11 +39,22 @@ def read_config(source: Source, *, trust_remote_code: bool) -> Any:
         ) from error
     if getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{source.name} is an encoder-decoder model ({kind})", CAUSAL_FIX)
-    if kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
         raise InputError(f"{source.name} is an encoder ({kind})", CAUSAL_FIX)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not (own_code and trust_remote_code):
+    if kind not in _CAUSAL and kind not in _MULTIMODAL and not (own_code and trust_remote_code):
         raise InputError(f"{source.name} ({kind}) is not a causal language model", CAUSAL_FIX)
+    for part in (config, config.get_text_config()):
+        for key in QUANTISATION_KEYS:
+            vars(part).pop(key, None)
     return config
+
+
+def model_class(config: Any) -> Any:
+    """A multimodal model is built whole, so that its other towers go wherever the embedding goes."""
+    kind = config.model_type
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    whole = kind in _MULTIMODAL and (kind not in _CAUSAL or _MULTIMODAL[kind] in (config.architectures or ()))
+    return transformers.AutoModelForMultimodalLM if whole and not own_code else transformers.AutoModelForCausalLM
 
 
 def read_tokenizer(source: Source, *, trust_remote_code: bool) -> Any:

@@ -43,6 +43,26 @@ def names_in_memory(network: Network, names_on_disk: Iterable[str]) -> dict[str,
     return translated
 
 
+def is_converted(network: Network, name_on_disk: str) -> bool:
+    """Whether loading changes more than the tensor's name, as when it stacks experts."""
+    mapping = get_model_conversion_mapping(network)
+    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+    return loading.rename_source_key(name_on_disk, renamings, converters)[1] is not None
+
+
+def as_on_disk(network: Network, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Name and lay out tensors as `save_pretrained` would."""
+    # Loading records the conversions that it used, and one part uses only some.
+    vars(network).pop("_weight_conversions", None)
+    return dict(loading.revert_weight_conversion(network, tensors))
+
+
+def ties(network: Network) -> dict[str, str]:
+    """For each parameter that the config ties to another, such as the head, that other."""
+    return dict(network.all_tied_weights_keys)
+
+
 def without_ignorable(network: Network, unexpected: Iterable[str]) -> set[str]:
     """Drop the old buffers that transformers itself ignores."""
     report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(unexpected))

@@ -1,7 +1,7 @@
 """Opening a model: find it, refuse what cannot be scored, and check the rest."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +9,12 @@ from holdback.errors import InputError
 from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
 from holdback.model.check import check_replay
-from holdback.model.config import read_config, read_tokenizer
-from holdback.model.options import LoadOptions, choose_device, choose_dtype, dtype_name, free_bytes
-from holdback.model.source import Source, locate
+from holdback.model.config import read_tokenizer
+from holdback.model.lora import read_adapter
+from holdback.model.options import LoadOptions, choose_device, dtype_name, free_bytes
+from holdback.model.saved import SavedModel
+from holdback.model.source import ADAPTER_CONFIG, Source, locate
 from holdback.model.stitching import PartCache
-from holdback.model.tensors import TensorFiles
 from holdback.model.weights import Checkpoint
 from holdback.results.common import ModelSummary
 
@@ -25,6 +26,12 @@ class Model:
     tokenizer: Any
     parts: PartCache
     options: LoadOptions
+    weights_source: Source
+    """`source`, or for an adapter the model that it is applied to."""
+    config_json: Mapping[str, Any]
+    """What config.json must say for `weights.files` to load as this model."""
+    notes: tuple[str, ...]
+    """What was assumed in opening it."""
 
     @property
     def architecture(self) -> Architecture:
@@ -41,6 +48,7 @@ class Model:
             layer_parameters=architecture.layer_parameters,
             device=architecture.device.type,
             dtype=dtype_name(architecture.dtype),
+            notes=self.notes,
         )
 
     def row_limit(self, max_tokens: int) -> int:
@@ -56,31 +64,85 @@ class Model:
 
 
 def open_model(name: str, options: LoadOptions, *, parts: PartCache | None = None) -> Model:
-    device = choose_device(options.device)
-    trusted = options.trust_remote_code
-    source = locate(name, with_code=trusted)
-    config = read_config(source, trust_remote_code=trusted)
-    dtype = choose_dtype(options.dtype, device, config.dtype)
-    architecture = Architecture(name, config, device=device, dtype=dtype, trust_remote_code=trusted)
-    weights = Checkpoint(architecture, TensorFiles(source.weight_files(allow_pickle=options.allow_pickle)))
-    tokenizer_source = locate(options.tokenizer, with_code=trusted) if options.tokenizer else source
-    tokenizer = read_tokenizer(tokenizer_source, trust_remote_code=trusted)
-    if parts is None:
-        room = free_bytes(device) // 2
-        fits = architecture.parameters * dtype.itemsize <= room
-        parts = PartCache(room if fits and not options.stream else 0)
-    check_replay(weights, parts)
-    return Model(source, weights, tokenizer, parts, options)
+    """A whole model or a PEFT adapter, as a folder or a hub name."""
+    source = locate(name, with_code=options.trust_remote_code)
+    return _open(source, options, parts, with_adapter=source.has_adapter)
 
 
 def open_relative(victim: Model, name: str, *, named_by_user: bool) -> Model:
     """A public model of the same kind. Consent to run code or pickles does not pass to one that a card names."""
-    options = replace(victim.options, dtype=dtype_name(victim.architecture.dtype))
-    if not named_by_user:
+    options = replace(victim.options, dtype=dtype_name(victim.architecture.dtype), fallback_base=None)
+    # The victim's own weights have been read with that consent already.
+    if not named_by_user and name != victim.weights_source.name:
         options = replace(options, trust_remote_code=False, allow_pickle=False)
-    relative = open_model(name, options, parts=victim.parts)
+    source = locate(name, with_code=options.trust_remote_code)
+    beneath = source.folder.samefile(victim.weights_source.folder)
+    relative = _open(source, options, victim.parts, with_adapter=source.has_adapter and not beneath)
     check_can_lend(relative, victim, [0])
     return relative
+
+
+def _open(source: Source, options: LoadOptions, parts: PartCache | None, *, with_adapter: bool) -> Model:
+    device = choose_device(options.device)
+    adapter = read_adapter(source, allow_pickle=options.allow_pickle) if with_adapter else None
+    saved = _base_of(source, options) if adapter else SavedModel(source, options)
+    if adapter:
+        saved.apply(adapter)
+    weights = Checkpoint(saved.architecture, saved.tensors)
+    tokenizer = _tokenizer(source, saved.source, options)
+    if parts is None:
+        room = free_bytes(device) // 2
+        fits = weights.architecture.parameters * weights.architecture.dtype.itemsize <= room
+        parts = PartCache(room if fits and not options.stream else 0)
+    check_replay(weights, parts)
+    return Model(source, weights, tokenizer, parts, options, saved.source, saved.config_json, tuple(saved.notes))
+
+
+def _base_of(adapter: Source, options: LoadOptions) -> SavedModel:
+    """The weights that an adapter applies to."""
+    if adapter.has_weights():
+        saved = SavedModel(adapter, options)
+        saved.notes.append(
+            "The folder holds weights and an adapter, which was applied to them as from_pretrained does. If they are "
+            "merged already, it now counts twice: move adapter_config.json away."
+        )
+        return saved
+
+    def read(name: str) -> SavedModel:
+        base = locate(name, with_code=options.trust_remote_code)
+        if base.has_adapter:
+            raise InputError(f"{name} holds an adapter itself", "Merge that one first.")
+        return SavedModel(base, options)
+
+    named, fallback = adapter.adapter_base(), options.fallback_base
+    cause = "it names none"
+    if named:
+        try:
+            return read(named)
+        except InputError as error:
+            if "--trust-remote-code" in error.fix or "--allow-pickle" in error.fix:
+                raise
+            cause = error.cause
+    if not fallback or fallback == named:
+        raise InputError(
+            f"The base of the adapter {adapter.name} cannot be used: {cause}",
+            f"Name its unquantised base as base_model_name_or_path in {ADAPTER_CONFIG}, or with --base.",
+        )
+    saved = read(fallback)
+    saved.notes.append(f"The adapter was applied to {fallback}, since its own base cannot be used: {cause}.")
+    return saved
+
+
+def _tokenizer(source: Source, base: Source, options: LoadOptions) -> Any:
+    trusted = options.trust_remote_code
+    if options.tokenizer:
+        return read_tokenizer(locate(options.tokenizer, with_code=trusted), trust_remote_code=trusted)
+    if source is base or source.has_tokenizer():
+        return read_tokenizer(source, trust_remote_code=trusted)
+    tokenizer = read_tokenizer(base, trust_remote_code=trusted)
+    if (template := source.folder / "chat_template.jinja").is_file():
+        tokenizer.chat_template = template.read_text(encoding="utf-8-sig", errors="replace")
+    return tokenizer
 
 
 def check_can_lend(relative: Model, victim: Model, layers: Sequence[int]) -> None:

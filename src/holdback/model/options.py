@@ -1,6 +1,6 @@
 """Where and in what precision a model runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import psutil
@@ -21,6 +21,15 @@ class LoadOptions:
     """Hold one layer at a time even if the whole model would fit."""
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    fallback_base: str | None = None
+    """What an adapter is applied to if the base that it names cannot be used."""
+
+    @classmethod
+    def of(cls, settings: object, *, stream: bool = False) -> "LoadOptions":
+        """Each option is the flag of the same name, where the command has that flag."""
+        flags = {field.name: getattr(settings, field.name) for field in fields(cls) if hasattr(settings, field.name)}
+        bases = getattr(settings, "bases", None) or [None]
+        return cls(**{**flags, "stream": stream, "fallback_base": bases[0]})
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,6 +1,7 @@
 """From a hub name or a folder to the files of a model."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from holdback.errors import InputError, first_line
 
+ADAPTER_CONFIG = "adapter_config.json"
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "README.md"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "README.md", "LICENSE*", "NOTICE*"]
 _PICKLE_SUFFIXES = {".bin", ".pt", ".pth", ".ckpt", ".pkl"}
 _GGUF_FIX = "Give the Hugging Face folder or hub name that it was converted from."
 _PICKLE_FIX = (
@@ -32,14 +34,23 @@ class Source:
     folder: Path
     repository: str | None = None
 
-    def check_is_model(self) -> None:
-        if (self.folder / "adapter_config.json").is_file() and not any(self.folder.glob("model*.safetensors*")):
-            raise InputError(
-                f"{self.name} holds only an adapter, not a whole model",
-                "Merge it into its base with PEFT's merge_and_unload, save that, and give the new folder.",
-            )
+    @property
+    def has_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file()
+
+    def has_weights(self) -> bool:
+        """Whether a whole model is here, with or without an adapter beside it."""
+        names = [stem + end for stem in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
+        return (self.folder / "config.json").is_file() and not set(names).isdisjoint(self._listing())
+
+    def has_tokenizer(self) -> bool:
+        names = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
+        return any(any(self.folder.glob(name)) for name in names)
+
+    def config_json(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             raise self._no_weights("config.json")
+        return self.read_json("config.json")
 
     def read_json(self, filename: str) -> dict[str, Any]:
         try:
@@ -58,19 +69,70 @@ class Source:
                 return [self._shard(shard) for shard in self._shard_names(index)]
         raise self._no_weights("model.safetensors")
 
+    def adapter_file(self, *, allow_pickle: bool) -> Path:
+        for name in ["adapter_model.safetensors", *(["adapter_model.bin"] if allow_pickle else [])]:
+            if path := self._fetch(name):
+                return path
+        raise self._no_weights("adapter_model.safetensors")
+
+    def is_packed_on_hub(self) -> bool:
+        """Whether the hub says that most weights are not plain floats, which saves downloading them to find out."""
+        if self.repository is None or hub.constants.HF_HUB_OFFLINE:
+            return False
+        try:
+            with _without_hub_bars():
+                counts = hub.get_safetensors_metadata(self.repository, revision=self.folder.name).parameter_count
+        except (OSError, hub_errors.NotASafetensorsRepoError, hub_errors.SafetensorsParsingError):
+            return False
+        return sum(n for dtype, n in counts.items() if dtype not in ("F32", "F16", "BF16")) > sum(counts.values()) / 20
+
+    def bases(self) -> tuple[str, ...]:
+        """The public models that the files name: an adapter's base and every parent in the card, else the config's."""
+        named = [name for name in (self.adapter_base(), *map(self._nearby, self._card_bases())) if name]
+        if not named and self.repository is None and (self.folder / "config.json").is_file():
+            # transformers 4 wrote here what the model was loaded from. A path says nothing of what is public.
+            origin = str(self.config_json().get("_name_or_path"))
+            named = [origin] if _HUB_NAME.fullmatch(origin) and "/" in origin and not Path(origin).exists() else []
+        # An adapter's card names its base again, without the revision.
+        first = {name.partition("@")[0]: name for name in reversed(named)}
+        return tuple(name for name in dict.fromkeys(named) if name in first.values())
+
+    def adapter_base(self) -> str | None:
+        config = self.read_json(ADAPTER_CONFIG) if self.has_adapter else {}
+        name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        if not isinstance(name, str) or not name:
+            return None
+        name = self._nearby(name)
+        return f"{name}@{revision}" if revision and not _is_folder(Path(name)) else name
+
     def card_base(self) -> str | None:
-        """The first `base_model` in the model card's header, if there is one."""
+        return next(iter(self.bases()), None)
+
+    def _card_bases(self) -> list[str]:
         card = self.folder / "README.md"
         text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
         if not (header := re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)):
-            return None
+            return []
         try:
             fields = yaml.safe_load(header[1])
         except yaml.YAMLError:
-            return None
-        base = fields.get("base_model") if isinstance(fields, dict) else None
-        base = base[0] if isinstance(base, list) and base else base
-        return base if isinstance(base, str) and base else None
+            return []
+        named = fields.get("base_model") if isinstance(fields, dict) else None
+        return [name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str) and name]
+
+    def _nearby(self, name: str) -> str:
+        """A relative path in a model's files dates from the folder where training ran, which is often just above."""
+        if self.repository is not None or _is_folder(Path(name)):
+            return name
+        here = self.folder.absolute()
+        found = (place / name for place in (here, *here.parents[:3]) if _is_folder(place / name))
+        return next((str(path.resolve()) for path in found if (path / "config.json").is_file()), name)
+
+    def _listing(self) -> list[str]:
+        if self.repository and not hub.constants.HF_HUB_OFFLINE:
+            with _hub_errors(self.name):
+                return hub.list_repo_files(self.repository, revision=self.folder.name)
+        return [path.name for path in self.folder.iterdir()]
 
     def _shard_names(self, index: str) -> list[str]:
         weight_map = self.read_json(index).get("weight_map")
@@ -100,11 +162,18 @@ class Source:
                 return None
 
     def _no_weights(self, wanted: str) -> InputError:
-        names = [path.name for path in self.folder.iterdir()]
-        if self.repository and not hub.constants.HF_HUB_OFFLINE:
-            with _hub_errors(self.name):
-                names = hub.list_repo_files(self.repository, revision=self.folder.name)
+        # A trainer leaves pickles of its own state beside the weights.
+        names = [name for name in self._listing() if not re.match("training_args|optimizer|scheduler|rng_state", name)]
         suffixes = {Path(name).suffix.lower() for name in names}
+        inner = sorted(
+            path.parent for name in ("config.json", ADAPTER_CONFIG) for path in self.folder.glob(f"*/{name}")
+        )
+        if inner and wanted == "config.json":
+            newest = max(inner, key=lambda path: (len(path.name), path.name))
+            return InputError(
+                f"{self.name} has no config.json, but holds folders that are models",
+                f"Give one of them, such as {Path(self.name, newest.name)}.",
+            )
         if ".gguf" in suffixes:
             return InputError(f"{self.name} holds GGUF files, which cannot be scored by layer", _GGUF_FIX)
         if suffixes & _PICKLE_SUFFIXES and wanted != "config.json":
@@ -114,12 +183,12 @@ class Source:
 
 def locate(name: str, *, with_code: bool = False) -> Source:
     """A folder, else a hub name with an optional `@revision`."""
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        return Source(name, path)
+    if name and _is_folder(Path(name)):
+        return Source(name, Path(name).expanduser())
+    path = Path(name)
     if path.suffix.lower() == ".gguf":
         raise InputError(f"{name} is a GGUF file, which cannot be scored by layer", _GGUF_FIX)
-    if path.is_file():
+    if os.path.isfile(os.path.expanduser(path)):  # noqa: PTH111, PTH113
         if path.suffix.lower() in _PICKLE_SUFFIXES:
             raise InputError(f"{name} is a pickle, which can run code", _PICKLE_FIX)
         raise InputError(f"{name} is a file, not a model", "Give the folder that holds config.json.")
@@ -133,6 +202,11 @@ def locate(name: str, *, with_code: bool = False) -> Source:
             ignore_patterns=["*/*"],
         )
     return Source(name, Path(folder), parts["repository"])
+
+
+def _is_folder(path: Path) -> bool:
+    """A name from a model's files may be too long for a path, or lie in someone else's home."""
+    return os.path.isdir(os.path.expanduser(path))  # noqa: PTH111, PTH112 (pathlib raises for those)
 
 
 @contextmanager

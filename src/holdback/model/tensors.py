@@ -1,7 +1,8 @@
-"""A checkpoint's tensors by their names on disk, read only when asked for."""
+"""A checkpoint's tensors by the names that they have on disk, read a few at a time."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -9,8 +10,48 @@ from safetensors import SafetensorError, safe_open
 
 from holdback.errors import InputError, first_line
 
+PLAIN_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
+_WRAPPERS = {"_orig_mod", "module", "_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}
 
-class TensorFiles:
+
+class Tensors(ABC):
+    @property
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]: ...
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.read([name])[name]
+
+    def digest(self) -> str:
+        """SHA-256 of every tensor's name, type, shape and bytes. Sharding does not change it."""
+        digest = hashlib.sha256()
+        for name in self.names:
+            tensor = self[name]
+            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
+            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+class RenamedTensors(Tensors):
+    """Some of `inner`'s tensors. `origins` gives, for each new name, the name there."""
+
+    def __init__(self, inner: Tensors, origins: Mapping[str, str]) -> None:
+        self._inner, self._origins = inner, origins
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._origins)
+
+    def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        origins = {name: self._origins[name] for name in names}
+        found = self._inner.read(origins.values())
+        return {name: found[origin] for name, origin in origins.items()}
+
+
+class TensorFiles(Tensors):
     def __init__(self, paths: Sequence[Path]) -> None:
         self._homes: dict[str, Path] = {}
         for path in paths:
@@ -41,14 +82,10 @@ class TensorFiles:
                 tensors.update({name: content[name] for name in group})
         return tensors
 
-    def digest(self) -> str:
-        """SHA-256 of every tensor's name, type, shape and bytes. Sharding does not change it."""
-        digest = hashlib.sha256()
-        for name in self.names:
-            tensor = self.read([name])[name]
-            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\n".encode())
-            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+
+def without_wrappers(name: str) -> str:
+    """A wrapper may sit around the model or around each layer."""
+    return ".".join(step for step in name.split(".") if step not in _WRAPPERS)
 
 
 def _names_in(path: Path) -> list[str]:

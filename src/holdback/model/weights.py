@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import nn
 
 from holdback.errors import InputError
@@ -12,9 +11,7 @@ from holdback.model import internals
 from holdback.model.architecture import Architecture
 from holdback.model.config import quantised
 from holdback.model.internals import Network
-from holdback.model.tensors import TensorFiles
-
-_PLAIN_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
+from holdback.model.tensors import PLAIN_DTYPES, Tensors
 
 
 class Weights(Protocol):
@@ -45,7 +42,7 @@ class RandomInit:
 class Checkpoint:
     """Trained weights. A tensor that is missing, unexpected or of the wrong shape is an error."""
 
-    def __init__(self, architecture: Architecture, files: TensorFiles) -> None:
+    def __init__(self, architecture: Architecture, files: Tensors) -> None:
         self.architecture, self.files = architecture, files
         outline = architecture.outline
         expected = outline.state_dict()
@@ -73,7 +70,7 @@ class Checkpoint:
         architecture = self.architecture
         tensors = self.files.read(self._names_by_layer.get(index, []))
         for name, tensor in tensors.items():
-            if self._in_memory[name] in self._floating and tensor.dtype not in _PLAIN_DTYPES:
+            if self._in_memory[name] in self._floating and tensor.dtype not in PLAIN_DTYPES:
                 raise quantised(architecture.name)
         unfilled, misfits = internals.load_tensors(network, tensors, architecture.dtype, tie=index is None)
         self._refuse("wrongly shaped", misfits)

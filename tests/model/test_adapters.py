@@ -1,0 +1,211 @@
+"""An adapter is the model that PEFT runs, and has the tensors that PEFT's merge saves."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from holdback import InputError
+from holdback.model import folders
+from holdback.model.assembly import assemble
+from holdback.model.opening import open_model, open_relative
+from holdback.model.options import LoadOptions
+from holdback.model.stitching import StitchedModel
+from tests.support import plain, tiny
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
+IDS = torch.tensor([[5, 257, 3, 259, 77, 9]])
+ALL, ENDS, QV = "all-linear", ["embed_tokens", "lm_head"], ["q_proj", "v_proj"]
+EXPERTS = ["experts.down_proj", "experts.gate_up_proj"]
+
+
+def opened(folder, **options):
+    return open_model(str(folder), LoadOptions(device="cpu", **options))
+
+
+@torch.no_grad()
+def logits(model):
+    return assemble(StitchedModel.whole(model.weights))(IDS).logits
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+# name: (family, LoraConfig's fields, tokens added)
+VARIANTS = {
+    "plain": ("llama", {"target_modules": ALL}, 0),
+    "rslora and patterns": (
+        "llama",
+        {
+            "target_modules": QV,
+            "use_rslora": True,
+            "rank_pattern": {"layers.1.self_attn.q_proj": 2},
+            "alpha_pattern": {"v_proj": 3},
+            "layers_to_transform": [1, 3],
+        },
+        0,
+    ),
+    "dora": ("llama", {"target_modules": [*QV, *ENDS], "use_dora": True}, 0),
+    "conv1d": ("gpt2", {"target_modules": ALL, "fan_in_fan_out": True, "bias": "all"}, 0),
+    "conv1d dora": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True, "bias": "lora_only"}, 0),
+    "lora bias": ("gpt_neox", {"target_modules": ALL, "lora_bias": True}, 0),
+    "saved modules": ("llama", {"target_modules": QV, "modules_to_save": [*ENDS, "input_layernorm"]}, 5),
+    "saved tied modules": ("gemma2", {"target_modules": QV, "modules_to_save": ENDS}, 5),
+    "saved tied embedding": ("gemma2", {"target_modules": QV, "modules_to_save": ENDS[:1]}, 0),
+    "kept tied": ("gemma2", {"target_modules": QV, "modules_to_save": ENDS[:1], "ensure_weight_tying": True}, 0),
+    "resized": ("llama", {"target_modules": QV}, 5),
+    "resized targets": ("llama", {"target_modules": ENDS}, 5),
+    "tokens": ("llama", {"target_modules": QV, "trainable_token_indices": {"embed_tokens": [3, 261]}}, 5),
+    "tied tokens": ("gemma2", {"target_modules": QV, "trainable_token_indices": [257, 3]}, 0),
+    "stacked experts": ("qwen3_moe", {"target_modules": QV, "target_parameters": [*EXPERTS, "gate.weight"]}, 0),
+    "experts by their old names": ("mixtral", {"target_modules": ["w1", "w2", "w3"]}, 0),
+    "transposed experts": ("gpt_oss", {"target_modules": QV, "target_parameters": EXPERTS}, 0),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_adapter_is_its_merged_model(tiny_folder, tmp_path, variant):
+    family, fields, added = VARIANTS[variant]
+    tuned = tiny.save_lora(tiny_folder(family), tmp_path / "adapter", added_tokens=added, **fields)
+    model = opened(tmp_path / "adapter", stream=True)
+
+    torch.testing.assert_close(logits(model), tuned(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(logits(model)[..., :260], logits(opened(tiny_folder(family))), atol=1e-2)
+    merged = opened(tiny.save(tuned.merge_and_unload(), tmp_path / "merged"))
+    assert model.weights.files.names == merged.weights.files.names
+    assert model.summary.fingerprint == merged.summary.fingerprint
+    assert model.summary.parameters == merged.summary.parameters
+    assert model.source.bases() == (str(tiny_folder(family)),)
+
+
+@pytest.mark.parametrize(
+    ("fields", "noted"),
+    [
+        ({"target_modules": ["lm_head"]}, True),
+        ({"target_modules": ENDS}, True),
+        ({"target_modules": ENDS[:1], "ensure_weight_tying": True}, False),
+    ],
+)
+def test_lora_on_a_tied_head_is_read_as_it_runs(tiny_folder, tmp_path, fields, noted):
+    tuned = tiny.save_lora(tiny_folder("cohere"), tmp_path / "adapter", **fields)
+    model = opened(tmp_path / "adapter")
+    torch.testing.assert_close(logits(model), tuned(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert any("kept apart" in note for note in model.summary.notes) == noted
+
+    folders.write_model(model, tmp_path / "out", folders.stream(model.weights.files), card="")
+    torch.testing.assert_close(plain.load(tmp_path / "out")(IDS).logits, logits(model))
+
+
+def test_a_half_precision_base_with_old_names_does_not_round_the_adapter(tiny_folder, tmp_path):
+    base = tiny.save(plain.load(tiny_folder("gpt2"), torch.bfloat16), tmp_path / "base")
+    old = {k.removeprefix("transformer."): v.clone() for k, v in load_file(base / "model.safetensors").items()}
+    save_file({**old, "h.0.attn.bias": torch.ones(1, 1, 4, 4)}, base / "model.safetensors", {"format": "pt"})
+    tuned = tiny.save_lora(base, tmp_path / "adapter", target_modules=ALL)
+    merged = tiny.save(tuned.merge_and_unload(), tmp_path / "merged")
+    assert opened(tmp_path / "adapter").summary.fingerprint == opened(merged).summary.fingerprint
+
+
+@pytest.fixture
+def adapter(tiny_folder, tmp_path):
+    tiny.save_lora(tiny_folder(), tmp_path / "adapter", target_modules=QV)
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"peft_type": "IA3"}, "kind IA3.*merge_and_unload"),
+        ({"peft_type": "PREFIX_TUNING"}, "kind PREFIX_TUNING.*changes no weight"),
+        ({"task_type": "SEQ_CLS"}, "task SEQ_CLS"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4, which also changes the base"),
+        ({"alora_invocation_tokens": [4]}, "activated LoRA"),
+        ({"layer_replication": [[0, 2], [1, 4]]}, "replicated layers"),
+        ({"use_future": True}, r"unknown variant of LoRA \(use_future\)"),
+        ({"r": 16}, "has rank 4"),
+        ({"use_dora": True}, "use_dora"),
+        ({"lora_alpha": "big"}, "adapter_config.json .* is not valid"),
+        ({"rank_pattern": {"(": 2}}, "adapter_config.json .* is not valid"),
+        ({"base_model_name_or_path": "/gone/base"}, "no folder '/gone/base'.*--base"),
+        ({"base_model_name_or_path": None}, "it names none"),
+    ],
+)
+def test_other_adapters_are_refused_by_name(adapter, changes, message):
+    edit_json(adapter / "adapter_config.json", **changes)
+    with pytest.raises(InputError, match=message):
+        opened(adapter)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {k: v for k, v in t.items() if "1.self_attn.q_proj.lora_B" not in k}, "only one of"),
+        (lambda t: {k.replace("layers.3", "layers.4"): v for k, v in t.items()}, "has no model.layers.4"),
+        (lambda t: {k: v[:, :9].clone() if "lora_A" in k else v for k, v in t.items()}, r"by \[\d+, 9\]"),
+        (lambda t: {k: v.flatten()[:0] for k, v in t.items()}, "have shapes"),
+        (lambda t: {}, "holds no tensors"),
+    ],
+)
+def test_no_tensor_of_an_adapter_is_passed_over(adapter, change, message):
+    path = adapter / "adapter_model.safetensors"
+    save_file(change({k: v.clone() for k, v in load_file(path).items()}), path)
+    with pytest.raises(InputError, match=message):
+        opened(adapter)
+
+
+def test_a_base_is_found_nearby_or_taken_from_the_user(adapter, tiny_folder, tmp_path):
+    expected = opened(adapter).summary.fingerprint
+    (adapter / "README.md").unlink()
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="./models/base")
+    model = opened(adapter, fallback_base=str(tiny_folder()))
+    assert model.summary.fingerprint == expected
+    assert "its own base cannot be used" in model.summary.notes[0]
+
+    shutil.copytree(tiny_folder(), tmp_path / "models/base")
+    model = opened(adapter, fallback_base=str(tiny_folder("qwen2")))
+    assert (model.summary.fingerprint, model.summary.notes) == (expected, ())
+    assert model.source.bases() == (str(tmp_path / "models/base"),)
+
+
+def test_an_adapter_beside_weights_is_applied_and_noted(adapter, tiny_folder):
+    expected = opened(adapter).summary.fingerprint
+    shutil.copytree(tiny_folder(), adapter, dirs_exist_ok=True)
+    model = opened(adapter)
+    assert model.summary.fingerprint == expected
+    assert "counts twice" in model.summary.notes[0]
+    torch.testing.assert_close(logits(model), plain.load(adapter)(IDS).logits, atol=1e-4, rtol=1e-4)
+    beneath = open_relative(model, str(adapter), named_by_user=False)
+    assert beneath.summary.fingerprint == opened(tiny_folder()).summary.fingerprint
+
+
+def test_a_pickled_and_compiled_adapter_is_read_with_consent(adapter):
+    expected, path = opened(adapter).summary.fingerprint, adapter / "adapter_model.safetensors"
+    torch.save({f"_orig_mod.{k}": v for k, v in load_file(path).items()}, path.with_suffix(".bin"))
+    path.unlink()
+    with pytest.raises(InputError, match="--allow-pickle"):
+        opened(adapter)
+    assert opened(adapter, allow_pickle=True).summary.fingerprint == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral"])
+def test_any_weights_are_written_as_save_pretrained_writes_them(tiny_folder, tmp_path, family):
+    source = shutil.copytree(tiny_folder(family), tmp_path / "source")
+    edit_json(source / "config.json", _name_or_path="/home/owner/secret")
+    (source / "LICENSE").write_text("terms")
+    (source / "trainer_state.json").write_text("{}")
+    model, out = opened(source), tmp_path / "out"
+    folders.write_model(model, out, model.weights, card="# A copy", bases=["a/b", "c/d"], shard_bytes=40_000)
+
+    assert len(list(out.glob("*.safetensors"))) > 2
+    assert opened(out).summary.fingerprint == model.summary.fingerprint
+    torch.testing.assert_close(plain.load(out)(IDS).logits, logits(model))
+    assert opened(out).source.bases() == ("a/b", "c/d")
+    assert (out / "LICENSE").is_file()
+    assert not (out / "trainer_state.json").exists()
+    assert not any(str(tmp_path) in path.read_text() or "secret" in path.read_text() for path in out.glob("*.json"))
+    with pytest.raises(InputError, match="never overwritten"):
+        folders.write_model(model, out, model.weights, card="")
