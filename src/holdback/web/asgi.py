@@ -1,7 +1,10 @@
-"""What the guard and the servers share of HTTP: refusals, bounded bodies and JSON replies."""
+"""What the guard and the servers share of HTTP: refusals, and JSON in and out."""
 
+import itertools
 import json
+import math
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 Scope = MutableMapping[str, Any]
@@ -15,18 +18,52 @@ Json = dict[str, Any]
 JSON_TYPE: Header = (b"content-type", b"application/json")
 STREAM_END = b"data: [DONE]\n\n"
 
+MAX_DEPTH, MAX_CONTAINERS, MAX_VALUES = 64, 2**16, 2**19
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
 
 class Refusal(Exception):
-    """A reply in OpenAI's error shape. `code` is for programs, and the message gives the cause and the fix."""
+    """An error reply. `code` is for programs, and the message gives the cause and the fix."""
 
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, *, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status, self.code, self.param, self.retry_after = status, code, param, retry_after
 
     @property
     def content(self) -> Json:
+        """In OpenAI's shape."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def content_for(self, route: str) -> Json:
+        """In the shape that the route's clients read."""
+        if route.startswith("/api/") and self.code != "unknown_route":
+            return {"error": str(self), "param": self.param, "code": self.code}
+        return {"type": "error", **self.content} if route.startswith("/v1/messages") else self.content
+
+    @property
+    def headers(self) -> list[Header]:
+        if self.retry_after is not None:
+            return [(b"retry-after", b"%d" % math.ceil(self.retry_after))]
+        return {401: [(b"www-authenticate", b"Bearer")], 408: [(b"connection", b"close")]}.get(self.status, [])
+
+
+@dataclass
+class Visit:
+    """What the layers of an app tell the log and the metrics about one request."""
+
+    customer: str | None = None
+    refusal: str | None = None
+    param: str | None = None
+    tokens: int = 0
+
+
+def visit_of(scope: Scope) -> Visit:
+    """Copies of the scope share it."""
+    visit: Visit = scope.setdefault("holdback.visit", Visit())
+    return visit
 
 
 def bad_field(name: str, wanted: str) -> Refusal:
@@ -35,6 +72,11 @@ def bad_field(name: str, wanted: str) -> Refusal:
 
 def header(headers: Iterable[Header], name: bytes) -> bytes:
     return next((value for key, value in headers if key.lower() == name), b"")
+
+
+def route_of(scope: Scope) -> str:
+    route: str = scope["path"].removeprefix(scope.get("root_path", ""))
+    return route
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
@@ -77,19 +119,48 @@ def parse_object(body: bytes) -> Json:
             raise ValueError("a key repeats")
         return content
 
+    def finite(text: str) -> float:
+        if not math.isfinite(number := float(text)):
+            raise ValueError("not finite")
+        return number
+
+    _check_structure(body)
     try:
-        content = json.loads(body, object_pairs_hook=unique)
-        # NaN, Infinity and 1e999 all parse, and none can be passed on.
-        encode(content)
-    except (ValueError, RecursionError):
+        content = json.loads(
+            body.decode("utf-8-sig"), object_pairs_hook=unique, parse_float=finite, parse_constant=finite
+        )
+    except ValueError:
         content = None
     if not isinstance(content, dict):
-        raise Refusal(400, "malformed_body", "The body must be one JSON object, with finite numbers and no key twice.")
+        message = "The body must be one JSON object in UTF-8, with finite numbers and no key twice."
+        raise Refusal(400, "malformed_body", message)
     return content
 
 
+def _check_structure(body: bytes) -> None:
+    """Counted on the bytes, since parsing millions of values would hold up every other caller."""
+    too_many = Refusal(
+        413,
+        "body_too_large",
+        f"The body has over {MAX_VALUES:,} values, or over {MAX_CONTAINERS:,} lists and objects. Send less at a time.",
+    )
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * MAX_VALUES:
+        raise too_many
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    brackets = outside_strings.translate(None, _NOT_BRACKETS)
+    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * MAX_CONTAINERS])
+    if max(depths, default=0) > MAX_DEPTH:
+        raise Refusal(400, "malformed_body", f"The body is nested over {MAX_DEPTH} deep. Flatten it.")
+    if len(brackets) > 2 * MAX_CONTAINERS or outside_strings.count(b",") > MAX_VALUES:
+        raise too_many
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
+
 def encode(content: Any) -> bytes:
-    return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
+    return _ENCODER.encode(content).encode()
 
 
 def event(content: Json) -> bytes:
@@ -101,3 +172,14 @@ async def send_json(send: Send, status: int, content: Json, headers: Iterable[He
     length = (b"content-length", b"%d" % len(body))
     await send({"type": "http.response.start", "status": status, "headers": [*headers, JSON_TYPE, length]})
     await send({"type": "http.response.body", "body": body})
+
+
+def note_refusal(scope: Scope, refusal: Refusal) -> None:
+    """For the log and the metrics. The message is left out, as it may quote the request."""
+    visit = visit_of(scope)
+    visit.refusal, visit.param = refusal.code, refusal.param
+
+
+async def refuse(scope: Scope, send: Send, refusal: Refusal, headers: Iterable[Header] = ()) -> None:
+    note_refusal(scope, refusal)
+    await send_json(send, refusal.status, refusal.content_for(route_of(scope)), [*headers, *refusal.headers])

@@ -26,6 +26,7 @@ class Customer:
     """In tokens, for all time."""
     adapters: frozenset[str] | None
     """Those that this customer may use. None is all."""
+    requests_per_minute: int | None = None
 
 
 ANYONE = Customer("", None, None)
@@ -38,7 +39,8 @@ class Keys:
         for name, entry in _read(path).items():
             customer = _customer(path, name, entry)
             if other := self.owner_of(entry["key"].encode()):
-                raise InputError(f"{other.name} and {name} in {path} have the same key", "Give each its own.")
+                cause = f"{_shown(other.name)} and {_shown(name)} in {path} have the same key"
+                raise InputError(cause, "Give each its own.")
             self._by_digest[hashlib.sha256(entry["key"].encode()).digest()] = customer
         if not self._by_digest:
             raise InputError(f"{path} holds no key", _LAYOUT)
@@ -71,9 +73,10 @@ def _read(path: Path) -> dict[str, Any]:
 def _customer(path: Path, name: str, entry: Any) -> Customer:
     if not name or not isinstance(entry, dict):
         raise InputError(f"{path} has an entry outside any named table", _LAYOUT)
-    subject = f"[{name[:60]}] in {path}"
-    if not {"key", "quota"} <= set(entry) <= {"key", "quota", "adapters"}:
-        raise InputError(f"{subject} must have a key and a quota, and nothing else but adapters", _LAYOUT)
+    subject = f"[{_shown(name)}] in {path}"
+    if not {"key", "quota"} <= set(entry) <= {"key", "quota", "adapters", "requests_per_minute"}:
+        cause = f"{subject} must have a key and a quota, and nothing else but adapters and requests_per_minute"
+        raise InputError(cause, _LAYOUT)
     if not isinstance(entry["key"], str) or not _KEY.fullmatch(entry["key"]):
         raise InputError(
             f"The key of {subject} is not 16 to 256 ASCII characters without spaces",
@@ -84,4 +87,11 @@ def _customer(path: Path, name: str, entry: Any) -> Customer:
     adapters = entry.get("adapters", [])
     if not isinstance(adapters, list) or not all(isinstance(adapter, str) for adapter in adapters):
         raise InputError(f"The adapters of {subject} are not a list of names", 'Write them as adapters = ["support"].')
-    return Customer(name, entry["quota"], frozenset(adapters))
+    rate = entry.get("requests_per_minute")
+    if rate is not None and (type(rate) is not int or not 0 < rate <= _LARGEST_QUOTA):
+        raise InputError(f"The rate of {subject} is not a whole number above 0", "Write requests_per_minute = 60.")
+    return Customer(name, entry["quota"], frozenset(adapters), rate)
+
+
+def _shown(name: str) -> str:
+    return repr(name[:60])[1:-1]

@@ -1,7 +1,9 @@
 """Running an ASGI app under Uvicorn until it is told to stop."""
 
+import asyncio
 import contextlib
 import importlib.util
+import logging
 import signal
 import socket
 import ssl
@@ -13,9 +15,10 @@ from holdback.errors import InputError, first_line, missing_extra
 from holdback.run.progress import Progress
 from holdback.settings.common import ListenSettings
 from holdback.web.addresses import names_loopback
-from holdback.web.asgi import App
+from holdback.web.asgi import App, Message, Receive, Refusal, Scope, Send, refuse
 
 _SECONDS_TO_FINISH = 10
+_UNREAD_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,9 @@ class Listening(ListenSettings):
         with listener:
             try:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if hasattr(socket, "TCP_USER_TIMEOUT"):
+                    # Connections inherit it, and Linux then closes one whose peer takes no data.
+                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
                 listener.bind(address)
             except OSError as error:
                 raise self._cannot_listen(error) from error
@@ -55,11 +61,11 @@ class Listening(ListenSettings):
         import uvicorn
 
         config = uvicorn.Config(
-            app,
+            _refusing_when_stopped(app),
             interface="asgi3",
             ssl_certfile=self.tls_cert,
             ssl_keyfile=self.tls_key,
-            log_level="warning",
+            log_level="error",
             access_log=False,
             server_header=False,
             ws="none",
@@ -71,7 +77,11 @@ class Listening(ListenSettings):
         host, port = listener.getsockname()[:2]
         if not is_loopback(listener) and not self.tls_cert:
             progress.note("Without --tls-cert, keys and prompts cross the network unencrypted.")
-        with _stopping_on_signals(lambda *_: setattr(server, "should_exit", True)):
+        # Uvicorn reports each request that a shutdown cuts short as a crash.
+        with (
+            _stopping_on_signals(lambda *_: setattr(server, "should_exit", True)),
+            _logging_only_if(lambda _: not server.should_exit),
+        ):
             scheme = "https" if self.tls_cert else "http"
             progress.note(f"Listening on {scheme}://{f'[{host}]' if ':' in host else host}:{port}")
             server.run(sockets=[listener])
@@ -87,8 +97,37 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def require_extra(command: str) -> None:
-    if not all(importlib.util.find_spec(name) for name in ("starlette", "uvicorn")):
+    if not all(importlib.util.find_spec(name) for name in ("prometheus_client", "starlette", "uvicorn")):
         raise missing_extra("serve", f"holdback {command}")
+
+
+def _refusing_when_stopped(app: App) -> App:
+    async def stoppable(scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await app(scope, receive, noting)
+        except asyncio.CancelledError:
+            if scope["type"] == "http" and not started:
+                await refuse(scope, send, Refusal(503, "stopping", "The server is stopping. Try again.", retry_after=5))
+            raise
+
+    return stoppable
+
+
+@contextlib.contextmanager
+def _logging_only_if(wanted: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    logger = logging.getLogger("uvicorn.error")
+    logger.addFilter(wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(wanted)
 
 
 @contextlib.contextmanager

@@ -30,12 +30,13 @@ class Usage:
         with self._lock:
             self._database.close()
 
-    def left(self, customer: Customer) -> int | None:
-        if customer.quota is None:
-            return None
+    def spent(self, name: str) -> int:
         with self._lock:
-            row = self._database.execute("SELECT tokens FROM spent WHERE name = ?", (customer.name,)).fetchone()
-        return max(0, customer.quota - (int(row[0]) if row else 0))
+            row = self._database.execute("SELECT tokens FROM spent WHERE name = ?", (name,)).fetchone()
+        return int(row[0]) if row else 0
+
+    def left(self, customer: Customer) -> int | None:
+        return None if customer.quota is None else max(0, customer.quota - self.spent(customer.name))
 
     def require(self, customer: Customer, tokens: int) -> None:
         if (left := self.left(customer)) is not None and left < tokens:
@@ -54,6 +55,14 @@ class Usage:
             ).rowcount
         if not changed:
             raise _spent(self.left(customer) or 0, tokens)
+
+    def settle(self, customer: Customer, charged: int, used: int) -> None:
+        """Corrects a charge that was made in advance. What was used counts even past the quota."""
+        if customer.quota is not None and used != charged:
+            with self._lock:
+                self._database.execute(
+                    "UPDATE spent SET tokens = max(0, tokens + ?) WHERE name = ?", (used - charged, customer.name)
+                )
 
     def _prepare(self, path: Path | None) -> None:
         run = self._database.execute
