@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. Everything else may change betw
 """
 
 from holdback.api.audit import audit
+from holdback.api.check import check
 from holdback.api.guard import GuardMiddleware, GuardPolicy, guard
 from holdback.api.harden import harden
 from holdback.api.join import join
@@ -20,6 +21,7 @@ from holdback.api.tune import tune
 from holdback.api.verify import verify
 from holdback.errors import HoldbackError, InputError, RunError
 from holdback.results.audit import AuditResult
+from holdback.results.check import CheckResult
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult
 from holdback.results.harden import HardenResult
 from holdback.results.mark import MarkResult
@@ -32,6 +34,7 @@ from holdback.version import __version__
 
 __all__ = [
     "AuditResult",
+    "CheckResult",
     "GuardMiddleware",
     "GuardPolicy",
     "HardenResult",
@@ -49,6 +52,7 @@ __all__ = [
     "VerifyResult",
     "__version__",
     "audit",
+    "check",
     "guard",
     "harden",
     "join",

@@ -6,10 +6,13 @@ that very threat model, in a run that gave it a fair chance. Everything else is 
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
+from holdback.errors import InputError
 from holdback.results.assessment import Assessment, BaseStatus, Deployment, Requirement
 from holdback.results.audit import AuditResult
-from holdback.results.common import Result, Verdict, worst
+from holdback.results.check import CheckResult
+from holdback.results.common import ModelSummary, Result, Verdict, worst
 from holdback.results.copying import COPIED, CopierResult
 from holdback.results.equality import BaseEquality
 from holdback.results.layers import name_layers
@@ -41,10 +44,18 @@ class ThreatModel:
     defence: str | None = None
 
     @classmethod
-    def of(cls, result: VerifyResult) -> "ThreatModel":
+    def of(cls, result: VerifyResult | CheckResult) -> "ThreatModel":
         """The one that this run was asked about."""
+        if isinstance(result, CheckResult):
+            return cls(
+                deployment=result.deployment,
+                fingerprint=result.model.fingerprint if result.model else None,
+                private_layers=result.private_layers,
+                outputs=result.settings.outputs,
+                base=result.assessment.base,
+            )
         return cls(
-            deployment="split" if result.settings.deployment == "split" else "hosted",
+            deployment=deployment_named(result.settings.deployment),
             fingerprint=result.model.fingerprint,
             private_layers=None if result.settings.private == EVERYTHING else result.private_layers,
             outputs=result.settings.outputs,
@@ -89,6 +100,67 @@ def assess_attacks(
 
 def assess_verification(result: VerifyResult) -> Assessment:
     return assess(ThreatModel.of(result), [result])
+
+
+def assess_check(result: CheckResult) -> Assessment:
+    return assess(ThreatModel.of(result), [result])
+
+
+def assess_run(result: Result) -> list[Assessment]:
+    """What one result decides, if anything."""
+    if isinstance(result, VerifyResult | CheckResult):
+        return [assess(ThreatModel.of(result), [result])]
+    return assess_release([result]) if isinstance(result, PlanResult | AuditResult) else []
+
+
+def assess_release(results: Sequence[Result], deployment: str | None = None) -> list[Assessment]:
+    """Each deployment that the runs are about, on the evidence of them all. A plan's layers stand for a split unless
+    a server was audited and no layers were verified; the control stands for no deployment at all.
+    """
+    if other := next(
+        (r for r in results if not isinstance(r, PlanResult | VerifyResult | AuditResult | CheckResult)), None
+    ):
+        raise InputError(
+            f"A {other.kind} result has no part in a release decision", "Give check, plan, verify and audit runs."
+        )
+    model = model_of(results)
+    tried = [ThreatModel.of(run) for run in results if isinstance(run, VerifyResult | CheckResult)]
+    audits = [run for run in results if isinstance(run, AuditResult)]
+    threats = [threat for threat in tried if threat.private_layers is not None]
+    planned = [
+        ThreatModel(deployment="split", fingerprint=run.model.fingerprint, private_layers=run.private_layers)
+        for run in results
+        if isinstance(run, PlanResult) and run.private_layers
+    ]
+    if not threats and (tried or not any(audit.server_findings for audit in audits)):
+        threats = planned
+    if audits or not threats:
+        threats = [*threats, ThreatModel(deployment="api", fingerprint=model.fingerprint if model else None)]
+    if deployment:
+        kind = deployment_named(deployment)
+        layered = [each for each in threats if each.required_attacks] or planned
+        alone = ThreatModel(deployment=kind, fingerprint=model.fingerprint if model else None)
+        threats = [each for each in threats if each.deployment == kind] or (
+            [replace(each, deployment=kind, outputs="logits") for each in layered]
+            if alone.required_attacks
+            else [alone]
+        )
+        if not threats:
+            raise InputError(f"None of these runs names private layers, which {kind} needs", "Add a plan or a check.")
+    return list(dict.fromkeys(assess(threat, results) for threat in threats))
+
+
+def deployment_named(name: str) -> Deployment:
+    kind: Deployment = next(each for each in get_args(Deployment) if each == name)
+    return kind
+
+
+def model_of(results: Sequence[Result]) -> ModelSummary | None:
+    """The one model that these results are about."""
+    models = list({model.fingerprint: model for run in results if (model := getattr(run, "model", None))}.values())
+    if len(models) > 1:
+        raise InputError(f"{models[0].name} and {models[1].name} have different weights", "Join one model's runs only.")
+    return models[0] if models else None
 
 
 def base_status(result: PlanResult | VerifyResult) -> BaseStatus:
@@ -145,7 +217,15 @@ def _implied(threat: ThreatModel, layers: tuple[int, ...] | None, found: _Findin
 
 
 def _of_attack(threat: ThreatModel, attack: CopierResult, settings: AttackSettings) -> _Finding:
-    own = Requirement(name=attack.name, verdict=attack.verdict, reason=attack.reason, check=attack.check)
+    own = Requirement(
+        name=attack.name,
+        verdict=attack.verdict,
+        reason=attack.reason,
+        check=attack.check,
+        query_tokens=attack.query_tokens,
+        recovery=attack.recovery,
+        advantage=attack.advantage,
+    )
     unfair = {
         "outdated-attack": attack.revision < LEAST_REVISION and "it was run by an earlier, weaker version",
         "loose-tolerance": settings.epsilon > LOOSEST_EPSILON
@@ -156,6 +236,13 @@ def _of_attack(threat: ThreatModel, attack: CopierResult, settings: AttackSettin
         "short-of-budget": 0 < attack.query_tokens < threat.budget
         and f"it had {attack.query_tokens:,} query tokens, and the threat model allows {threat.budget:,}",
     }
+    if attack.verdict == "leaks" and attack.recovery is not None and attack.advantage is not None:
+        cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query"
+        figures = f"it recovers {attack.recovery:.0%} of the model with {cost}, an advantage of {attack.advantage:.0%}"
+        own = replace(
+            own,
+            reason=f"{figures} over having nothing published" if attack.advantage > settings.epsilon else attack.reason,
+        )
     if attack.verdict == "holds" and (check := next((name for name, reason in unfair.items() if reason), None)):
         own = replace(own, verdict="inconclusive", reason=str(unfair[check]), check=check)
     return _Finding(own, attack.needs_boundary or attack.name.startswith("boundary"))
@@ -168,9 +255,12 @@ def _of_plan(attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _
         return None
     cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query and no training"
     reason = f"it recovers {attack.recovery:.0%} of the model with {name_layers(layers)} private, for {cost}"
+    leak = Requirement(
+        name=attack.name, verdict="leaks", reason=reason, query_tokens=attack.query_tokens, recovery=attack.recovery
+    )
     if attack.stderr is not None and attack.recovery - 2 * attack.stderr > limit:
-        return _Finding(Requirement(name=attack.name, verdict="leaks", reason=reason), attack.needs_boundary)
-    vague = Requirement(name=attack.name, verdict="inconclusive", reason=f"{reason}, on too few rows", check="few-rows")
+        return _Finding(leak, attack.needs_boundary)
+    vague = replace(leak, verdict="inconclusive", reason=f"{reason}, on too few rows", check="few-rows")
     return _Finding(vague, attack.needs_boundary)
 
 
@@ -182,6 +272,8 @@ def _attacks(threat: ThreatModel, found: Sequence[_Finding], equalities: Sequenc
         found = [each for each in found if each.needs_boundary]
         required = tuple(name for name in required if name in _ON_BOUNDARY + _ON_BOUNDARY_FROM_BASE)
         reason = f"all {equality.tensors:,} published tensors equal those of the public base {equality.base}"
+        if equality.also_published:
+            reason += f", though the release also shows {' and '.join(equality.also_published)}"
         passed = [Requirement(name="base-equality", verdict="holds", reason=reason)]
     by_name: dict[str, list[Requirement]] = {name: [] for name in required}
     for each in found:
@@ -239,7 +331,9 @@ def _conclude(threat: ThreatModel, requirements: Sequence[Requirement]) -> Asses
             f"{'Even if' if verdict == 'leaks' else 'Assuming that'} no public base of this model exists, {subject}"
         )
     if verdict == "holds" and threat.deployment != "api" and deciding[-1].name != "base-equality":
-        outcome = f"holds against {', '.join(each.name for each in deciding if each.name != 'base-equality')}"
+        attacks = [each for each in deciding if each.name != "base-equality"]
+        budget = min((each.query_tokens for each in attacks if each.query_tokens), default=0)
+        outcome = f"holds at {budget:,} query tokens against {', '.join(each.name for each in attacks)}"
     elif len(unrun := [each.name for each in deciding if each.check == "missing-attack"]) == len(deciding):
         outcome = f"is inconclusive: it was not tried against {', '.join(unrun)}"
     else:

@@ -14,8 +14,8 @@ GROUPS = [
     ["api.reproduce"],
     ["papers"],
     ["api"],
-    ["evaluation.check"],
-    ["evaluation", "last_layer", "provenance", "hardening", "deployment", "reporting"],
+    ["evaluation.check", "hardening"],
+    ["evaluation", "last_layer", "provenance", "deployment", "reporting"],
     ["proxy"],
     ["attacks"],
     ["defences"],
@@ -26,7 +26,8 @@ GROUPS = [
     ["run"],
     ["results"],
     ["settings"],
-    ["plugins", "stats", "errors", "version"],
+    ["plugins"],
+    ["stats", "errors", "version"],
 ]
 LEVELS = {part: level for level, group in enumerate(GROUPS) for part in group}
 ROOT = Path(holdback.__file__).parent

@@ -69,8 +69,9 @@ def test_each_flag_is_an_argument_of_the_function_with_the_same_default():
     for name, command in typer.main.get_command(app).commands.items():
         parameters = inspect.signature(getattr(holdback, name)).parameters
         for flag in inspect.signature(inspect.unwrap(command.callback)).parameters.values():
-            if flag.name not in ("json", "quiet", "gate") and flag.default is not flag.empty:
-                assert flag.default in (None, parameters[flag.name].default), (name, flag.name)
+            if flag.name not in ("json", "quiet", "exit_code") and flag.default is not flag.empty:
+                own = parameters[flag.name].default
+                assert flag.default in (None, own) or (name == "check" and own is None), (name, flag.name)
 
 
 if __name__ == "__main__":

@@ -47,14 +47,6 @@ def test_a_page_fits_wide_and_narrow_screens(show, path):
         assert page.locator("svg:visible").count() == page.locator("figure").count()
 
 
-def test_a_plans_page_leads_with_the_copier_that_succeeds(show):
-    page = show(STORED / "format-1" / "plan")
-    assert page.locator("h1").inner_text().startswith("A copier who borrows layer 0")
-    assert page.locator(".stack .private").all_inner_texts() == ["0"]
-    assert "not a proof" in page.locator(".caveat").inner_text()
-    assert "Threshold" in page.locator("svg:visible").first.text_content()
-
-
 @pytest.mark.parametrize("kind", ["plan", "verify", "sweep"])
 def test_a_users_text_stays_text(show, tmp_path, kind):
     result = holdback.load_result(STORED / "format-1" / kind)

@@ -1,11 +1,16 @@
 """`holdback.report` and `holdback.load_result`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from holdback import policy
 from holdback.api.runs import PathLike, write_page
+from holdback.results.check import Decision
+from holdback.results.common import worst
 from holdback.results.storage import AnyResult, read_result, result_path
 from holdback.run.files import refuse_foreign
 from holdback.run.run import REPORT_FILE
+from holdback.settings.report import ReportSettings
 
 RELEASE_FILE = "release.html"
 _PAGE_MARK = b'name="holdback-format-version"'
@@ -16,15 +21,27 @@ def load_result(run: PathLike) -> AnyResult:
     return read_result(Path(run).expanduser())
 
 
-def report(run: PathLike, *more: PathLike, out: PathLike | None = None) -> Path:
+def report(run: PathLike, *more: PathLike, deployment: str | None = None, out: PathLike | None = None) -> Path:
     """Draw a run's page again from its stored result, or join several runs into a release decision.
 
     The page goes to the file `out` or else, for one run, beside its result and, for several, to `release.html`.
     Returns its path.
     """
-    results, source = [load_result(each) for each in (run, *more)], result_path(Path(run).expanduser())
+    return Path(decide([run, *more], ReportSettings.of({"runs": (), "deployment": deployment, "out": out})).page)
+
+
+def decide(runs: Sequence[PathLike], settings: ReportSettings) -> Decision:
+    """Writes the page."""
+    results, source = [load_result(run) for run in runs], result_path(Path(runs[0]).expanduser())
+    joined = len(results) > 1 or settings.deployment is not None
+    assessments = policy.assess_release(results, settings.deployment) if joined else policy.assess_run(results[0])
     beside = source.with_name(REPORT_FILE) if source.stem == "result" else source.with_suffix(".html")
-    page = Path(out).expanduser() if out is not None else Path(RELEASE_FILE) if more else beside
+    page = Path(settings.out).expanduser() if settings.out else Path(RELEASE_FILE) if joined else beside
     refuse_foreign(page, _PAGE_MARK, "a holdback page", "--out")
-    write_page(results, page)
-    return page
+    write_page(results, page, assessments if joined else ())
+    return Decision(
+        verdict=worst(each.verdict for each in assessments) if assessments else None,
+        date=max((result.date for result in results if result.date), default=None),
+        deployments=tuple(assessments),
+        page=str(page),
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from holdback.errors import InputError
+from holdback.results.assessment import Assessment
 from holdback.results.storage import AnyResult
 from holdback.run.files import write_text
 from holdback.run.progress import Progress
@@ -47,7 +48,7 @@ def execute(
     return result
 
 
-def write_page(results: Sequence[AnyResult], path: Path) -> None:
+def write_page(results: Sequence[AnyResult], path: Path, decision: Sequence[Assessment] = ()) -> None:
     from holdback.reporting.page import render_page
 
-    write_text(path, render_page(results))
+    write_text(path, render_page(results, decision))

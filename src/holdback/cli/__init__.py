@@ -7,13 +7,19 @@ import sys
 from typing import Annotated, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
-from holdback.cli.commands import COMMANDS
+from holdback.cli.commands import COMMANDS, SwitchForHelp
 from holdback.errors import HoldbackError, InputError, RunError, first_line
 from holdback.reporting.formats import printable
 from holdback.version import __version__
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+
+class _Group(SwitchForHelp, TyperGroup):
+    pass
+
+
+app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 for command in COMMANDS:
     command.add_to(app)
 
@@ -27,7 +33,7 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+        bool, typer.Option("--version", help="Print the version.", metavar="", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
     """Find out what can be copied from your language model, and what to keep private.

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import holdback
-from holdback.cli.running import Runner, run_job, run_report, run_server
+from holdback.cli.running import Runner, run_check, run_job, run_report, run_server
 from holdback.settings.audit import AuditSettings
+from holdback.settings.check import CheckFiles, CheckSettings
 from holdback.settings.common import JunitFlag, OutputSettings
 from holdback.settings.flags import Flags, flag, flag_of
 from holdback.settings.guard import GuardSettings
@@ -26,6 +28,26 @@ from holdback.settings.verify import SweepSettings, VerifySettings
 
 _KEY = "\n\nA key for a server is read from HOLDBACK_API_KEY."
 _PANELS = (None, "Data", "Server", "Training", "Benchmarks", "Network", "Model", "Output")
+_VALUES: dict[object, str] = {
+    **dict.fromkeys([str, str | None, list[str] | None], "TEXT"),
+    **dict.fromkeys([int, int | None], "N"),
+    **dict.fromkeys([float, float | None], "NUMBER"),
+    bool: "",
+}
+"""What the help shows after a flag. A switch takes nothing."""
+
+
+class SwitchForHelp:
+    """Typer would show `--help` as if it took a value."""
+
+    def get_help_option(self, context: Any) -> Any:
+        if option := super().get_help_option(context):  # type: ignore[misc]
+            option.metavar = ""
+        return option
+
+
+class _Command(SwitchForHelp, TyperCommand):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +59,20 @@ class Command:
     runner: Runner = run_job
 
     def add_to(self, app: typer.Typer) -> None:
-        def callback(**given: Any) -> None:
-            self.runner(getattr(holdback, self.name), {name: v for name, v in given.items() if v is not None})
+        def callback(context: typer.Context, **flags: Any) -> None:
+            given = (name for name in flags if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE")
+            self.runner(getattr(holdback, self.name), {name: flags[name] for name in given})
 
-        parameters = list(self._parameters())
+        context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
+        parameters = [context, *self._parameters()]
         callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         callback.__annotations__ = {each.name: each.annotation for each in parameters}
-        app.command(self.name, help=self.help, rich_help_panel=self.group)(callback)
+        app.command(self.name, help=self.help, rich_help_panel=self.group, cls=_Command)(callback)
 
     def _parameters(self) -> Iterator[inspect.Parameter]:
-        groups: tuple[type[Flags], ...] = (*self.settings, OutputSettings) if self.runner is run_job else self.settings
+        groups: tuple[type[Flags], ...] = (
+            (*self.settings, OutputSettings) if self.runner in (run_job, run_check) else self.settings
+        )
         kinds = {name: kind for group in groups for name, kind in typing.get_type_hints(group).items()}
         fields = [each for group in groups for each in dataclasses.fields(group) if each.name not in group.continued()]
         return (_parameter(field, kinds[field.name]) for field in sorted(fields, key=_place))
@@ -63,10 +89,17 @@ def _parameter(field: dataclasses.Field[Any], kind: Any) -> inspect.Parameter:
         kind, default = list[str] | None, None
     shown: Any
     if declared.positional:
-        shown, default = typer.Argument(help=declared.help, metavar=declared.metavar), inspect.Parameter.empty
+        shown = typer.Argument(help=declared.help, metavar=declared.metavar or field.name.upper(), show_default=False)
+        kind, default = (kind | None, None) if declared.optional else (kind, inspect.Parameter.empty)
     else:
         names = dict.fromkeys([flag(field.name), "--" + field.name.replace("_", "-")])
-        shown = typer.Option(*names, help=declared.help, rich_help_panel=declared.panel)
+        shown = typer.Option(
+            *names,
+            help=declared.help,
+            rich_help_panel=declared.panel,
+            metavar=_VALUES.get(kind),
+            show_default=default is not False and default not in (None, ""),
+        )
     return inspect.Parameter(
         field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, shown]
     )
@@ -74,6 +107,13 @@ def _parameter(field: dataclasses.Field[Any], kind: Any) -> inspect.Parameter:
 
 COMMANDS = (
     Command("Decide", "plan", "Find out what you can ship, and how. Start here.", (PlanSettings,)),
+    Command(
+        "Decide",
+        "check",
+        "Run all that one deployment requires, and give one verdict." + _KEY,
+        (CheckSettings, CheckFiles),
+        run_check,
+    ),
     Command("Decide", "verify", "Run the attacks against a choice of private layers.", (VerifySettings, JunitFlag)),
     Command(
         "Decide", "sweep", "Compare many choices of private layers, by default against finetune.", (SweepSettings,)

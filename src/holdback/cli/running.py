@@ -10,6 +10,7 @@ from typing import Any
 
 import typer
 
+from holdback.api.report import decide
 from holdback.reporting.formats import printable
 from holdback.reporting.terminal import print_summary
 from holdback.results.codec import to_json
@@ -17,16 +18,18 @@ from holdback.results.common import EXIT_CODES
 from holdback.results.storage import RESULT_FILE, AnyResult
 from holdback.run.cache import digest
 from holdback.run.run import REPORT_FILE, is_main_process
+from holdback.settings.check import configured
+from holdback.settings.report import ReportSettings
 
 Runner = Callable[[Callable[..., Any], dict[str, Any]], None]
 
 _INTERRUPTED = 130
-_SAME_RUN = ("junit", "sarif", "micro_batch_tokens", "recompute")
+_SAME_RUN = ("previous", "config", "junit", "sarif", "micro_batch_tokens", "recompute")
 
 
 def run_job(function: Callable[..., AnyResult], flags: dict[str, Any]) -> None:
     """Print the result, and exit as its verdict says."""
-    as_json, quiet = flags.pop("json"), flags.pop("quiet")
+    as_json, quiet = flags.pop("json", False), flags.pop("quiet", False)
     out = Path(flags.pop("out", None) or _default_folder(function, flags))
     try:
         # Libraries and a model's own code may print, and stdout is for the result.
@@ -50,8 +53,20 @@ def run_server(function: Callable[..., None], flags: dict[str, Any]) -> None:
     function(**flags, progress=True)
 
 
-def run_report(function: Callable[..., Path], flags: dict[str, Any]) -> None:
-    print(printable(f"Wrote {function(*flags['runs'], out=flags.get('out'))}"))
+def run_report(_function: Callable[..., Path], flags: dict[str, Any]) -> None:
+    settings = ReportSettings.of(flags)
+    decision = decide(flags["runs"], settings)
+    if settings.json:
+        sys.stdout.write(to_json(decision))
+    else:
+        print(*map(printable, [*(each.reason for each in decision.deployments), f"Wrote {decision.page}"]), sep="\n")
+    if settings.exit_code:
+        raise typer.Exit(EXIT_CODES[decision.verdict or "inconclusive"])
+
+
+def run_check(function: Callable[..., AnyResult], flags: dict[str, Any]) -> None:
+    """The file may name the model and the run folder, so it is read before the folder is chosen."""
+    run_job(function, configured(flags))
 
 
 def _default_folder(function: Callable[..., Any], flags: dict[str, Any]) -> Path:

@@ -7,16 +7,17 @@ import jinja2
 from markupsafe import Markup
 
 from holdback.reporting.charts import narrow_svg, wide_svg
+from holdback.reporting.decision import report_release
 from holdback.reporting.formats import percent
 from holdback.reporting.registry import report_of
-from holdback.reporting.release import report_release
+from holdback.results.assessment import Assessment
 from holdback.results.layers import name_layers
 from holdback.results.storage import AnyResult
 
 
-def render_page(results: Sequence[AnyResult]) -> str:
+def render_page(results: Sequence[AnyResult], decision: Sequence[Assessment] = ()) -> str:
     """The page of one result, or the release decision from several."""
-    report = report_of(results[0]) if len(results) == 1 else report_release(results)
+    report = report_release(results, decision, report_of) if decision else report_of(results[0])
     not_tried = [f"{r.kind}, {line}" if len(results) > 1 else line for r in results for line in r.not_tried]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("holdback.reporting"),

@@ -19,6 +19,9 @@ class Requirement:
     reason: str
     check: str | None = None
     """The name of the rule that withheld "holds", as `docs/verdicts.md` lists them."""
+    query_tokens: int | None = None
+    recovery: float | None = None
+    advantage: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,8 @@ class BaseEquality:
     differing: int
     examples: tuple[str, ...] = ()
     """The names of the first few that differ."""
+    also_published: tuple[str, ...] = ()
+    """What else the release tells that the base does not, such as a chat template. It does not decide."""
 
     @property
     def equal(self) -> bool:

@@ -6,6 +6,7 @@ from typing import get_args
 
 from holdback.errors import InputError, first_line
 from holdback.results.audit import AuditResult
+from holdback.results.check import CheckResult
 from holdback.results.codec import decode
 from holdback.results.common import check_format
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult
@@ -20,6 +21,7 @@ from holdback.results.verify import VerifyResult
 RESULT_FILE = "result.json"
 AnyResult = (
     PlanResult
+    | CheckResult
     | VerifyResult
     | SweepResult
     | AuditResult

@@ -14,8 +14,8 @@ import filelock
 from holdback.errors import InputError
 from holdback.results.codec import to_json
 from holdback.results.storage import RESULT_FILE, AnyResult, read_result
-from holdback.run.cache import ALONE, Cache, Processes
-from holdback.run.files import cannot_write, ignore_in_git, write_text
+from holdback.run.cache import ALONE, Cache, Processes, digest
+from holdback.run.files import cannot_write, ignore_in_git, replacing, write_text
 from holdback.run.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Run:
         self.out, self.progress = out, progress if is_main_process() else SILENT
         self._processes: Processes = ALONE
         self._scratch: Path | None = None
+        self._part = ""
 
     def folder(self, needed_for: str) -> Path:
         if self.out is None:
@@ -50,10 +51,19 @@ class Run:
         """It can hold weights, so only the owner can read it. Under torchrun, ask inside `distributed`."""
         if self.out is None:
             self._scratch = self._scratch or Path(tempfile.mkdtemp(prefix="holdback-"))
-            return Cache(self._scratch / name, self._scratch)
+            return Cache(self._scratch / self._part / name, self._scratch)
         if self._processes.is_main:
             self.make_private()
-        return Cache(self.out / _STATE_FOLDER / name, self.out, self._processes)
+        return Cache(self.out / _STATE_FOLDER / self._part / name, self.out, self._processes)
+
+    @contextmanager
+    def part(self, *inputs: object) -> Iterator[None]:
+        """A run inside this one. Its caches are apart from those of a part with other inputs."""
+        outer, self._part = self._part, digest(*inputs)
+        try:
+            yield
+        finally:
+            self._part = outer
 
     @contextmanager
     def distributed(self, device: "torch.device") -> Iterator["ProcessGroup"]:
@@ -95,7 +105,8 @@ class Run:
         path, text = out / RESULT_FILE, to_json(result)
         if path.exists() and read_result(path) != result:
             names = (out / "earlier" / f"result-{number}.json" for number in itertools.count(1))
-            write_text(next(name for name in names if not name.exists()), path.read_text(encoding="utf-8-sig"))
+            with replacing(next(name for name in names if not name.exists())) as partial:
+                shutil.copyfile(path, partial)
         write_text(path, text)
 
 

@@ -19,6 +19,8 @@ class Flag:
     panel: str | None = None
     positional: bool = False
     metavar: str | None = None
+    optional: bool = False
+    """For an argument: the command line may leave it to a file."""
     between: tuple[int, int] | None = None
     """For a whole number: the least and the most."""
     positive: float | None = None
@@ -60,8 +62,8 @@ def option(
     return field(default=default, metadata={"flag": declared})
 
 
-def argument(help: str, metavar: str | None = None) -> Any:
-    return field(metadata={"flag": Flag(help=help, positional=True, metavar=metavar)})
+def argument(help: str, metavar: str | None = None, *, optional: bool = False) -> Any:
+    return field(metadata={"flag": Flag(help=help, positional=True, metavar=metavar, optional=optional)})
 
 
 def flag_of(declared: Field[Any]) -> Flag:
@@ -130,6 +132,7 @@ def _stored(declared: Field[Any], value: Any) -> Any:
     return tuple(items)
 
 
-def with_default(group: type[Flags], name: str, default: Any) -> Any:
-    """A flag of another group, with its help and its range, for a command that has its own default."""
-    return field(default=default, metadata=group.__dataclass_fields__[name].metadata)
+def with_default(group: type[Flags], name: str, default: Any = MISSING) -> Any:
+    """A flag of another group, with its help and its range and, unless another is given, its default."""
+    declared = group.__dataclass_fields__[name]
+    return field(default=declared.default if default is MISSING else default, metadata=declared.metadata)

@@ -1,0 +1,53 @@
+"""The result of `check`, and the decision that `report` draws from several results."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from holdback.results.assessment import Assessment, Deployment
+from holdback.results.audit import AuditResult
+from holdback.results.common import FORMAT_VERSION, ModelSummary, Result, Verdict
+from holdback.results.equality import BaseEquality
+from holdback.results.plan import PlanResult
+from holdback.results.verify import VerifyResult
+from holdback.settings.check import CheckSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlierCheck:
+    model: ModelSummary | None
+    date: str | None
+    assessment: Assessment
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult(Result):
+    kind: Literal["check"] = "check"
+    settings: CheckSettings
+    model: ModelSummary | None
+    """None where only a server was looked at."""
+    deployment: Deployment
+    private_layers: tuple[int, ...]
+    verdict: Verdict
+    assessment: Assessment
+    base_equality: BaseEquality | None = None
+    plan: PlanResult | None = None
+    verification: VerifyResult | None = None
+    audit: AuditResult | None = None
+    previous: EarlierCheck | None = None
+
+    @property
+    def runs(self) -> tuple[PlanResult | VerifyResult | AuditResult, ...]:
+        return tuple(run for run in (self.plan, self.verification, self.audit) if run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """What `report --json` prints."""
+
+    format_version: int = FORMAT_VERSION
+    kind: Literal["decision"] = "decision"
+    verdict: Verdict | None
+    """The worst of the deployments'. None for a run that decides nothing, such as `tune`."""
+    date: str | None
+    deployments: tuple[Assessment, ...]
+    page: str

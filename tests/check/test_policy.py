@@ -1,0 +1,112 @@
+"""What "holds" takes, on made-up results."""
+
+from dataclasses import replace
+
+import pytest
+
+from holdback.policy import ThreatModel, assess
+from tests.support.made_up import MODEL, PLAN, SUITE, VERIFY, attack, audit, equality, verification
+
+SPLIT = ThreatModel(deployment="split", fingerprint=MODEL.fingerprint, private_layers=(0,))
+HOSTED, API, WHOLE = (replace(SPLIT, deployment=name) for name in ("hosted", "api", "whole"))
+NO_BASE = ThreatModel(deployment="split").required_attacks
+
+
+def checks(assessment):
+    return {each.check for each in assessment.requirements} - {None}
+
+
+def test_the_whole_suite_holds():
+    assessment = assess(SPLIT, [verification()])
+    assert (assessment.verdict, checks(assessment)) == ("holds", set())
+    assert f"{VERIFY.copiers[0].query_tokens:,} query tokens" in assessment.reason
+
+
+@pytest.mark.parametrize("name", SUITE)
+def test_each_attack_is_required_and_the_others_keep_their_verdicts(name):
+    assessment = assess(SPLIT, [verification([attack(other) for other in SUITE if other != name])])
+    assert (assessment.verdict, checks(assessment)) == ("inconclusive", {"missing-attack"})
+    assert [each.name for each in assessment.requirements if each.verdict != "holds"] == [name]
+    assert name in assessment.reason
+
+
+@pytest.mark.parametrize(
+    ("run", "check"),
+    [
+        (lambda: verification(epsilon=1), "loose-tolerance"),
+        (lambda: verification(learning_rate=1e-3), "fixed-learning-rate"),
+        (lambda: verification(preset="paper"), "fixed-learning-rate"),
+        (lambda: verification([attack(name, revision=0) for name in SUITE]), "outdated-attack"),
+        (lambda: verification(layers=(0, 1)), "missing-attack"),
+        (lambda: verification(private="everything"), "missing-attack"),
+        (lambda: verification(model=replace(MODEL, fingerprint="other")), "missing-attack"),
+        (lambda: verification(deployment="hosted", outputs="text"), "missing-attack"),
+        (lambda: replace(verification(), defence="noise 0.5"), "missing-attack"),
+    ],
+)
+def test_an_unfair_or_another_run_is_no_evidence(run, check):
+    assessment = assess(SPLIT, [run()])
+    assert (assessment.verdict, checks(assessment)) == ("inconclusive", {check})
+
+
+def test_a_run_with_less_than_the_threat_models_budget():
+    assert checks(assess(replace(SPLIT, budget=10**9), [verification()])) == {"short-of-budget"}
+
+
+def test_a_plans_leak_stands_beside_a_run_that_ignored_the_base():
+    without_base = verification(map(attack, NO_BASE), base="none")
+    assert assess(SPLIT, [without_base]).verdict == "holds"
+    assert assess(SPLIT, [without_base, PLAN]).verdict == "leaks"
+    assert assess(SPLIT, [without_base, replace(PLAN, copiers=())]).verdict == "inconclusive"
+
+
+def test_an_unknown_base_is_named_first():
+    assert assess(SPLIT, [verification(map(attack, NO_BASE), base="unknown")]).reason.startswith(
+        "Assuming that no public base"
+    )
+    assert "base" not in assess(SPLIT, [verification(map(attack, NO_BASE), base="none")]).reason
+
+
+def test_a_leak_carries_over_to_fewer_private_layers_and_not_to_more():
+    leak = verification([attack("boundary", "leaks")], layers=(0, 1))
+    assert assess(SPLIT, [verification(), leak]).verdict == "leaks"
+    assert assess(replace(SPLIT, private_layers=(0, 1, 2)), [leak]).verdict == "inconclusive"
+    assert assess(HOSTED, [verification(), leak]).verdict == "holds"
+
+
+@pytest.mark.parametrize(
+    ("found", "verdict"),
+    [
+        (equality(), "holds"),
+        (equality(differing=1), "inconclusive"),
+        (equality(layers=(0, 1)), "inconclusive"),
+        (equality(base_fingerprint=MODEL.fingerprint), "inconclusive"),
+        (replace(equality(), tensors=0), "inconclusive"),
+    ],
+)
+def test_equality_with_the_base_passes_hosted_and_never_a_split(found, verdict):
+    assert assess(HOSTED, [], [found]).verdict == verdict
+    assert assess(SPLIT, [], [found]).verdict == "inconclusive"
+
+
+def test_a_customer_of_a_hardened_split_still_copies_it():
+    assert verification([attack("boundary-relative", "leaks")], equality=equality()).verdict == "leaks"
+
+
+@pytest.mark.parametrize(
+    ("runs", "verdict"),
+    [
+        (lambda: [audit("holds")], "holds"),
+        (lambda: [audit("holds"), audit("leaks", server=False), PLAN], "holds"),
+        (lambda: [audit("holds", revision=0)], "inconclusive"),
+        (lambda: [audit("holds"), audit("leaks", revision=0)], "leaks"),
+        (lambda: [audit("leaks", server=False)], "leaks"),
+        (lambda: [audit("holds", server=False), verification()], "inconclusive"),
+    ],
+)
+def test_an_api_needs_the_audit_of_its_server_and_nothing_else(runs, verdict):
+    assert assess(API, runs()).verdict == verdict
+
+
+def test_the_whole_model_always_leaks():
+    assert assess(WHOLE, [verification(), audit("holds")], [equality()]).verdict == "leaks"

@@ -1,0 +1,49 @@
+"""Results with chosen verdicts, made from the stored ones."""
+
+from dataclasses import replace
+
+import holdback
+from holdback import policy
+from holdback.results.equality import BaseEquality
+from tests.support.stored import STORED
+
+SPLIT, PLAN, VERIFY = (holdback.load_result(STORED / "format-1" / kind) for kind in ("split", "plan", "verify"))
+MODEL = PLAN.model
+SUITE = policy.ThreatModel(deployment="split", base="named").required_attacks
+
+
+def attack(name, verdict="holds", **changes):
+    figures = {"recovery": 0.95, "advantage": 0.9} if verdict == "leaks" else {"recovery": 0.4, "advantage": 0.0}
+    made_up = {"name": name, "verdict": verdict, "reason": "so it was made up", "revision": 1, **figures, **changes}
+    return replace(VERIFY.copiers[0], **made_up)
+
+
+def verification(attacks=None, *, model=MODEL, layers=(0,), base="named", equality=None, **flags):
+    """By default the whole suite holds."""
+    result = replace(
+        VERIFY,
+        model=model,
+        settings=replace(VERIFY.settings, **{"copiers": (), "learning_rate": None, "epsilon": 0.2, **flags}),
+        private_layers=layers,
+        copiers=tuple(map(attack, SUITE) if attacks is None else attacks),
+        base_status=base,
+        base_equality=equality,
+        relative="owner/base" if base == "named" else None,
+    )
+    assessment = policy.assess_verification(result)
+    return replace(result, verdict=assessment.verdict, assessment=assessment)
+
+
+def audit(verdict, *, server=True, revision=1):
+    stored = holdback.load_result(STORED / "format-1" / ("audit-server" if server else "audit-model"))
+    if not server:
+        return replace(stored, verdict=verdict, model=MODEL)
+    return replace(
+        stored, verdict=verdict, model=None, server_findings=replace(stored.server_findings, revision=revision)
+    )
+
+
+def equality(layers=(0,), differing=0, base_fingerprint="of the base"):
+    return BaseEquality(
+        base="owner/base", base_fingerprint=base_fingerprint, private_layers=layers, tensors=9, differing=differing
+    )
