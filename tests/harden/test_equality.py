@@ -53,7 +53,7 @@ def test_the_least_change_to_any_published_tensor_fails(tiny_folder, tmp_path, f
     assert len(public) > 10
     for name in public:
         nudge(changed := read([name])[name].clone())
-        monkeypatch.setattr(files, "read", lambda names, new={name: changed}: read(names) | new)  # noqa: B006
+        monkeypatch.setattr(files, "read", lambda names, new={name: changed}: read(names) | new)
         assert not compare_with_base(victim, base, (0, 1, 2)).equal, name
 
 
