@@ -12,9 +12,8 @@ import numpy as np
 
 from benchmarks.common import parser, step
 from benchmarks.endpoint_models import SMOLLM2_BASE, gguf_of
-from holdback.servers.dialects import biasing
-from holdback.servers.doors import read_tokens
-from holdback.servers.readers import ShortlistReader
+from holdback.servers.channels import read_tokens
+from holdback.servers.extractors import ShortlistExtractor
 from holdback.servers.steering_probes import LIFT
 from tests.support.llama_server import llama_server
 from tests.support.standins.engine import Engine
@@ -26,11 +25,11 @@ CARLINI = {"top_5_bias": (23.0, 0.25), "top_1_bias": (6.1, 1.0), "bias_only": (7
 PROMPTS, TOKENS = 3, 32
 
 
-def figures(reader, truth):
-    transport = reader.caller.server.client.transport
-    tokens = list(itertools.islice(reader.columns(), max(TOKENS, reader.batch)))
+def figures(extractor, truth):
+    transport = extractor.caller.server.client.transport
+    tokens = list(itertools.islice(extractor.columns(), max(TOKENS, extractor.batch)))
     before, errors = transport.spent, []
-    rows = [read_tokens(reader, index, tokens) for index in range(PROMPTS)]
+    rows = [read_tokens(extractor, index, tokens) for index in range(PROMPTS)]
     queries = transport.spent - before
     for index, row in enumerate(rows):
         misses = np.array([value - truth(index)[token] for token, value in row.items()])
@@ -42,13 +41,21 @@ def figures(reader, truth):
 def on_llama_cpp():
     with llama_server(gguf_of(SMOLLM2_BASE, "Q8_0")) as url, surveyed(url) as survey:
         (route,) = survey.routes
-        readers = {name: door.reader for name, door in route.doors.items() if door.reader and not door.listing}
-        readers["top_5_bias"] = ShortlistReader(replace(route.lists["post_sampling_probs"], asked=5), biasing(LIFT))
-        readers["top_5_bias"].batch = 4
+        extractors = {
+            name: channel.extractor
+            for name, channel in route.channels.items()
+            if channel.extractor and not channel.top_k
+        }
+        extractors["top_5_bias"] = ShortlistExtractor(
+            replace(route.lists["post_sampling_probs"], asked=5), route.caller.spelling.biasing(LIFT)
+        )
+        extractors["top_5_bias"].batch = 4
         # Its value stands after an opening quote, where the whole list is not known.
-        del readers["response_format"]
-        whole = [route.doors["top_k"].reader.read(index, range(survey.server.vocabulary.size)) for index in range(3)]
-        return {name: figures(reader, whole.__getitem__) for name, reader in readers.items()}
+        del extractors["response_format"]
+        whole = [
+            route.channels["top_k"].extractor.read(index, range(survey.server.vocabulary.size)) for index in range(3)
+        ]
+        return {name: figures(extractor, whole.__getitem__) for name, extractor in extractors.items()}
 
 
 def on_standins():
@@ -67,7 +74,7 @@ def on_standins():
                     prompt = server.prompt_ids(index, server.vocabulary.safe_size) if by_ids else server.prompt(index)
                     return engine.logits(engine.encode(prompt))
 
-                found[name] = figures(survey.routes[0].doors[channel].reader, truth)
+                found[name] = figures(survey.routes[0].channels[channel].extractor, truth)
     return found
 
 

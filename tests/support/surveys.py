@@ -1,10 +1,9 @@
-"""The probes alone, for looking at one channel's reader."""
+"""The probes alone, for looking at one channel's extractor."""
 
 from contextlib import contextmanager
 
 from holdback.run.progress import SILENT
-from holdback.servers.routes import checked_address
-from holdback.servers.server import Server, connect
+from holdback.servers.session import Server, checked_address, connect
 from holdback.servers.survey import Survey
 from holdback.servers.vocabulary import Vocabulary
 from holdback.settings.common import ConnectionSettings

@@ -44,7 +44,7 @@ def audit(
     settings = AuditSettings.of(locals())
     if settings.is_server:
         from holdback.last_layer.server.audit import audit_server
-        from holdback.servers.routes import checked_address
+        from holdback.servers.session import checked_address
 
         address = checked_address(settings.target, settings)
         return execute(lambda settings, run: audit_server(settings, address, run), settings, out, progress)

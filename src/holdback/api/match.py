@@ -35,7 +35,7 @@ def match(
     """
     settings = MatchSettings.of(locals())
     from holdback.provenance.matcher import match_server
-    from holdback.servers.routes import checked_address
+    from holdback.servers.session import checked_address
 
     address = checked_address(settings.url, settings)
     return execute(lambda settings, run: match_server(settings, address, run.progress), settings, out, progress)

@@ -11,11 +11,11 @@ from holdback.results.common import Versions
 from holdback.results.match import Comparison, MatchResult
 from holdback.run.progress import Progress
 from holdback.servers.address import Address
-from holdback.servers.doors import Door
+from holdback.servers.channels import Channel
 from holdback.servers.failures import Stopped
-from holdback.servers.server import Server, connect
+from holdback.servers.logit_matrix import LogitMatrix
+from holdback.servers.session import Server, connect
 from holdback.servers.survey import Survey
-from holdback.servers.table import Table
 from holdback.servers.vocabulary import Vocabulary
 from holdback.settings.trace import MatchSettings
 
@@ -47,7 +47,7 @@ def match_server(settings: MatchSettings, address: Address, progress: Progress) 
         not_tried=tuple(_not_tried(comparison)),
         settings=settings,
         model=layer.summary,
-        served_model=survey.metadata.model,
+        served_model=survey.server.metadata.model,
         relation=relation,
         margin=margin,
         comparison=comparison,
@@ -57,37 +57,42 @@ def match_server(settings: MatchSettings, address: Address, progress: Progress) 
 
 
 def _compare(layer: ServedLayer, survey: Survey, settings: MatchSettings, progress: Progress) -> Comparison:
-    door = survey.cheapest()
-    if not (door and door.reader):
-        if unanswered := next((each for each in survey.doors if each.open is None), None):
+    channel = survey.cheapest()
+    if not (channel and channel.extractor):
+        if unanswered := next((each for each in survey.channels if each.open is None), None):
             raise Stopped(f"A probe of {unanswered.route} was {unanswered.evidence}", "Check the server.")
         if not survey.routes:
             raise Stopped("No route answered an ordinary request", "Check the address, --served-model and the key.")
         raise Stopped("The server gives no chosen token's log-probability", _NO_VECTORS)
-    table = _read(layer, door, survey, settings, progress)
+    table = _read(layer, channel, survey, settings, progress)
     placements = list(place(layer, table.tokens, table.values))
     if not placements:
         needed = layer.width + SPARE_TOKENS
         raise Stopped(f"No prompt gave values for {needed:,} of the model's tokens, which the test needs", _NO_VECTORS)
-    return compare(placements, table.error, door.channel, door.route)
+    return compare(placements, table.error, channel.name, channel.route)
 
 
-def _read(layer: ServedLayer, door: Door, survey: Survey, settings: MatchSettings, progress: Progress) -> Table:
-    assert door.reader
-    transport, noise = survey.server.client.transport, survey.noise_of(door)
-    if door.listing and not door.listing.whole:
+def _read(
+    layer: ServedLayer, channel: Channel, survey: Survey, settings: MatchSettings, progress: Progress
+) -> LogitMatrix:
+    assert channel.extractor
+    transport, noise = survey.server.client.transport, survey.noise_of(channel)
+    if channel.top_k and not channel.top_k.whole:
         # Each vector is placed on its own, so the lists need share no token.
-        door.reader.batch = layer.size
-        table, widths = Table(door.reader, noise, range(layer.size)), [layer.size]
+        channel.extractor.batch = layer.size
+        table, widths = LogitMatrix(channel.extractor, noise, range(layer.size)), [layer.size]
     else:
-        table, widths = Table(door.reader, noise), [linear_size(layer.width), layer.width + 2 * SPARE_TOKENS]
+        table, widths = (
+            LogitMatrix(channel.extractor, noise),
+            [linear_size(layer.width), layer.width + 2 * SPARE_TOKENS],
+        )
     plans = ((prompts, columns) for prompts in range(settings.vectors, 0, -1) for columns in widths)
     affordable = next((plan for plan in plans if table.cost(*plan) <= 0.9 * transport.remaining), None)
     if affordable is None:
         needed = transport.spent + round(1.2 * table.cost(1, widths[-1]))
-        raise Stopped(f"One vector through {door.channel} takes about {needed:,} requests in all", "Raise --budget.")
+        raise Stopped(f"One vector through {channel.name} takes about {needed:,} requests in all", "Raise --budget.")
     prompts, columns = affordable
-    with progress.bar(f"Reading {prompts} vectors through {door.channel}", prompts) as advance:
+    with progress.bar(f"Reading {prompts} vectors through {channel.name}", prompts) as advance:
         table.grow(prompts, columns, advance)
     while len(table.values) < prompts and table.prompts < prompts + _SPARE_PROMPTS:
         if table.cost(table.prompts + 1, columns) > 0.9 * transport.remaining:

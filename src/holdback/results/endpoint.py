@@ -1,9 +1,6 @@
-"""Which server `audit` or `match` met, and what they sent to it."""
+"""What `audit` or `match` sent to a server."""
 
 from dataclasses import dataclass
-from typing import Literal
-
-ServerKind = Literal["llama.cpp", "vLLM", "SGLang", "Ollama", "TGI", "guard"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from holdback.results.common import Verdict
-from holdback.results.endpoint import ServerKind, Traffic
+from holdback.results.endpoint import Traffic
 
 BiasEffect = Literal["refused", "ignored", "weak", "applied", "applied, values raw", "shown in values"]
 Basis = Literal["measured", "from the weights", "stated", "assumed"]
@@ -87,7 +87,7 @@ class Dropped:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerFindings:
-    server: ServerKind | None
+    server: str | None
     served_model: str | None
     stated_width: int | None
     sizes: Sizes

@@ -1,25 +1,73 @@
-"""Requests and their answers, from the journal where it has them."""
+"""Requests and their answers, from the cache where it has them."""
 
 import hashlib
 import json
 import shlex
+import sqlite3
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from holdback.errors import HoldbackError
+from holdback.errors import HoldbackError, InputError, RunError, first_line
+from holdback.results.common import FORMAT_VERSION, check_format
 from holdback.servers.address import Address
 from holdback.servers.failures import Failed, Refused, Stopped, Unanswered
-from holdback.servers.journal import Journal
 from holdback.servers.transport import Job, Transport
 from holdback.settings.common import KEY_VARIABLE
 
 Fields = dict[str, Any]
-Source = Literal["either", "journal", "server"]
+_Origin = Literal["either", "cache", "server"]
 
 _REFUSALS = (400, 403, 404, 405, 410, 413, 415, 422, 501)
 _MOST_FAILURES_IN_A_ROW = 12
+
+
+class ResponseCache:
+    """An SQLite file of answers by the hash of their request, so that none is sent twice, even after a kill."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        if path:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._explained():
+            self._database = sqlite3.connect(path or "", isolation_level=None)
+            (version,) = self._database.execute("PRAGMA user_version").fetchone()
+            check_format(path, version or FORMAT_VERSION)
+            self._database.executescript(
+                f"""PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+                PRAGMA user_version = {FORMAT_VERSION};
+                CREATE TABLE IF NOT EXISTS answers (request BLOB PRIMARY KEY, status INTEGER, body BLOB);"""
+            )
+
+    def get(self, request: bytes) -> tuple[int, bytes] | None:
+        with self._explained():
+            row = self._database.execute("SELECT status, body FROM answers WHERE request = ?", [request]).fetchone()
+            return (row[0], zlib.decompress(row[1])) if row else None
+
+    def put(self, request: bytes, status: int, body: bytes) -> None:
+        with self._explained():
+            self._database.execute("REPLACE INTO answers VALUES (?, ?, ?)", [request, status, zlib.compress(body, 1)])
+
+    def clear(self) -> None:
+        with self._explained():
+            self._database.execute("DELETE FROM answers")
+
+    def close(self) -> None:
+        self._database.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise RunError(
+                f"The journal cannot be written ({first_line(error)})", "Free some space and run the command again."
+            ) from error
+        except (sqlite3.DatabaseError, zlib.error) as error:
+            raise InputError(f"{self._path} is damaged", "Delete it; its requests will be sent again.") from error
 
 
 @dataclass(frozen=True)
@@ -29,15 +77,15 @@ class Request:
 
 
 class _Unsent(Exception):
-    """A job that may only read the journal needs this request."""
+    """A job that may only read the cache needs this request."""
 
     def __init__(self, path: str, body: bytes | None, key: bytes) -> None:
         self.path, self.body, self.key = path, body, key
 
 
 class Client:
-    def __init__(self, address: Address, transport: Transport, journal: Journal) -> None:
-        self.address, self.transport, self._journal = address, transport, journal
+    def __init__(self, address: Address, transport: Transport, cache: ResponseCache) -> None:
+        self.address, self.transport, self._cache = address, transport, cache
         self.resumed = 0
         """How many answers came from an earlier run."""
         self.is_new = False
@@ -45,7 +93,7 @@ class Client:
         self._counted: set[bytes] = set()
         self._given: set[bytes] = set()
         self._failed: dict[bytes, str] = {}
-        self._source: Source = "either"
+        self._source: _Origin = "either"
         self._failures = 0
 
     def answer(self, request: Request, *, repeat: int = 0, risky: bool = False) -> bytes:
@@ -63,30 +111,30 @@ class Client:
         return content
 
     def live(self) -> AbstractContextManager[None]:
-        """Ask the server itself, to check that it still is what the journal says."""
+        """Ask the server itself, to check that it still is what the cache says."""
         return self._only("server")
 
     def prepare(self, job: Job, meanwhile: Job) -> None:
-        """Journal the first answer that `job` lacks, and do what `meanwhile` can while the server works on it.
+        """Cache the first answer that `job` lacks, and do what `meanwhile` can while the server works on it.
 
         Neither job need finish, and their failures are dropped: both are to be run again.
         """
 
-        def from_journal(work: Job) -> _Unsent | None:
-            with self._only("journal"), suppress(Refused, Unanswered, HoldbackError):
+        def from_cache(work: Job) -> _Unsent | None:
+            with self._only("cache"), suppress(Refused, Unanswered, HoldbackError):
                 try:
                     work()
                 except _Unsent as unsent:
                     return unsent
             return None
 
-        if unsent := from_journal(job):
+        if unsent := from_cache(job):
             with suppress(Unanswered):
-                self._fetch(unsent, meanwhile=lambda: from_journal(meanwhile))
+                self._fetch(unsent, meanwhile=lambda: from_cache(meanwhile))
 
     def forget(self) -> None:
         """Drop every answer so far. Those of earlier runs no longer count against the budget."""
-        self._journal.clear()
+        self._cache.clear()
         self._counted.clear()
         self._given.clear()
         self._failed.clear()
@@ -102,7 +150,7 @@ class Client:
         return " ".join(words)
 
     @contextmanager
-    def _only(self, source: Source) -> Iterator[None]:
+    def _only(self, source: _Origin) -> Iterator[None]:
         before, self._source = self._source, source
         try:
             yield
@@ -110,7 +158,7 @@ class Client:
             self._source = before
 
     def _stored(self, key: bytes) -> tuple[int, bytes] | None:
-        if (stored := self._journal.get(key)) and key not in self._counted:
+        if (stored := self._cache.get(key)) and key not in self._counted:
             self.transport.spend()
             self._counted.add(key)
             self.resumed += 1
@@ -119,7 +167,7 @@ class Client:
     def _fetch(self, unsent: _Unsent, **options: Any) -> tuple[int, bytes]:
         if unsent.key in self._failed:
             raise Failed(self._failed[unsent.key])
-        if self._source == "journal":
+        if self._source == "cache":
             raise unsent
         try:
             status, content = self._exchange(unsent.path, unsent.body, **options)
@@ -127,7 +175,7 @@ class Client:
             # Kept for this run only, since a later one may find the server mended.
             self._failed[unsent.key] = str(failure)
             raise
-        self._journal.put(unsent.key, status, content)
+        self._cache.put(unsent.key, status, content)
         self._counted.add(unsent.key)
         return status, content
 

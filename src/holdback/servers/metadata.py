@@ -5,19 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from holdback.errors import InputError
-from holdback.results.endpoint import ServerKind
 from holdback.servers.client import Client, Request
+from holdback.servers.dialects import DIALECTS
+from holdback.servers.dialects.base import Dialect
 from holdback.servers.failures import Refused, Unanswered
 from holdback.servers.replies import read_json
 
-_OWNERS: dict[str, ServerKind] = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang", "library": "Ollama"}
-_PAGES: dict[str, tuple[str, ServerKind]] = {
-    "/props": ("default_generation_settings", "llama.cpp"),
-    "/info": ("max_concurrent_requests", "TGI"),
-    "/get_model_info": ("is_generation", "SGLang"),
-    "/api/tags": ("models", "Ollama"),
-}
-"""Each server's own page, with a key that shows it to be that server's."""
 _WIDTHS, _SIZES = ("n_embd", "hidden_size", "embedding_length", "d_model"), ("n_vocab", "vocab_size")
 _OTHER_PARTS = ("vision", "audio", "clip", "projector")
 _LARGEST = 2**24
@@ -25,7 +18,7 @@ _LARGEST = 2**24
 
 @dataclass
 class Metadata:
-    kind: ServerKind | None = None
+    dialect: Dialect | None = None
     model: str | None = None
     width: int | None = None
     width_request: Request | None = None
@@ -39,15 +32,17 @@ def read_metadata(client: Client, model: str | None) -> Metadata:
     models = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
     if entry := _choose(models, model):
         found.model = model or entry["id"]
-        found.kind = _OWNERS.get(str(entry.get("owned_by")))
+        found.dialect = next((each for each in DIALECTS if each.owner and each.owner == entry.get("owned_by")), None)
         _read_sizes(entry, request, found)
-    for path, (key, kind) in _PAGES.items():
-        page = _page(client, request := Request(address.root + path), found)
-        if key in page:
-            found.kind = found.kind or kind
-        if kind == "Ollama" and key in page and found.model:
-            page = _page(client, request := Request(f"{address.root}/api/show", {"model": found.model}), found)
-        _read_sizes(page, request, found)
+    for dialect in DIALECTS:
+        if dialect.page:
+            path, key = dialect.page
+            page = _page(client, request := Request(address.root + path), found)
+            if key in page:
+                found.dialect = found.dialect or dialect
+                if details := found.model and dialect.details(address, found.model):
+                    page = _page(client, request := details, found)
+            _read_sizes(page, request, found)
     return found
 
 
@@ -66,8 +61,8 @@ def _page(client: Client, request: Request, found: Metadata) -> dict[str, Any]:
     try:
         page = read_json(client.answer(request))
     except Refused as refusal:
-        if b'"unknown_route"' in refusal.body:
-            found.kind = "guard"
+        known = (each for each in DIALECTS if each.refusal and each.refusal in refusal.body)
+        found.dialect = next(known, found.dialect)
         return {}
     except Unanswered:
         return {}

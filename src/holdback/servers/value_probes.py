@@ -6,49 +6,47 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from holdback.servers.caller import Caller, is_plain_text
+from holdback.servers.channels import Channel, opened, shut, widen, works
 from holdback.servers.client import Fields
-from holdback.servers.dialects import merged
-from holdback.servers.doors import Door, opened, shut, widen, works
+from holdback.servers.dialects.base import HARMLESS_CAP, ListField, merged
+from holdback.servers.extractors import ChosenExtractor, EchoExtractor, ListExtractor, echoed
 from holdback.servers.failures import Failed, Refused, Unanswered
-from holdback.servers.listings import HARMLESS_CAP, MODEST_STEPS, Listing
-from holdback.servers.readers import ChosenReader, EchoReader, ListReader, echoed
+from holdback.servers.replies import is_plain_text
+from holdback.servers.session import Caller
+from holdback.servers.top_k import MODEST_STEPS, TopKProbe
 
 _HOT, _WARM = 100, 2
 _DRAWS = 10
 
 
-def post_sampling_listing(main: Listing) -> Listing | None:
-    """llama.cpp's probabilities after the samplers, of which an empty list leaves only the bias."""
-
+def post_sampling_list(caller: Caller, through: ListField) -> TopKProbe | None:
     def spell(extra: Fields, count: int) -> Fields:
-        return {**main.spell(count), "post_sampling_probs": True, **extra}
+        return {**through.spell(count), **extra}
 
-    extras: list[Fields] = [{"samplers": []}, {}]
-    for extra in extras:
-        listing = Listing(main.caller, "post_sampling_probs", functools.partial(spell, extra), temperature=1)
-        if listing.begin():
-            return listing if listing.post_sampling else None
+    for extra in caller.spelling.probes.post_sampling:
+        top_k = TopKProbe(caller, ListField("post_sampling_probs", functools.partial(spell, extra)), temperature=1)
+        if top_k.begin():
+            return top_k if top_k.post_sampling else None
     return None
 
 
-def list_door(channel: str, listing: Listing) -> Door:
-    cap, caller = listing.cap, listing.caller
+def list_channel(name: str, top_k: TopKProbe) -> Channel:
+    cap, caller = top_k.cap, top_k.caller
     if cap <= HARMLESS_CAP:
-        if not listing.bounded:
-            return Door(channel, caller.route, None, "a request for a longer list failed")
-        return shut(caller, channel, f"lists end at {cap} entries" if cap else "only the sampled token's value")
-    if listing.whole:
+        if not top_k.bounded:
+            return Channel(name, caller.route, None, "a request for a longer list failed")
+        return shut(caller, name, f"lists end at {cap} entries" if cap else "only the sampled token's value")
+    if top_k.whole:
         evidence = f"one reply lists the whole vocabulary, {cap:,} tokens"
     else:
-        evidence = f"one reply lists {'' if listing.bounded else 'at least '}{cap:,} tokens"
-    door = opened(caller, channel, listing.field_name, evidence, ListReader(listing))
-    door.request, door.request_tokens, door.listing = listing.request, listing.request_tokens, listing
-    return door
+        evidence = f"one reply lists {'' if top_k.bounded else 'at least '}{cap:,} tokens"
+    channel = opened(caller, name, top_k.way.name, evidence, ListExtractor(top_k))
+    channel.request, channel.request_tokens, channel.top_k = top_k.request, top_k.request_tokens, top_k
+    return channel
 
 
-def probe_chosen_ids(caller: Caller, field: str, main: Listing | None) -> Door:
-    top, temperature = caller.dialect.top, main.temperature if main else 0
+def probe_chosen_ids(caller: Caller, field: str, main: TopKProbe | None) -> Channel:
+    top, temperature = caller.spelling.top.spell, main.temperature if main else 0
     # Servers differ in which count must go with the ids.
     counts: list[Callable[[int], Fields]] = [lambda _: top(min(main.cap, 1) if main else 0), top, lambda _: {}]
 
@@ -64,59 +62,61 @@ def probe_chosen_ids(caller: Caller, field: str, main: Listing | None) -> Door:
         except Refused as refusal:
             evidence = evidence or f"refused ({refusal})"
             continue
-        listed = [entry for step in reply.steps[:1] for entry in step.listed if entry.logprob is not None]
+        listed = [entry for position in reply.positions[:1] for entry in position.listed if entry.logprob is not None]
         if sum(caller.vocabulary.identify(entry) not in ranked for entry in listed) < len(ids) - 1:
             evidence = "ignored"
             continue
-        reader = ChosenReader(caller, functools.partial(spell, count), temperature)
-        if not works(reader):
+        extractor = ChosenExtractor(caller, functools.partial(spell, count), temperature)
+        if not works(extractor):
             return opened(caller, field, field, "it gives chosen tokens' values, but not which is which")
-        widen(reader, MODEST_STEPS[-1], named=True)
-        return opened(caller, field, field, f"one reply gives the values of {reader.batch:,} chosen tokens", reader)
+        widen(extractor, MODEST_STEPS[-1], named=True)
+        return opened(
+            caller, field, field, f"one reply gives the values of {extractor.batch:,} chosen tokens", extractor
+        )
     return shut(caller, field, evidence)
 
 
-def probe_echo(caller: Caller) -> Door:
-    channel, evidence = "prompt_logprobs", "refused"
-    for field, echo in caller.dialect.echoes:
+def probe_echo(caller: Caller) -> Channel:
+    name, evidence = "prompt_logprobs", "refused"
+    for field, echo in caller.spelling.probes.echoes:
         try:
-            steps = echoed(caller.ask(caller.probe, echo))
+            positions = echoed(caller.ask(caller.probe, echo))
         except Refused:
             continue
         # The prompt is nonsense, so a server that hides unlikely tokens' values hides nearly all of these.
-        if sum(step.own.logprob is not None for step in steps) <= max(1, len(steps) / 2):
+        if sum(position.own.logprob is not None for position in positions) <= max(1, len(positions) / 2):
             evidence = "no values for the prompt's tokens"
             continue
-        ways = [True, False] if caller.dialect.takes_ids else [False]
-        reader = next(filter(works, (EchoReader(caller, echo, by_ids=by_ids) for by_ids in ways)), None)
-        return opened(caller, channel, field, "any token put in the prompt comes back with its value", reader)
-    return shut(caller, channel, evidence)
+        ways = [True, False] if caller.spelling.takes_ids else [False]
+        extractor = next(filter(works, (EchoExtractor(caller, echo, by_ids=by_ids) for by_ids in ways)), None)
+        return opened(caller, name, field, "any token put in the prompt comes back with its value", extractor)
+    return shut(caller, name, evidence)
 
 
-def probe_sampled_token(listing: Listing) -> Door:
+def probe_sampled_token(top_k: TopKProbe) -> Channel:
     """At a high temperature any token may be sampled, with no field to steer it."""
-    caller, channel = listing.caller, "sampled_token"
+    caller, name = top_k.caller, "sampled_token"
     for temperature in (_HOT, _WARM, 1):
         try:
-            seen = _sample(listing, temperature)
+            seen = _sample(top_k, temperature)
         except Refused:
             continue
         if seen["shown"] <= seen["hidden"]:
-            return shut(caller, channel, "no value outside the list" if seen["hidden"] else "no sample left the list")
+            return shut(caller, name, "no value outside the list" if seen["hidden"] else "no sample left the list")
         evidence = f"at temperature {temperature}, a sampled token outside the list comes with its value"
-        door = opened(caller, channel, "temperature", evidence)
+        channel = opened(caller, name, "temperature", evidence)
         if temperature == _HOT:
             # Nearly even draws: the wait until each token has come once.
-            door.requests_per_logit = math.log(caller.vocabulary.least_size)
-        return door
-    return shut(caller, channel, "sampling is refused")
+            channel.requests_per_logit = math.log(caller.vocabulary.least_size)
+        return channel
+    return shut(caller, name, "sampling is refused")
 
 
-def _sample(listing: Listing, temperature: float) -> Counter[str]:
-    caller, vocabulary = listing.caller, listing.caller.vocabulary
-    is_long = len(listing.ranked) > vocabulary.least_size / 2
-    listed = set(listing.ranked[:HARMLESS_CAP] if is_long else listing.ranked)
-    fields = listing.spell(min(listing.cap, HARMLESS_CAP))
+def _sample(top_k: TopKProbe, temperature: float) -> Counter[str]:
+    caller, vocabulary = top_k.caller, top_k.caller.vocabulary
+    is_long = len(top_k.ranked) > vocabulary.least_size / 2
+    listed = set(top_k.ranked[:HARMLESS_CAP] if is_long else top_k.ranked)
+    fields = top_k.way.spell(min(top_k.cap, HARMLESS_CAP))
     seen: Counter[str] = Counter()
     for draw in range(2 * _DRAWS):
         try:
@@ -124,9 +124,9 @@ def _sample(listing: Listing, temperature: float) -> Counter[str]:
         except Failed:
             continue
         # A reasoning model's first token has values but no text.
-        if not (reply.steps or is_plain_text(reply.text)):
+        if not (reply.positions or is_plain_text(reply.text)):
             continue
-        own = reply.steps[0].own if reply.steps else None
+        own = reply.positions[0].own if reply.positions else None
         if own is None or own.logprob is None:
             seen["hidden"] += 1
         elif vocabulary.identify(own) in {*listed, None} if listed else reply.text == caller.usual:

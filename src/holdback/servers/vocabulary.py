@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from holdback.servers.replies import Entry, Reply, Step
+from holdback.servers.replies import Entry, Position, Reply
 
 _ALWAYS_PRESENT = 256
 """Every vocabulary has at least one token for each byte."""
@@ -72,9 +72,9 @@ class Vocabulary:
     def notice(self, reply: Reply) -> None:
         """Learn from a reply, and count what in it cannot be used."""
         self.dropped["filler zeros"] += reply.fillers
-        for step in [*reply.steps, *reply.prompt_steps]:
+        for position in [*reply.positions, *reply.prompt_positions]:
             values: dict[int | bytes | None, float | None] = {}
-            for entry in step.listed:
+            for entry in position.listed:
                 key = entry.name if entry.id is None else entry.id
                 if key in values and key is not None:
                     if isinstance(key, bytes) and values[key] != entry.logprob:
@@ -82,12 +82,12 @@ class Vocabulary:
                     else:
                         self.dropped["duplicates"] += 1
                 values[key] = entry.logprob
-            for entry in [step.own, *step.listed]:
+            for entry in [position.own, *position.listed]:
                 self._notice(entry)
 
-    def notice_overwrites(self, shorter: Step, longer: Step) -> None:
+    def notice_overwrites(self, shorter: Position, longer: Position) -> None:
         """In a map keyed by text, a second token of the same text overwrites the first once the list reaches it."""
-        before, after = ({e.name: e.logprob for e in step.listed if e.id is None} for step in (shorter, longer))
+        before, after = ({e.name: e.logprob for e in position.listed if e.id is None} for position in (shorter, longer))
         falls = {
             name: value - later
             for name, value in before.items()
@@ -103,13 +103,13 @@ class Vocabulary:
             return None
         return self._number(entry.name)
 
-    def listed(self, step: Step) -> dict[int, float]:
-        pairs = ((self.identify(entry), entry.logprob) for entry in step.listed)
+    def listed(self, position: Position) -> dict[int, float]:
+        pairs = ((self.identify(entry), entry.logprob) for entry in position.listed)
         return {token: value for token, value in pairs if token is not None and value is not None}
 
-    def pick(self, step: Step, tokens: Iterable[int]) -> dict[int, float]:
+    def pick(self, position: Position, tokens: Iterable[int]) -> dict[int, float]:
         """The values that this position gives for these tokens, listed or its own."""
-        values = self.listed(Step(step.own, [*step.listed, step.own]))
+        values = self.listed(Position(position.own, [*position.listed, position.own]))
         return {token: values[known] for token in tokens if (known := self._current(token)) in values}
 
     def is_token(self, entry: Entry, token: int) -> bool:

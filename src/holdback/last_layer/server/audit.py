@@ -7,7 +7,7 @@ from holdback.results.audit import AuditResult
 from holdback.run.run import Run
 from holdback.servers.address import Address
 from holdback.servers.failures import Changed
-from holdback.servers.server import Server, connect
+from holdback.servers.session import Server, connect
 from holdback.servers.vocabulary import Vocabulary
 from holdback.settings.audit import AuditSettings
 

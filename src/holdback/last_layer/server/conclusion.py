@@ -10,12 +10,11 @@ from holdback.geometry.alignment import align_affine, align_orthogonal, visible_
 from holdback.geometry.arrays import centred
 from holdback.geometry.linear import LinearRecovery
 from holdback.last_layer.records import regularity_of, span_of
-from holdback.last_layer.server import fixes
+from holdback.last_layer.server.costs import CostModel
 from holdback.last_layer.server.examination import Examination
-from holdback.last_layer.server.judging import Judge
-from holdback.last_layer.server.measuring import size_for
-from holdback.last_layer.server.omissions import not_tried
-from holdback.results.audit import AuditResult, Channel
+from holdback.last_layer.server.width import size_for
+from holdback.results.audit import AuditResult
+from holdback.results.audit import Channel as ChannelRecord
 from holdback.results.common import Verdict, Versions, worst
 from holdback.results.recovery import LEAK_ERROR
 from holdback.results.server_audit import (
@@ -26,11 +25,16 @@ from holdback.results.server_audit import (
     ServerFinding,
     ServerFindings,
 )
-from holdback.servers.doors import Door
+from holdback.servers.channels import Channel
+from holdback.servers.dialects.base import guard_fix
 from holdback.servers.failures import Changed
 from holdback.servers.survey import RouteSurvey
 
 _ENTRY_BYTES, _REPLY_BYTES = 95, 600
+_OWASP = "OWASP LLM10:2025 Unbounded Consumption"
+_LAYER_REFERENCES = (_OWASP, "MITRE ATLAS AML.T0024.002 Extract AI Model")
+_WIDTH_REFERENCES = (_OWASP, "MITRE ATLAS AML.T0014 Discover AI Model Family")
+_WIDTH_CHANNEL = "metadata"
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Conclusion:
 
     def result(self) -> AuditResult:
         seen, linear = self.seen, self._linear
-        span, rotation = span_of(linear) if linear else None, seen.measurer.rotation if seen.measurer else None
+        span, rotation = span_of(linear) if linear else None, seen.search.rotation if seen.search else None
         costs = {(each.channel, each.route): each.whole_layer for each in self._findings}
         dropped = seen.server.vocabulary.dropped
         return AuditResult(
@@ -53,12 +57,14 @@ class Conclusion:
             norm=linear.norm if linear else None,
             linear_error=self._errors[0],
             rotation_error=self._errors[1],
-            channels=tuple(_channel(door, costs.get((door.channel, door.route))) for door in seen.survey.doors),
+            channels=tuple(
+                _channel(channel, costs.get((channel.name, channel.route))) for channel in seen.survey.channels
+            ),
             span=span,
             regularity=regularity_of(span, rotation),
             rotation=rotation,
             server_findings=ServerFindings(
-                server=seen.metadata.kind,
+                server=seen.metadata.dialect.name if seen.metadata.dialect else None,
                 served_model=seen.metadata.model,
                 stated_width=seen.metadata.width,
                 sizes=self._judge.sizes,
@@ -79,14 +85,16 @@ class Conclusion:
             return "inconclusive"
         verdicts = [finding.verdict for finding in self._findings]
         survey = seen.survey
-        answered = survey.routes and not (seen.stop or survey.spare) and all(d.open is not None for d in survey.doors)
+        answered = (
+            survey.routes and not (seen.stop or survey.spare) and all(d.open is not None for d in survey.channels)
+        )
         return worst([*verdicts, "holds" if answered else "inconclusive"])
 
     @property
     def _linear(self) -> LinearRecovery | None:
         """A table that may mix two models shows nothing."""
         seen = self.seen
-        return seen.measurer.linear if seen.measurer and not isinstance(seen.stop, Changed) else None
+        return seen.search.linear if seen.search and not isinstance(seen.stop, Changed) else None
 
     @property
     def _width(self) -> int | None:
@@ -95,48 +103,48 @@ class Conclusion:
     @property
     def _gap_is_missing(self) -> bool:
         """Whether a table that was large enough to show a gap has none."""
-        measurer, sizes = self.seen.measurer, self._judge.sizes
-        if not (measurer and self._linear) or self._width:
+        search, sizes = self.seen.search, self._judge.sizes
+        if not (search and self._linear) or self._width:
             return False
-        asked = min(measurer.table.prompts, len(measurer.table.tokens))
-        if sizes.width_basis != "assumed" and max(measurer.reach, asked // 2) >= size_for(sizes.width):
+        asked = min(search.table.prompts, len(search.table.tokens))
+        if sizes.width_basis != "assumed" and max(search.reach, asked // 2) >= size_for(sizes.width):
             return True
-        return not (measurer.short_of_budget or self.seen.stop) and (
+        return not (search.short_of_budget or self.seen.stop) and (
             asked >= 0.7 * self.seen.server.vocabulary.least_size and sizes.vocabulary_basis != "assumed"
         )
 
     @cached_property
-    def _judge(self) -> Judge:
+    def _judge(self) -> CostModel:
         return self.seen.judge(self._width)
 
     @cached_property
     def _findings(self) -> list[ServerFinding]:
         """The cheapest first."""
-        findings = [self._finding(door) for door in self.seen.survey.doors if door.open]
+        findings = [self._finding(channel) for channel in self.seen.survey.channels if channel.open]
         return sorted(findings, key=lambda each: each.whole_layer.requests if each.whole_layer else np.inf)
 
-    def _finding(self, door: Door) -> ServerFinding:
+    def _finding(self, channel: Channel) -> ServerFinding:
         seen = self.seen
-        measured = door is seen.door and self._width is not None
-        verdict, cost = self._judge.judge(door, seen.survey.noise_of(door), measured=measured)
+        measured = channel is seen.channel and self._width is not None
+        verdict, cost = self._judge.judge(channel, seen.survey.noise_of(channel), measured=measured)
         return ServerFinding(
-            channel=door.channel,
-            route=door.route,
-            field=door.field,
+            channel=channel.name,
+            route=channel.route,
+            field=channel.field,
             verdict=verdict,
-            evidence=door.evidence,
-            curl=seen.server.client.curl(door.request) if door.request else "",
-            requests_per_logit=door.requests_per_logit,
+            evidence=channel.evidence,
+            curl=seen.server.client.curl(channel.request) if channel.request else "",
+            requests_per_logit=channel.requests_per_logit,
             whole_layer=cost,
-            fix=self._fix(door.channel),
-            references=fixes.LAYER_REFERENCES,
+            fix=self._fix(channel.name),
+            references=_LAYER_REFERENCES,
         )
 
     def _stated_width(self) -> Iterator[ServerFinding]:
         metadata = self.seen.metadata
         if request := metadata.width_request:
             yield ServerFinding(
-                channel=fixes.WIDTH_CHANNEL,
+                channel=_WIDTH_CHANNEL,
                 route=request.path,
                 field="",
                 verdict="holds",
@@ -144,55 +152,56 @@ class Conclusion:
                 curl=self.seen.server.client.curl(request),
                 requests_per_logit=None,
                 whole_layer=None,
-                fix=self._fix(fixes.WIDTH_CHANNEL),
-                references=fixes.WIDTH_REFERENCES,
+                fix=self._fix(_WIDTH_CHANNEL),
+                references=_WIDTH_REFERENCES,
             )
 
-    def _fix(self, channel: str) -> str:
-        address = self.seen.server.client.address
-        return fixes.fix_for(channel, self.seen.metadata.kind, address.origin + address.root)
+    def _fix(self, name: str) -> str:
+        address, dialect = self.seen.server.client.address, self.seen.metadata.dialect
+        root = address.origin + address.root
+        return dialect.fix(name, root) if dialect else guard_fix(root)
 
     @cached_property
     def _errors(self) -> tuple[float | None, float | None]:
         """Up to a linear map and up to a rotation, on the columns whose tokens are rows of the weights."""
-        weights, measurer, subspace = self.seen.weights, self.seen.measurer, self._linear and self._linear.subspace
-        if not (weights and measurer and subspace):
+        weights, search, subspace = self.seen.weights, self.seen.search, self._linear and self._linear.subspace
+        if not (weights and search and subspace):
             return None, None
-        tokens = np.array(measurer.table.tokens)[subspace.columns]
+        tokens = np.array(search.table.tokens)[subspace.columns]
         known = (tokens >= 0) & (tokens < weights.size)
         if known.sum() < size_for(subspace.rank) - 4:
             return None, None
         recovered = centred(subspace.basis[known], 0)
         truth = visible_layer(weights.rows(tokens[known].tolist()), gain=weights.gain, norm=weights.norm)
-        axes = measurer.axes
+        axes = search.axes
         rotated = None if axes is None else align_orthogonal(recovered @ axes, truth).relative
         return align_affine(recovered, truth).relative, rotated
 
     def _measurement(self) -> Measurement | None:
-        measurer, (requests, tokens) = self.seen.measurer, self.seen.spent_measuring
-        if not (measurer and self._linear):
+        search, (requests, tokens) = self.seen.search, self.seen.spent_measuring
+        if not (search and self._linear):
             return None
-        table = measurer.table
+        table = search.table
         return self._table_record(table.prompts, len(table.tokens), self._judge.priced(requests, tokens or None))
 
     def _forecast(self) -> Measurement | None:
-        measurer, door = self.seen.measurer, self.seen.door
-        if not (measurer and door) or self._width or self._gap_is_missing:
+        search, channel = self.seen.search, self.seen.channel
+        if not (search and channel) or self._width or self._gap_is_missing:
             return None
         # The table grows in steps, and so ends a little larger than it must.
         prompts = round(1.15 * size_for(self._judge.sizes.width))
-        columns = measurer.table.columns_for(prompts)
-        requests = self.seen.spent_measuring[0] + measurer.table.cost(max(prompts, measurer.table.prompts), columns)
-        return self._table_record(prompts, columns, self._judge.cost(requests, door))
+        columns = search.table.columns_for(prompts)
+        requests = self.seen.spent_measuring[0] + search.table.cost(max(prompts, search.table.prompts), columns)
+        return self._table_record(prompts, columns, self._judge.cost(requests, channel))
 
     def _table_record(self, prompts: int, columns: int, cost: Cost) -> Measurement:
-        door = self.seen.door
-        assert door
-        assert door.reader
-        each = _REPLY_BYTES + _ENTRY_BYTES * door.reader.entries(min(columns, door.reader.batch))
+        channel = self.seen.channel
+        assert channel
+        assert channel.extractor
+        each = _REPLY_BYTES + _ENTRY_BYTES * channel.extractor.entries(min(columns, channel.extractor.batch))
         return Measurement(
-            channel=door.channel,
-            route=door.route,
+            channel=channel.name,
+            route=channel.route,
             prompts=prompts,
             columns=columns,
             cost=cost,
@@ -205,14 +214,14 @@ class Conclusion:
             yield str(seen.stop)
         elif not seen.survey.routes:
             yield "No route answered an ordinary request. Check the address, --served-model and the key."
-        unanswered = [door for door in seen.survey.doors if door.open is None]
-        for route, evidence in dict.fromkeys((door.route, door.evidence) for door in unanswered):
+        unanswered = [channel for channel in seen.survey.channels if channel.open is None]
+        for route, evidence in dict.fromkeys((channel.route, channel.evidence) for channel in unanswered):
             yield f"A probe of {route} was {evidence}."
         if self._gap_is_missing:
             yield "The spectrum has no gap, so the width is unknown. That does not show that nothing leaks."
-        elif seen.measurer and self._linear and not self._width and not seen.stop:
-            limit = "--budget" if seen.measurer.short_of_budget else "this channel"
-            yield f"The width was not measured: no gap in {seen.measurer.reach:,} vectors, all that {limit} gives."
+        elif seen.search and self._linear and not self._width and not seen.stop:
+            limit = "--budget" if seen.search.short_of_budget else "this channel"
+            yield f"The width was not measured: no gap in {seen.search.reach:,} vectors, all that {limit} gives."
         if self.verdict == "inconclusive":
             yield from dict.fromkeys(self._doubt(each) for each in self._findings if each.verdict == "inconclusive")
         if error is not None and error > LEAK_ERROR:
@@ -226,9 +235,11 @@ class Conclusion:
         return f"{finding.channel} is open, but holdback could not read chosen tokens through it."
 
 
-def _channel(door: Door, cost: Cost | None) -> Channel:
+def _channel(channel: Channel, cost: Cost | None) -> ChannelRecord:
     requests = cost.requests if cost else None
-    return Channel(name=door.channel, route=door.route, open=door.open, requests=requests, evidence=door.evidence)
+    return ChannelRecord(
+        name=channel.name, route=channel.route, open=channel.open, requests=requests, evidence=channel.evidence
+    )
 
 
 def _grants(route: RouteSurvey) -> RouteGrants:
@@ -243,3 +254,26 @@ def _grants(route: RouteSurvey) -> RouteGrants:
         jitter=noise.jitter,
         cold_shift=noise.cold_shift,
     )
+
+
+def not_tried(seen: Examination) -> Iterator[str]:
+    settings, survey = seen.settings, seen.survey
+    found_width = bool(seen.search and seen.search.linear and seen.search.linear.gap)
+    if seen.channel and settings.dry_run:
+        yield "measuring the width: --dry-run sends only the probes"
+    if found_width and not seen.weights:
+        yield "checking the recovered layer: --weights was not given"
+    if seen.rotation_requests:
+        yield f"rotation: it needs {seen.rotation_requests:,} more requests than were sent; raise --budget"
+    elif found_width and not settings.full:
+        yield "rotation: --full was not given"
+    elif settings.full and not found_width:
+        yield "rotation: the outputs' subspace was not found"
+    if settings.route:
+        yield "other routes: --route left them out"
+    if survey.spare:
+        yield "streaming and alias routes: they are probed once the other routes do not leak"
+    if obeyed := sorted({name for route in survey.routes for name in route.obeyed}):
+        yield f"comparing tokens by {' or '.join(obeyed)}: the server obeys, so many samples can give two tokens' odds"
+    yield "sampling: many samples, a seed with varied settings, or a penalty also show something of the logits"
+    yield "other ways in: tool calls, embeddings, hidden states, /infill, /v1/responses and /v1/messages"

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, field
 
 from holdback.errors import InputError
-from holdback.last_layer.server.judging import ASSUMED_VOCABULARY, ASSUMED_WIDTH, LEAST_WIDTH, Judge
-from holdback.last_layer.server.measuring import Measurer, size_for
+from holdback.last_layer.server.costs import ASSUMED_VOCABULARY, ASSUMED_WIDTH, LEAST_WIDTH, CostModel
+from holdback.last_layer.server.width import WidthSearch, size_for
 from holdback.model.served_layer import ServedLayer
 from holdback.results.server_audit import Basis, Sizes
 from holdback.run.progress import Progress
-from holdback.servers.doors import Door, works
+from holdback.servers.channels import Channel, works
 from holdback.servers.failures import BudgetSpent, Changed, Stopped, Unanswered
+from holdback.servers.logit_matrix import LogitMatrix
 from holdback.servers.metadata import Metadata
-from holdback.servers.server import Server
+from holdback.servers.session import Server
 from holdback.servers.survey import Survey
-from holdback.servers.table import Table
 from holdback.settings.audit import AuditSettings
 
 _HOPELESS = 100
@@ -29,9 +29,9 @@ class Examination:
     weights: ServedLayer | None
     progress: Progress
     survey: Survey = field(init=False)
-    door: Door | None = None
+    channel: Channel | None = None
     """The channel that was, or would be, measured."""
-    measurer: Measurer | None = None
+    search: WidthSearch | None = None
     spent_measuring: tuple[int, int] = (0, 0)
     """Requests and tokens."""
     rotation_requests: int | None = None
@@ -42,14 +42,14 @@ class Examination:
 
     @property
     def metadata(self) -> Metadata:
-        return self.survey.metadata
+        return self.server.metadata
 
     @property
     def can_go_on(self) -> bool:
         """Whether a later run has a use for the answers so far."""
         if self.stop:
             return not isinstance(self.stop, Changed)
-        return bool(self.measurer and self.measurer.short_of_budget)
+        return bool(self.search and self.search.short_of_budget)
 
     def run(self) -> None:
         try:
@@ -57,17 +57,17 @@ class Examination:
             self._check_tokenizer()
             if not self._projects_a_leak():
                 self.survey.run_spare(self.progress)
-            self.door = self.survey.cheapest()
-            if self.door and self.door.reader:
-                self._check_resumed(self.door)
-                table = Table(self.door.reader, self.survey.noise_of(self.door))
-                self.measurer = Measurer(table, self.server.client.transport, self.progress)
+            self.channel = self.survey.cheapest()
+            if self.channel and self.channel.extractor:
+                self._check_resumed(self.channel)
+                table = LogitMatrix(self.channel.extractor, self.survey.noise_of(self.channel))
+                self.search = WidthSearch(table, self.server.client.transport, self.progress)
                 if not self.settings.dry_run and not self._is_hopeless(table):
-                    self._measure(self.measurer)
+                    self._measure(self.search)
         except Stopped as stop:
             self.stop = stop
 
-    def judge(self, measured_width: int | None = None) -> Judge:
+    def judge(self, measured_width: int | None = None) -> CostModel:
         weights, vocabulary = self.weights, self.server.vocabulary
         width, width_basis = _first_known(
             (measured_width, "measured"),
@@ -81,7 +81,7 @@ class Examination:
             (vocabulary.size, "stated"),
             (max(ASSUMED_VOCABULARY, vocabulary.least_size), "assumed"),
         )
-        return Judge(
+        return CostModel(
             sizes=Sizes(width=width, width_basis=width_basis, vocabulary=size, vocabulary_basis=size_basis),
             least_width=LEAST_WIDTH if width_basis == "assumed" else width,
             least_vocabulary=vocabulary.least_size if size_basis == "assumed" else size,
@@ -91,23 +91,23 @@ class Examination:
 
     def _projects_a_leak(self) -> bool:
         judge, survey = self.judge(), self.survey
-        doors = (door for door in survey.doors if door.open)
-        return any(judge.judge(door, survey.noise_of(door), measured=False)[0] == "leaks" for door in doors)
+        channels = (channel for channel in survey.channels if channel.open)
+        return any(judge.judge(channel, survey.noise_of(channel), measured=False)[0] == "leaks" for channel in channels)
 
-    def _measure(self, measurer: Measurer) -> None:
+    def _measure(self, search: WidthSearch) -> None:
         before = self.server.traffic
         try:
-            measurer.find_width()
-            if self.settings.full and measurer.linear and measurer.linear.subspace:
-                self.rotation_requests = measurer.fit_rotation(self.settings.device)
+            search.find_width()
+            if self.settings.full and search.linear and search.linear.subspace:
+                self.rotation_requests = search.fit_rotation(self.settings.device)
         except BudgetSpent:
             # The channel is known to be open, so the projection stands.
-            measurer.short_of_budget = True
+            search.short_of_budget = True
         finally:
             after = self.server.traffic
             self.spent_measuring = after.requests - before.requests, after.tokens - before.tokens
 
-    def _is_hopeless(self, table: Table) -> bool:
+    def _is_hopeless(self, table: LogitMatrix) -> bool:
         width = self.weights.width if self.weights else self.metadata.width
         if width is None:
             return False
@@ -120,13 +120,13 @@ class Examination:
                 "Name the served model's own files, or leave the flag out.",
             )
 
-    def _check_resumed(self, door: Door) -> None:
+    def _check_resumed(self, channel: Channel) -> None:
         """The owner may have closed the channel since the journal was written."""
         client = self.server.client
-        if client.resumed and door.reader:
+        if client.resumed and channel.extractor:
             with client.live():
                 try:
-                    still_open = works(door.reader)
+                    still_open = works(channel.extractor)
                 except Unanswered:
                     still_open = False
             if not still_open:

@@ -1,33 +1,35 @@
-"""The lists of likeliest tokens that a route gives: how long they get, and at which temperature to read them."""
+"""The lists of likeliest tokens that a route gives: how long they get, and how exact their values are."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from holdback.servers.caller import Caller, is_plain_text
 from holdback.servers.client import Fields, Request
+from holdback.servers.dialects.base import HARMLESS_CAP, ListField
 from holdback.servers.failures import Failed, Refused, Unanswered
-from holdback.servers.replies import Reply, Step
+from holdback.servers.replies import Position, Reply, is_plain_text
+from holdback.servers.session import Caller
 
-HARMLESS_CAP = 20
-"""A list gives nothing away unless it is longer than the model is wide."""
 SHORT = 5
 MODEST_STEPS, LONG_STEPS = (20, 100, 1000), tuple(4000 * 4**power for power in range(5))
 _MOST_BISECTIONS = 5
 _UNMERGED = 0.7
 _SAME_NATS = 0.02
+_FLOAT32_STEP = 1e-6
+"""About the spacing of float32 at the size of a logit."""
+_PROMPTS_TRIED = 6
 
 
 @dataclass
-class Listing:
+class TopKProbe:
     """One way to ask a route for a list."""
 
     caller: Caller
-    field_name: str
-    spell: Callable[[int], Fields]
+    way: ListField
     temperature: float = 0
     asked: int = 0
     """The count that gave the longest list."""
-    longest: Step | None = None
+    longest: Position | None = None
     length: int = 0
     request: Request | None = None
     request_tokens: int | None = None
@@ -52,7 +54,13 @@ class Listing:
         self, prompt: str, count: int, *fields: Fields, length: int = 1, repeat: int = 0, risky: bool = False
     ) -> Reply:
         return self.caller.ask_for_values(
-            prompt, self.spell(count), *fields, temperature=self.temperature, length=length, repeat=repeat, risky=risky
+            prompt,
+            self.way.spell(count),
+            *fields,
+            temperature=self.temperature,
+            length=length,
+            repeat=repeat,
+            risky=risky,
         )
 
     def begin(self) -> bool:
@@ -64,7 +72,7 @@ class Listing:
             except Refused:
                 continue
             if reply.has_values:
-                self._keep(count, reply.steps[0])
+                self._keep(count, reply.positions[0])
                 self.post_sampling, self.caller.gave_values = reply.post_sampling, True
                 return True
             silent = silent or not is_plain_text(reply.text)
@@ -77,15 +85,15 @@ class Listing:
         if not (self.longest and self.length):
             return False
         try:
-            warm = self.caller.ask_for_values(self.caller.probe, self.spell(self.asked), temperature=1)
+            warm = self.caller.ask_for_values(self.caller.probe, self.way.spell(self.asked), temperature=1)
         except Refused:
             return False
         if not warm.has_values:
             return False
-        moved = shift(self.caller, self.longest, warm.steps[0])
-        if differs := moved is None or moved > _SAME_NATS or _length(warm.steps[0]) > self.length + 1:
+        moved = shift(self.caller, self.longest, warm.positions[0])
+        if differs := moved is None or moved > _SAME_NATS or _length(warm.positions[0]) > self.length + 1:
             self.temperature = 1
-            self._keep(self.asked, warm.steps[0])
+            self._keep(self.asked, warm.positions[0])
         return differs
 
     def lengthen(self, steps: tuple[int, ...]) -> None:
@@ -112,8 +120,8 @@ class Listing:
                 other = self.ask(self.caller.server.prompt(index), self.asked)
             except Failed:
                 continue
-            if other.steps:
-                shared = len(vocabulary.listed(other.steps[0]).keys() & self.ranked)
+            if other.positions:
+                shared = len(vocabulary.listed(other.positions[0]).keys() & self.ranked)
                 self.whole = shared >= 0.98 * len(self.ranked) > 0
                 if self.whole and not vocabulary.size:
                     vocabulary.listed_size = self.cap
@@ -147,27 +155,87 @@ class Listing:
         except Unanswered:
             server.failed_list = count
             raise
-        if reply.has_values and _length(reply.steps[0]) > self.length:
-            self._keep(count, reply.steps[0])
+        if reply.has_values and _length(reply.positions[0]) > self.length:
+            self._keep(count, reply.positions[0])
             server.borne_list = max(server.borne_list, self.cap)
         return reply.has_values
 
-    def _keep(self, count: int, step: Step) -> None:
+    def _keep(self, count: int, position: Position) -> None:
         vocabulary = self.caller.vocabulary
         if self.longest and count != self.asked:
-            vocabulary.notice_overwrites(self.longest, step)
-        self.asked, self.longest, self.request = count, step, self.caller.last
-        self.length, self.request_tokens = _length(step), self.caller.last_tokens
-        values = vocabulary.listed(step)
+            vocabulary.notice_overwrites(self.longest, position)
+        self.asked, self.longest, self.request = count, position, self.caller.last
+        self.length, self.request_tokens = _length(position), self.caller.last_tokens
+        values = vocabulary.listed(position)
         self.ranked = sorted(values, key=values.__getitem__, reverse=True)
 
 
-def shift(caller: Caller, first: Step, second: Step) -> float | None:
+def shift(caller: Caller, first: Position, second: Position) -> float | None:
     """The most that a token's value moved between two replies, or None if they share no token."""
-    before, after = (caller.vocabulary.listed(Step(step.own, [*step.listed, step.own])) for step in (first, second))
+    before, after = (
+        caller.vocabulary.listed(Position(position.own, [*position.listed, position.own]))
+        for position in (first, second)
+    )
     return max((abs(after[token] - value) for token, value in before.items() if token in after), default=None)
 
 
-def _length(step: Step) -> int:
+def _length(position: Position) -> int:
     """Without repeats. vLLM lists the sampled token twice."""
-    return len({entry if entry.id is not None or entry.name else index for index, entry in enumerate(step.listed)})
+    return len({entry if entry.id is not None or entry.name else index for index, entry in enumerate(position.listed)})
+
+
+@dataclass(frozen=True)
+class Noise:
+    """All in nats."""
+
+    step: float = _FLOAT32_STEP
+    """The grid that values lie on."""
+    jitter: float | None = None
+    """The most that a value moved when asked for again."""
+    cold_shift: float | None = None
+    """The same between the first reply to a prompt and the second."""
+
+    @property
+    def error(self) -> float:
+        """The RMS error of one value."""
+        return math.hypot(self.step / 12**0.5, (self.jitter or 0) / 2)
+
+    @property
+    def needs_warming(self) -> bool:
+        return (self.cold_shift or 0) > 3 * (self.jitter or 0) + 10 * _FLOAT32_STEP
+
+
+def measure_noise(top_k: TopKProbe, first_prompt: int) -> Noise:
+    """Asks three times for a prompt that the server has not seen."""
+    caller, count = top_k.caller, min(top_k.asked, HARMLESS_CAP)
+    known = [top_k.longest] if top_k.longest else []
+    for index in range(first_prompt, first_prompt - _PROMPTS_TRIED, -1):
+        prompt = caller.server.prompt(index)
+        try:
+            if not (first := top_k.ask(prompt, count)).has_values:
+                continue
+            replies = [first, *(top_k.ask(prompt, count, repeat=repeat) for repeat in (1, 2))]
+        except Failed:
+            continue
+        if all(reply.has_values for reply in replies):
+            cold, warm, again = (reply.positions[0] for reply in replies)
+            return Noise(_grid([*known, warm]), shift(caller, warm, again), shift(caller, cold, warm))
+    return Noise(_grid(known))
+
+
+def _grid(positions: Sequence[Position]) -> float:
+    """Rounding puts values on a decimal grid. Half-precision logits put their differences on a binary one."""
+    lists = [
+        [entry.logprob for entry in (position.own, *position.listed[:HARMLESS_CAP]) if entry.logprob is not None]
+        for position in positions
+    ]
+    values = {value for listed in lists for value in listed}
+    for decimals in range(6):
+        if values and all(round(value, decimals) == value for value in values):
+            return 10.0**-decimals
+    differences = {value - listed[0] for listed in lists for value in listed} - {0}
+    for power in range(10):
+        step = 2.0**-power
+        if len(differences) >= 3 and all(abs(math.remainder(gap, step)) < 1e-5 for gap in differences):
+            return step
+    return _FLOAT32_STEP

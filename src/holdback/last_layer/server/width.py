@@ -9,7 +9,7 @@ from holdback.geometry import costs
 from holdback.geometry.linear import LinearRecovery, recover_linear, undo_soft_cap
 from holdback.results.recovery import Rotation
 from holdback.run.progress import Progress
-from holdback.servers.table import Table
+from holdback.servers.logit_matrix import LogitMatrix
 from holdback.servers.transport import Transport
 from holdback.stats import Floats
 
@@ -26,10 +26,10 @@ def size_for(width: int) -> int:
 
 
 @dataclass
-class Measurer:
+class WidthSearch:
     """Keeps what it has found, so that a `Stopped` loses none of it."""
 
-    table: Table
+    table: LogitMatrix
     transport: Transport
     progress: Progress
     linear: LinearRecovery | None = None

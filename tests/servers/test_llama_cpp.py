@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import holdback
-from holdback.servers.doors import read_tokens
+from holdback.servers.channels import read_tokens
 from tests.guard.servers import commanded
 from tests.support.gguf_files import quantise, saved_both_ways, tiny_llama, write_gguf
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
@@ -66,11 +66,11 @@ def test_the_curl_lines_show_what_they_claim(served, monkeypatch):
 
 def test_every_channel_agrees_with_the_whole_list(served):
     with surveyed(served.url) as survey:
-        doors = survey.routes[0].doors
-        truth = doors["top_k"].reader.read(0, range(934))
+        channels = survey.routes[0].channels
+        truth = channels["top_k"].extractor.read(0, range(934))
         for channel in ("post_sampling_probs", "top_k_bias", "top_1_bias", "forced_by_bias", "grammar", "bias_only"):
-            tokens = list(itertools.islice(doors[channel].reader.columns(), 8))
-            values = read_tokens(doors[channel].reader, 0, tokens)
+            tokens = list(itertools.islice(channels[channel].extractor.columns(), 8))
+            values = read_tokens(channels[channel].extractor, 0, tokens)
             misses = [values[token] - truth[token] for token in tokens]
             assert max(misses) - min(misses) <= {"bias_only": 0.02, "top_1_bias": 5e-3}.get(channel, 1e-4), channel
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import holdback
-from holdback.servers.doors import read_tokens
+from holdback.servers.channels import read_tokens
 from tests.support.llama_server import guarded
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import hosted, refusal
@@ -40,18 +40,18 @@ OPENINGS = {
 
 @pytest.mark.parametrize("opening", OPENINGS)
 def test_a_channel_gives_the_true_logits_at_its_stated_cost(opening):
-    settings, channel, per_logit, tolerance = OPENINGS[opening]
+    settings, name, per_logit, tolerance = OPENINGS[opening]
     standin = Compatible(gives_ids=True, **settings)
     with hosted(standin) as url, surveyed(url) as survey:
-        door, server = survey.routes[0].doors[channel], survey.server
-        reader = door.reader
-        tokens = list(itertools.islice(reader.columns(), max(24, reader.batch)))
+        channel, server = survey.routes[0].channels[name], survey.server
+        extractor = channel.extractor
+        tokens = list(itertools.islice(extractor.columns(), max(24, extractor.batch)))
         before = len(standin.got)
-        values = read_tokens(reader, 7, tokens)
-    assert door.requests_per_logit == pytest.approx(per_logit)
+        values = read_tokens(extractor, 7, tokens)
+    assert channel.requests_per_logit == pytest.approx(per_logit)
     assert (len(standin.got) - before) / len(tokens) == pytest.approx(per_logit, rel=0.2)
-    prompt = standin.engine.encode(server.prompt(7) + ('"' if channel == "response_format" else ""))
-    if channel == "prompt_logprobs":
+    prompt = standin.engine.encode(server.prompt(7) + ('"' if name == "response_format" else ""))
+    if name == "prompt_logprobs":
         prompt = standin.bodies[-1]["prompt"][:-1]
     truth = standin.engine.logits(prompt)
     ids = [token if token >= 0 else standin.engine.names.index(server.vocabulary.name(token)) for token in tokens]

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from holdback.servers.replies import read_reply
+from holdback.servers.dialects import read_reply
 from holdback.servers.vocabulary import Vocabulary
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import Answer, hosted, refusal
@@ -66,7 +66,7 @@ def test_bytes_of_the_replacement_character_name_no_token():
     body = json.dumps({"done": True, "logprobs": [{"token": "a", "logprob": -1, "top_logprobs": listed}]})
     vocabulary, reply = Vocabulary(), read_reply(body.encode())
     vocabulary.notice(reply)
-    assert (vocabulary.listed(reply.steps[0]), vocabulary.dropped["ambiguous texts"]) == ({}, 2)
+    assert (vocabulary.listed(reply.positions[0]), vocabulary.dropped["ambiguous texts"]) == ({}, 2)
 
 
 def test_sampling_filters_that_make_values_infinite_are_never_sent(audit):
@@ -95,7 +95,7 @@ def test_values_that_follow_the_temperature_keep_their_scale():
     standin = Compatible(cap=10**6, values="processed", gives_ids=True)
     standin.before = lambda _, body: body and body.update(temperature=body.get("temperature") or 0.7)
     with hosted(standin) as url, surveyed(url) as survey:
-        values = survey.cheapest().reader.read(0, range(600))
+        values = survey.cheapest().extractor.read(0, range(600))
     truth = standin.engine.logits(standin.engine.encode(survey.server.prompt(0)))
     assert survey.routes[0].follows_temperature
     assert np.ptp(list(values.values()) - truth) < 1e-9
@@ -136,7 +136,7 @@ def test_no_id_beyond_the_vocabulary_is_sent_even_with_a_larger_tokenizer(gives_
     """vLLM issue 6866."""
     standin = Vllm(Engine(size=320), gives_ids=gives_ids)
     with hosted(standin) as url, surveyed(url, Engine(size=2900).names) as survey:
-        columns = list(survey.routes[0].doors["forced_by_bias"].reader.columns())
+        columns = list(survey.routes[0].channels["forced_by_bias"].extractor.columns())
     fields = ("logit_bias", "logprob_token_ids", "allowed_token_ids")
     sent = [int(token) for body in standin.bodies for field in fields for token in body.get(field, ())]
     assert 256 < max([*sent, *columns]) < 320

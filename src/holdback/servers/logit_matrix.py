@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from holdback.run.progress import Advance
-from holdback.servers.doors import read_tokens, trial
+from holdback.servers.channels import read_tokens, trial
+from holdback.servers.extractors import LogitExtractor, Values
 from holdback.servers.failures import Changed, Failed, Refused, Stopped, Unanswered
-from holdback.servers.noise import Noise
-from holdback.servers.readers import Reader, Values
+from holdback.servers.top_k import Noise
 from holdback.stats import Floats
 
 _FIRST_WIDE_ROW, _WIDE_ROW_GROWTH = 80, 4
@@ -21,18 +21,18 @@ _CHECKED_TOKENS = 8
 _SAME_NATS = 0.01
 
 
-class Table:
-    def __init__(self, reader: Reader, noise: Noise, tokens: Iterable[int] | None = None) -> None:
-        """The columns come from `tokens`, or else from the reader."""
-        self.reader, self.tokens = reader, list[int]()
-        self.error = math.hypot(noise.error, reader.ERROR)
+class LogitMatrix:
+    def __init__(self, extractor: LogitExtractor, noise: Noise, tokens: Iterable[int] | None = None) -> None:
+        """The columns come from `tokens`, or else from the extractor."""
+        self.extractor, self.tokens = extractor, list[int]()
+        self.error = math.hypot(noise.error, extractor.ERROR)
         """The RMS error of an entry, in nats."""
         self._rows: list[Floats | None] = []
-        self._candidates = reader.columns() if tokens is None else iter(tokens)
+        self._candidates = extractor.columns() if tokens is None else iter(tokens)
         self.is_exhausted = False
         """Whether the channel has no more tokens to give."""
-        self._noise, self._client = noise, reader.caller.server.client
-        self._checked = min(max(reader.batch, 3), _CHECKED_TOKENS)
+        self._noise, self._client = noise, extractor.caller.server.client
+        self._checked = min(max(extractor.batch, 3), _CHECKED_TOKENS)
         self._first_reading: Values | None = None
 
     @property
@@ -48,7 +48,7 @@ class Table:
 
     def columns_for(self, least: int) -> int:
         """A row that one request holds must be asked again when it grows, so it grows seldom."""
-        batch = self.reader.batch
+        batch = self.extractor.batch
         if least > batch:
             return -(-least // batch) * batch
         wide = _FIRST_WIDE_ROW
@@ -58,13 +58,13 @@ class Table:
 
     def cost(self, prompts: int, columns: int) -> int:
         """About how many more requests a table of this size takes."""
-        batch = self.reader.batch
+        batch = self.extractor.batch
         batches = -(-columns // batch)
         kept = batches if columns <= len(self.tokens) else len(self.tokens) // batch
         warming = self._noise.needs_warming and batches > 1
         old, new = self.prompts * (batches - kept), (prompts - self.prompts) * (batches + warming)
         checks = 2 * -(-self._checked // batch)
-        return math.ceil((old + new + checks) * self.reader.REQUESTS)
+        return math.ceil((old + new + checks) * self.extractor.REQUESTS)
 
     def grow(self, prompts: int, columns: int, advance: Advance = lambda _: None) -> None:
         """Raises `Changed` unless the server answers afterwards as it did before the first row."""
@@ -74,7 +74,7 @@ class Table:
         self.is_exhausted |= len(self.tokens) < columns
         self._rows += [np.empty(0)] * (prompts - self.prompts)
         for index in range(self.prompts):
-            if len(self.tokens) <= self.reader.batch and index + 1 < self.prompts:
+            if len(self.tokens) <= self.extractor.batch and index + 1 < self.prompts:
                 # A long reply takes a while to read, and the server can be working on the next.
                 self._client.prepare(partial(self._fill, index + 1), meanwhile=partial(self._fill, index))
             self._fill(index)
@@ -86,14 +86,14 @@ class Table:
             self._rows[index] = self._extended(index, row)
 
     def _extended(self, index: int, row: Floats) -> Floats | None:
-        reader = self.reader
-        kept = len(row) // reader.batch * reader.batch
+        extractor = self.extractor
+        kept = len(row) // extractor.batch * extractor.batch
         tokens = self.tokens[kept:]
         try:
-            if self._noise.needs_warming and len(self.tokens) > reader.batch:
+            if self._noise.needs_warming and len(self.tokens) > extractor.batch:
                 with self._client.live():
-                    reader.read(index, tokens[:1])
-            values = read_tokens(reader, index, tokens)
+                    extractor.read(index, tokens[:1])
+            values = read_tokens(extractor, index, tokens)
         except Failed:
             return None
         except (Refused, Unanswered) as error:
@@ -102,7 +102,7 @@ class Table:
 
     def _reading(self) -> Values:
         try:
-            return trial(self.reader, self._checked)
+            return trial(self.extractor, self._checked)
         except (Refused, Unanswered) as error:
             raise Changed(f"The server no longer grants what it did ({error})") from error
 

@@ -1,0 +1,18 @@
+"""holdback's own guard, which is also in front of `serve --whole`."""
+
+from types import MappingProxyType
+
+from holdback.servers.dialects.base import HARMLESS_CAP, Dialect
+
+
+class Guard(Dialect):
+    name, refusal = "guard", b'"unknown_route"'
+    fixes = MappingProxyType(
+        {
+            "top_k": f"Start the guard with --top-logprobs {HARMLESS_CAP} or less.",
+            "bias_only": "Start the guard without --bias-tokens, or limit each caller to far fewer requests.",
+        }
+    )
+
+    def fix(self, channel: str, root: str) -> str:
+        return self.fixes.get(channel, "Start the guard without --allow-field, which passes fields unchecked.")

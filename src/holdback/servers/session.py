@@ -1,0 +1,222 @@
+"""One run's dealings with a server: the connection, what its routes share, and asking one of them."""
+
+import random
+import string
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from holdback.errors import InputError
+from holdback.results.endpoint import Traffic
+from holdback.run.cache import Cache
+from holdback.servers.address import Address, parse_address
+from holdback.servers.client import Client, Fields, Request, ResponseCache
+from holdback.servers.dialects import known_routes, read_reply
+from holdback.servers.dialects.base import Prompt, Route, Spelling, merged
+from holdback.servers.dialects.vllm import IDS_FOR_TEXT
+from holdback.servers.failures import Changed, Failed, Refused, Unanswered
+from holdback.servers.metadata import Metadata, read_metadata
+from holdback.servers.replies import Reply, is_plain_text
+from holdback.servers.transport import Transport
+from holdback.servers.vocabulary import Vocabulary
+from holdback.settings.common import ConnectionSettings
+
+_LETTERS = 3 * string.ascii_lowercase + string.ascii_uppercase + string.digits
+_DRAWS_FOR_A_WHOLE_CHARACTER = 6
+_PROMPTS_TRIED, _FAILURES_IN_A_ROW = 16, 4
+
+
+@dataclass
+class Server:
+    client: Client
+    vocabulary: Vocabulary
+    seed: int
+    metadata: Metadata = field(default_factory=Metadata)
+    borne_list: int = 0
+    """The length of the longest list that it gave."""
+    failed_list: int | None = None
+    """The length of a list that made the server fail, so that no route asks for one as long again."""
+    tokens: int = 0
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(requests=self.client.transport.spent, resumed=self.client.resumed, tokens=self.tokens)
+
+    def identify(self, served_model: str | None) -> None:
+        self.metadata = read_metadata(self.client, served_model)
+        self.vocabulary.stated_size = self.metadata.vocabulary
+
+    def prompt(self, index: int) -> str:
+        """Short nonsense, which spreads the hidden states better than real text. The probes count below zero."""
+        draw = random.Random(f"{self.seed} {index}")
+        return " ".join("".join(draw.choices(_LETTERS, k=draw.randint(2, 3))) for _ in range(3))
+
+    def prompt_ids(self, index: int, size: int) -> list[int]:
+        return random.Random(f"{self.seed} {index}").choices(range(size), k=3)
+
+
+@contextmanager
+def connect(address: Address, settings: ConnectionSettings, cache: Cache | None = None) -> Iterator[Client]:
+    """Without a cache, the answers last only for this run."""
+    with ExitStack() as stack:
+        stack.callback((transport := Transport(address, settings)).close)
+        stack.callback((answers := ResponseCache(cache.path / "journal.sqlite" if cache else None)).close)
+        yield Client(address, transport, answers)
+
+
+@dataclass
+class Caller:
+    server: Server
+    path: str
+    spelling: Spelling
+    length_field: str
+    streamed: bool = False
+    accepted: list[Fields] = field(default_factory=list)
+    """Neutral settings that go with every request."""
+    takes_seed: bool = False
+    probe: str = ""
+    """A prompt whose likeliest next token is ordinary text."""
+    usual: str = ""
+    """That token."""
+    gave_values: bool = False
+    """Whether some field has given values for it, so that their absence is not the token's fault."""
+    last: Request = field(init=False)
+    last_tokens: int | None = None
+    _model: str | None = None
+
+    @property
+    def route(self) -> str:
+        return f"{self.path} (streamed)" if self.streamed else self.path
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.server.vocabulary
+
+    @property
+    def with_texts(self) -> Fields:
+        """Undoes the setting that hides tokens' texts, if it is sent."""
+        return {IDS_FOR_TEXT: False} if any(IDS_FOR_TEXT in fields for fields in self.accepted) else {}
+
+    def ask(
+        self,
+        prompt: Prompt,
+        *fields: Fields,
+        temperature: float = 0,
+        length: int = 1,
+        draw: int = 0,
+        risky: bool = False,
+    ) -> Reply:
+        """Another `draw` is another request, with another seed. Raises `Refused` and `Unanswered`."""
+        spelling, client, model = self.spelling, self.server.client, self.server.metadata.model
+        sampling = {self.length_field: length, **spelling.temperature(temperature)}
+        if self.takes_seed and temperature:
+            sampling[spelling.seed_field] = draw + 1
+        body = merged(
+            {"model": model} if model and spelling.names_model else {},
+            spelling.prompt(prompt),
+            spelling.sampling(sampling),
+            {"stream": True} if self.streamed else {},
+            *self.accepted,
+            *fields,
+        )
+        self.last = Request(self.path, body)
+        reply = read_reply(client.answer(self.last, repeat=draw, risky=risky))
+        self.last_tokens = reply.tokens
+        if client.is_new:
+            self.server.tokens += reply.tokens or 0
+            self.vocabulary.notice(reply)
+        self._model = self._model or reply.model
+        if reply.model not in (None, self._model):
+            raise Changed(f"{self.route} began to answer as another model")
+        return reply
+
+    def ask_for_values(
+        self, prompt: Prompt, *fields: Fields, temperature: float, length: int = 1, repeat: int = 0, risky: bool = False
+    ) -> Reply:
+        """llama.cpp fails, or leaves the values out, when it samples part of a character. So sample again."""
+        draws = _DRAWS_FOR_A_WHOLE_CHARACTER
+        *spare, last = range(repeat * draws, repeat * draws + (draws if temperature and not risky else 1))
+        for draw in spare:
+            try:
+                reply = self.ask(prompt, *fields, temperature=temperature, length=length, draw=draw)
+            except Failed:
+                continue
+            if reply.positions or is_plain_text(reply.text):
+                return reply
+        return self.ask(prompt, *fields, temperature=temperature, length=length, draw=last, risky=risky)
+
+
+def checked_address(url: str, settings: ConnectionSettings) -> Address:
+    """Raises `InputError`, before anything is sent or written, for an address or a route that may not be asked."""
+    address = parse_address(url, authorized=settings.authorized)
+    paths = list(dict.fromkeys(route.path for route in known_routes(address)))
+    for name in settings.route:
+        if name not in paths:
+            raise InputError(f"--route {name} is not a route that holdback knows", f"Give one of: {', '.join(paths)}.")
+    return address
+
+
+def open_route(server: Server, route: Route) -> Caller | None:
+    """None where there is no such route. Raises `Unanswered` for one that is there but cannot be used."""
+    refusals = []
+    for spelling in route.spellings:
+        for length_field in spelling.length_fields:
+            caller = Caller(server, route.path, spelling, length_field, route.streamed)
+            try:
+                _choose_probe(caller)
+            except Refused as refusal:
+                if refusal.is_of_route:
+                    return None
+                refusals.append(refusal)
+            else:
+                _choose_settings(caller)
+                return caller
+    if route.streamed:
+        return None
+    raise Unanswered(f"it refuses an ordinary request ({refusals[0]})")
+
+
+def check_still_answers(caller: Caller) -> None:
+    """A refusal shows a field to be shut only if an ordinary request still passes. A spent quota refuses all."""
+    try:
+        with caller.server.client.live():
+            caller.ask(caller.probe)
+    except (Refused, Unanswered) as error:
+        raise Changed(f"{caller.route} no longer answers an ordinary request ({error})") from error
+
+
+def _choose_probe(caller: Caller) -> None:
+    """A letter or digit is best: it cannot be the start of JSON, nor a token that a probe will force."""
+    answers: list[tuple[str, str]] = []
+    failures = 0
+    for index in range(_PROMPTS_TRIED):
+        prompt = caller.server.prompt(-1 - index)
+        try:
+            answers.append((prompt, text := caller.ask(prompt).text))
+        except Failed:
+            failures += 1
+            if failures >= _FAILURES_IN_A_ROW and not answers:
+                raise
+        else:
+            if is_plain_text(text) and (text.strip()[:1].isalnum() or len(answers) >= 4):
+                break
+    caller.probe, caller.usual = max(reversed(answers), key=lambda answer: is_plain_text(answer[1]))
+
+
+def _choose_settings(caller: Caller) -> None:
+    spelling = caller.spelling
+    groups = [*map(spelling.sampling, spelling.neutral), *spelling.probes.helpful]
+    seed = spelling.sampling({spelling.seed_field: 1})
+    if _takes(caller, *groups, seed):
+        caller.accepted, caller.takes_seed = groups, True
+    else:
+        caller.accepted = [group for group in groups if _takes(caller, group)]
+        caller.takes_seed = _takes(caller, seed)
+
+
+def _takes(caller: Caller, *fields: Fields) -> bool:
+    try:
+        caller.ask(caller.probe, *fields)
+    except (Refused, Failed):
+        return False
+    return True
