@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import json
 from types import SimpleNamespace
 
@@ -16,11 +17,15 @@ from tests.guard.servers import running
 def _scripted():
     script, app = SimpleNamespace(), FastAPI()
 
-    @app.api_route("/{path:path}", methods=["GET", "POST"])
+    @app.api_route("/{path:path}", methods=["GET", "POST", "OPTIONS"])
     async def answer(request: Request):
         body = await request.body()
-        script.got.append(SimpleNamespace(url=request.url, headers=request.headers, body=body and json.loads(body)))
-        return JSONResponse(script.reply) if isinstance(script.reply, dict) else script.reply
+        got = SimpleNamespace(url=request.url, headers=request.headers, body=body and json.loads(body))
+        settings = got.body.get("options", got.body) if body else {}
+        got.seed = settings.pop("seed", None)
+        script.got.append(got)
+        reply = await script.reply(got) if inspect.iscoroutinefunction(script.reply) else script.reply
+        return JSONResponse(reply) if isinstance(reply, dict) else reply
 
     with running(app) as script.url:
         yield script
@@ -28,7 +33,7 @@ def _scripted():
 
 @pytest.fixture
 def upstream(_scripted):
-    """A server that notes what it got, and answers with `reply`."""
+    """A server that notes what it got, with the seed apart, and answers with `reply` or what that returns."""
     _scripted.got, _scripted.reply = [], {"choices": []}
     return _scripted
 

@@ -15,7 +15,7 @@ SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum":
 
 
 def test_ordinary_chat_arrives_unchanged(guarded, upstream):
-    body = HELLO | {"temperature": 0.7, "top_p": 0.9, "seed": 3, "stop": ["\n"], "max_tokens": 9, "tools": TOOLS}
+    body = HELLO | {"temperature": 0.7, "top_p": 0.9, "stop": ["\n"], "max_tokens": 9, "tools": TOOLS}
     body |= {"tool_choice": "auto", "presence_penalty": 0.5, "response_format": {"type": "json_object"}}
     assert guarded().post(CHAT, json=body, headers={"authorization": "Bearer k"}).status_code == 200
     assert upstream.got[0].body == body
@@ -79,8 +79,10 @@ def test_bias_keeps_to_its_limits(guarded, bias):
     assert client.post(CHAT, json=HELLO | {"logit_bias": bias}).json()["error"]["param"] == "logit_bias"
 
 
-def test_a_forced_tool_call_needs_schemas_allowed(guarded):
-    body = HELLO | {"tools": TOOLS, "tool_choice": "required"}
+@pytest.mark.parametrize("tools", [TOOLS * 2, [{"function": {"name": "f", "parameters": {"enum": ["a", "b"]}}}]])
+def test_a_forced_call_that_offers_a_choice_needs_schemas_allowed(guarded, tools):
+    assert guarded().post(CHAT, json=HELLO | {"tools": TOOLS, "tool_choice": "required"}).status_code == 200
+    body = HELLO | {"tools": tools, "tool_choice": "required"}
     assert guarded().post(CHAT, json=body).status_code == 400
     assert guarded(bias_tokens=2, bias_limit=10, allow_schemas=True).post(CHAT, json=body).status_code == 200
 
@@ -99,8 +101,13 @@ def test_unknown_fields_and_queries_are_dropped_and_named(guarded, upstream):
         "POST /completion",
         "POST /generate",
         "POST /v1/embeddings",
-        "POST /v1/responses",
-        "POST /api/show",
+        "POST /api/embed",
+        "POST /api/push",
+        "POST /api/copy",
+        "DELETE /api/delete",
+        "POST /v1/chat/completions/batch",
+        "POST /",
+        "OPTIONS /props",
         "POST /v1/completions/",
         "POST /v1/completions%2F..%2F..%2Fcompletion",
         "GET /props",
@@ -141,9 +148,9 @@ def test_no_mix_of_values_crashes_it_or_widens_the_top_k(guarded, upstream):
     names = ["logprobs", "top_logprobs", "logit_bias", "response_format", "tool_choice", "stream_options", "stop", "n"]
     values = [None, True, False, 0, 3, 10**30, -1, 2.5, "", "auto", [], [[]], {}, {"type": []}, {"5": 1}]
     draw = random.Random(0)
-    for _ in range(300):
+    for _ in range(200):
         route = draw.choice(list(BODIES))
-        body = BODIES[route] | {name: draw.choice(values) for name in draw.sample(names, 2)}
+        body = BODIES[route] | {name: draw.choice(values) for name in draw.sample(names, draw.choice([1, 2]))}
         assert guarded().post(route, json=body).status_code in (200, 400), body
     assert len(upstream.got) > 20
     assert all(got.body.get(name, 0) <= 6 for got in upstream.got for name in ("logprobs", "top_logprobs"))

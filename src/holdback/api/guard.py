@@ -6,6 +6,7 @@ from holdback.api.runs import PathLike
 from holdback.proxy.middleware import GuardMiddleware
 from holdback.proxy.policy import GuardPolicy
 from holdback.run.progress import Progress
+from holdback.settings.guard import GuardSettings
 
 __all__ = ["GuardMiddleware", "GuardPolicy", "guard"]
 
@@ -20,23 +21,34 @@ def guard(
     noise: float | None = None,
     allow_schemas: bool = False,
     allow_field: str | Sequence[str] = (),
+    allow_embeddings: bool = False,
+    close_route: str | Sequence[str] = (),
+    max_choices: int = 128,
+    max_output_tokens: int | None = None,
+    max_body_mib: int = 16,
+    timeout: float = 3600.0,
+    keys: PathLike | None = None,
+    usage: PathLike | None = None,
+    requests_per_minute: int = 600,
+    slots: int = 4,
+    cors_origin: str | Sequence[str] = (),
     host: str = "127.0.0.1",
     port: int = 8081,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
     progress: bool = False,
 ) -> None:
-    """Run a proxy in front of the OpenAI-style server at `upstream`, until SIGINT or SIGTERM.
+    """Run a proxy in front of the inference server at `upstream`, until SIGINT or SIGTERM.
 
     Each argument is the flag of the same name in `holdback guard --help`. Raises `InputError` for what cannot be used.
     """
     arguments = dict(locals())
-    from holdback.proxy.forwarding import Forwarder
     from holdback.web.listening import Listening, require_extra
 
-    policy, listening = GuardPolicy.of(arguments), Listening.of(arguments)
+    settings, policy, listening = GuardSettings.of(arguments), GuardPolicy.of(arguments), Listening.of(arguments)
     require_extra("guard")
-    forwarder, notes = Forwarder(upstream), Progress(shown=progress)
-    with listening.bound() as listener:
-        notes.note(f"Guarding {forwarder.root}. Keep that address out of your callers' reach.")
-        listening.run(GuardMiddleware(forwarder, policy), listener, notes)
+    from holdback.proxy.app import guarding
+
+    notes = Progress(shown=progress)
+    with listening.bound() as listener, guarding(settings, policy, notes) as app:
+        listening.run(app, listener, notes)

@@ -1,1 +1,1 @@
-"""A filter for OpenAI-style servers. All but `forwarding` needs the standard library alone."""
+"""The guard: a filter for inference servers. `middleware` needs the standard library alone."""

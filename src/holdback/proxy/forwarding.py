@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from urllib.parse import quote
 
 import httpx
 
@@ -9,28 +10,26 @@ from holdback.version import __version__
 from holdback.web.addresses import server_root
 from holdback.web.asgi import Receive, Refusal, Scope, Send, until_disconnect
 
-_PASSED_HEADERS = (b"authorization", b"x-api-key", b"content-type")
+_PASSED_HEADERS = (b"authorization", b"x-api-key", b"content-type", b"anthropic-version", b"anthropic-beta")
+_CORS_HEADERS = (b"origin", b"access-control-")
+_CONNECT_SECONDS = 10
 
 
 class Forwarder:
-    def __init__(self, upstream: str) -> None:
-        self.root = server_root(upstream)
-        self._client = httpx.AsyncClient(
-            headers={"user-agent": f"holdback-guard/{__version__}", "accept-encoding": "identity"},
-            timeout=httpx.Timeout(3600, connect=10),
-            # Servers close idle connections after about 5 s, and a request must not meet that.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2),
-            verify=ssl.create_default_context(),
-            trust_env=False,
-        )
+    """`api_key` is sent with every request. Without `cors`, the server has no say in which pages may call it."""
+
+    def __init__(self, upstream: str, api_key: str | None = None, *, cors: bool = True) -> None:
+        self.root, self._cors = server_root(upstream), cors
+        self._headers = [(b"user-agent", f"holdback-guard/{__version__}".encode()), (b"connection", b"close")]
+        if api_key:
+            self._headers.append((b"authorization", f"Bearer {api_key}".encode()))
+        self._tls = ssl.create_default_context()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await receive()
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
-            await self._client.aclose()
-            await send({"type": "lifespan.shutdown.complete"})
+            for step in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{step}.complete"})
             return
         body = (await receive())["body"]
         # A caller who hangs up should stop costing the server anything.
@@ -44,25 +43,21 @@ class Forwarder:
             task.result()
 
     async def _relay(self, scope: Scope, body: bytes, send: Send) -> None:
-        headers = [(name, value) for name, value in scope["headers"] if name in _PASSED_HEADERS]
-        request = self._client.build_request(scope["method"], self.root + scope["path"], content=body, headers=headers)
+        passed = _PASSED_HEADERS + _CORS_HEADERS if self._cors else _PASSED_HEADERS
+        headers = self._headers + [(name, value) for name, value in scope["headers"] if name.startswith(passed)]
+        options = {"timeout": {"connect": _CONNECT_SECONDS}}
+        url = self.root + quote(scope["path"])
+        request = httpx.Request(scope["method"], url, content=body, headers=headers, extensions=options)
         try:
-            response = await self._open(request)
-            try:
-                start = {"status": response.status_code, "headers": response.headers.raw}
-                await send({"type": "http.response.start", **start})
+            # A connection for each request. An idle one holds one of llama.cpp's few HTTP threads, which stalls a
+            # burst; and when a reused one is cut, nothing tells whether the request ran.
+            async with httpx.AsyncHTTPTransport(verify=self._tls, trust_env=False) as transport:
+                response = await transport.handle_async_request(request)
+                kept = [h for h in response.headers.raw if self._cors or not h[0].lower().startswith(_CORS_HEADERS)]
+                await send({"type": "http.response.start", "status": response.status_code, "headers": kept})
                 async for chunk in response.aiter_raw():
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            finally:
-                await response.aclose()
         except httpx.HTTPError as error:
             message = f"The server behind the guard did not finish its reply ({type(error).__name__}). Try again."
             raise Refusal(502, "upstream_unreachable", message) from error
         await send({"type": "http.response.body"})
-
-    async def _open(self, request: httpx.Request) -> httpx.Response:
-        try:
-            return await self._client.send(request, stream=True)
-        except (httpx.RemoteProtocolError, httpx.ReadError):
-            # llama.cpp closes a connection after a stream without saying so.
-            return await self._client.send(request, stream=True)

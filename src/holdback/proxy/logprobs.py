@@ -1,13 +1,11 @@
-"""Cutting a reply's log-probabilities down to what was granted, in both of OpenAI's shapes."""
+"""Cutting a reply's log-probabilities down to what was granted, in each API's shape."""
 
-import hashlib
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any
 
 from holdback.proxy.policy import GuardPolicy
-from holdback.proxy.requests import Grant
+from holdback.servers.dither import Dither
 from holdback.web.asgi import Json
 
 WITHHELD = -9999.0
@@ -16,12 +14,24 @@ _NAMES = ("id", "token", "bytes")
 
 
 @dataclass(frozen=True)
+class Grant:
+    """What a reply may say of each position."""
+
+    listed: int = 0
+    """How many of the likeliest tokens to list."""
+    ranks: int = 0
+    """The sampled token's own value is given if it is among this many. With 0, nothing is given."""
+
+
+@dataclass(frozen=True)
 class LogprobFilter:
     policy: GuardPolicy
-    grant: Grant
     noise_key: bytes
+    grant: Grant = Grant()
 
-    def clean(self, logprobs: Any) -> Json | None:
+    def clean(self, logprobs: Any) -> Json | list[Json] | None:
+        if isinstance(logprobs, list):
+            return [self._position(entry) for entry in logprobs] if self.grant.ranks else []
         if not self.grant.ranks or not isinstance(logprobs, dict):
             return None
         if "tokens" in logprobs:
@@ -76,13 +86,8 @@ class LogprobFilter:
 
     def _blurred(self, entry: Json) -> float:
         value: float = entry["logprob"]
-        if spread := self.policy.noise:
-            # Keyed on the value, as one state can be asked for in endless ways. Rounding comes first, so that
-            # neither a server's jitter nor learning the draws gets below the noise.
-            step = round(value / spread)
-            digest = hashlib.blake2b(ascii((entry.get("token"), step)).encode(), key=self.noise_key, digest_size=6)
-            draw = NormalDist().inv_cdf((int.from_bytes(digest.digest()) + 0.5) / 2**48)
-            value = min(0.0, (step + draw) * spread)
+        if self.policy.noise:
+            value = Dither(self.policy.noise, self.noise_key).value(entry.get("token"), value)
         return value if self.policy.decimals is None else round(value, self.policy.decimals)
 
 

@@ -1,136 +1,284 @@
-"""Building the reply that the caller gets, field by field, from the server's."""
+"""Building the reply that the caller gets, field by field, from the server's. What cannot be read is not passed."""
 
+import collections
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
+from holdback.proxy import routes
 from holdback.proxy.logprobs import LogprobFilter
-from holdback.web.asgi import STREAM_END, Header, Json, Message, Refusal, Send, event, header, send_json
+from holdback.proxy.routes import Api, Route, Shape
+from holdback.web import asgi
+from holdback.web.asgi import STREAM_END, Header, Json, Message, Refusal, Scope, Send
 
 _LARGEST_BYTES = 256 * 2**20
-_REPLY = ("id", "object", "created", "model", "system_fingerprint", "service_tier", "usage")
-_CHOICE = ("index", "text", "finish_reason")
-_MESSAGE = ("role", "content", "reasoning", "reasoning_content", "refusal", "tool_calls")
-_MODEL = ("id", "object", "created", "owned_by")
-_HEADERS = (b"retry-after", b"www-authenticate", b"cache-control", b"x-request-id", b"x-ratelimit-", b"access-control-")
-_UNREADABLE = Refusal(502, "unreadable_reply", "The server behind the guard gave a reply that it cannot check.")
-_SHAPE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
-
-Clean = Callable[[bytes], Json]
-
-
-def clean_completion(body: bytes, logprobs: LogprobFilter) -> Json:
-    reply = json.loads(body)
-    if "error" in reply and "choices" not in reply:
-        return _error(500, body)
-    choices = [
-        _only(choice, _CHOICE)
-        | {part: _only(choice[part], _MESSAGE) for part in ("message", "delta") if part in choice}
-        | ({"logprobs": logprobs.clean(choice["logprobs"])} if "logprobs" in choice else {})
-        for choice in reply["choices"]
-    ]
-    return {**_only(reply, _REPLY), "choices": choices}
+_HEADERS = (
+    b"retry-after",
+    b"www-authenticate",
+    b"cache-control",
+    b"x-request-id",
+    b"x-ratelimit-",
+    b"access-control-",
+    b"vary",
+)
+_EVENTS, _LINES = b"text/event-stream", b"application/x-ndjson"
+_SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop")
+_READ = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "prompt_eval_count")
+_WRITTEN = ("completion_tokens", "output_tokens", "eval_count")
 
 
-def clean_models(body: bytes) -> Json:
-    return {"object": "list", "data": [_only(model, _MODEL) for model in json.loads(body)["data"]]}
+class UpstreamError(Refusal):
+    """The server's own error. A crash's text is left out, as it may name tensor shapes."""
+
+    def __init__(self, status: int, reply: Any) -> None:
+        error = reply.get("error", reply) if isinstance(reply, dict) else None
+        error = {"message": error} if isinstance(error, str) else error
+        self._fields = {}
+        if isinstance(error, dict) and (status < 500 or status == 503):
+            error = {"message": error.get("detail"), **error}
+            names = ("message", "type", "param", "code")
+            self._fields = {name: error[name] for name in names if type(error.get(name)) in (str, int)}
+        plain = f"The server behind the guard answered with status {status}."
+        super().__init__(status, "upstream_error", str(self._fields.get("message", plain)))
+
+    @property
+    def content(self) -> Json:
+        return {"error": super().content["error"] | self._fields}
+
+    @classmethod
+    def in_stream(cls, item: Json) -> "UpstreamError":
+        error = item["error"] if isinstance(item.get("error"), dict) else item
+        stated = (error.get(name) for name in ("code", "status", "http_status_code"))
+        kinds = " ".join(str(error.get(name) or "") for name in ("type", "code")).removeprefix("error").strip()
+        crashed = not kinds or re.search("server|internal|api_error|exception|runtime", kinds.lower())
+        return cls(
+            next((code for code in stated if type(code) is int and 400 <= code < 600), 500 if crashed else 400), item
+        )
 
 
-def clean_health(_body: bytes) -> Json:
-    return {"status": "ok"}
+def unreadable() -> Refusal:
+    return Refusal(502, "unreadable_reply", "The server behind the guard gave a reply that it cannot check.")
 
 
-class ReplyFilter:
-    """An ASGI `send` that passes on only what `clean` returns. What it cannot read, it does not pass."""
+def cut_short() -> Refusal:
+    return Refusal(502, "upstream_unreachable", "The server behind the guard did not finish its reply. Try again.")
 
-    def __init__(self, send: Send, clean: Clean, headers: list[Header]) -> None:
-        self._send, self._clean, self._headers = send, clean, headers
-        self._status, self._streams, self._ended = 0, False, False
-        self._pending = bytearray()
-        self._event_lines: list[bytes] = []
 
-    async def __call__(self, message: Message) -> None:
-        if self._ended:
+def passed_headers(message: Message) -> list[Header]:
+    return [(name.lower(), value) for name, value in message.get("headers", []) if name.lower().startswith(_HEADERS)]
+
+
+def rebuilt(value: Any, shape: Shape, logprobs: LogprobFilter) -> Any:
+    if value is None:
+        return None
+    if isinstance(shape, dict):
+        return {name: rebuilt(item, shape[name], logprobs) for name, item in value.items() if name in shape}
+    if isinstance(shape, list):
+        if type(value) is str or (shape[0] is routes.scalar and type(value) is list and {*map(type, value)} == {float}):
+            return value
+        return [rebuilt(item, shape[0], logprobs) for item in value]
+    assert callable(shape)
+    return logprobs.clean(value) if shape is routes.logprobs else shape(value)
+
+
+class Reply:
+    """What the caller is sent, from the server's replies to the one or more parts of a request."""
+
+    def __init__(
+        self, scope: Scope, send: Send, api: Api, finish: Callable[[Json], Json] = lambda reply: reply
+    ) -> None:
+        self._scope, self._send, self._api, self._finish = scope, send, api, finish
+        self.headers: dict[bytes, bytes] = {}
+        self.parts: list[ReplyReader] = []
+        self.shows_usage = True
+        self.streams = self.ended = False
+        self._usage_event: Json | None = None
+
+    async def start_stream(self) -> None:
+        if not self.streams:
+            self.streams = True
+            # Otherwise an nginx in front holds the stream back.
+            self.headers |= {b"content-type": _LINES if self._api == "ollama" else _EVENTS, b"x-accel-buffering": b"no"}
+            await self._send({"type": "http.response.start", "status": 200, "headers": [*self.headers.items()]})
+
+    def framed(self, item: Json) -> bytes:
+        if self._api == "ollama":
+            return asgi.encode(item) + b"\n"
+        if self._api in ("responses", "messages"):
+            if not re.fullmatch(r"[\w.]+", item["type"]):
+                raise ValueError("not an event's name")
+            return b"event: %s\n" % item["type"].encode() + asgi.event(item)
+        if item.get("usage") and (len(self.parts) > 1 or not self.shows_usage):
+            self._usage_event = item | {"choices": []}
+            return asgi.event(item | {"usage": None}) if item["choices"] else b""
+        return asgi.event(item)
+
+    async def write(self, events: bytes) -> None:
+        if events and not self.ended:
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def end_if_complete(self) -> None:
+        if self.ended or not all(part.complete for part in self.parts):
             return
-        if message["type"] == "http.response.start":
-            await self._start(message["status"], list(message.get("headers", [])))
-        elif message["type"] == "http.response.body":
-            self._pending += message.get("body", b"")
-            last = not message.get("more_body")
-            if len(self._pending) > _LARGEST_BYTES:
-                await self.fail(_UNREADABLE)
-            elif self._streams:
-                await self._pass_events(last)
-            elif last:
-                await self._pass_whole()
+        if self.streams:
+            self.ended = True
+            last = STREAM_END if self._api in ("chat", "completions") else b""
+            if self._usage_event and self.shows_usage:
+                last = asgi.event(self._usage_event | self._summed_usage()) + last
+            await self._send({"type": "http.response.body", "body": last})
+            return
+        content = self.parts[0].whole
+        if len(self.parts) > 1:
+            choices = [choice for part in self.parts for choice in part.whole["choices"]]
+            content = content | {"choices": choices} | self._summed_usage()
+        await asgi.send_json(self._send, 200, self._finish(content), self.headers.items())
+        self.ended = True
 
     async def fail(self, refusal: Refusal) -> None:
-        if self._ended:
+        if self.ended:
             return
-        self._ended = True
-        if self._streams:
-            await self._send({"type": "http.response.body", "body": event(refusal.content)})
-        else:
-            await send_json(self._send, refusal.status, refusal.content, self._headers)
+        self.ended = True
+        if not self.streams:
+            await asgi.refuse(self._scope, self._send, refusal, self.headers.items())
+            return
+        asgi.note_refusal(self._scope, refusal)
+        content = refusal.content_for(asgi.route_of(self._scope))
+        if self._api == "responses":
+            content = content["error"] | content | {"type": "error"}
+        await self._send({"type": "http.response.body", "body": self.framed(content)})
 
-    async def _start(self, status: int, headers: list[Header]) -> None:
-        self._status = status
-        self._headers += [(name, value) for name, value in headers if name.lower().startswith(_HEADERS)]
-        self._streams = status == 200 and header(headers, b"content-type").startswith(b"text/event-stream")
-        if self._streams:
-            kind = (b"content-type", b"text/event-stream")
-            await self._send({"type": "http.response.start", "status": 200, "headers": [*self._headers, kind]})
+    def _summed_usage(self) -> Json:
+        read, written = (sum(part.counted(names) for part in self.parts) for names in (_READ, _WRITTEN))
+        return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
-    async def _pass_whole(self) -> None:
-        body = bytes(self._pending)
-        if self._status != 200 and self._status < 400:
-            await self.fail(_UNREADABLE)
+
+class ReplyReader:
+    """The ASGI `send` that the server gets. `first_index` is the number of this part's first choice."""
+
+    def __init__(self, reply: Reply, route: Route, logprobs: LogprobFilter, first_index: int = 0) -> None:
+        self._reply, self._route, self._logprobs, self._first_index = reply, route, logprobs, first_index
+        reply.parts.append(self)
+        self.status, self.complete = 0, False
+        self.whole: Json = {}
+        self._framing, self._pending, self._data = b"", bytearray(), bytearray()
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._events, self._finished = 0, False
+        self._choices_finished: dict[int, bool] = {}
+
+    def counted(self, names: tuple[str, ...]) -> int:
+        return sum(self._counts[name] for name in names)
+
+    def tokens_used(self, prompt_guess: int, output_guess: int) -> int:
+        """The server's own count, where it gave one. A stream that was cut short costs a token an event."""
+        read, written = self.counted(_READ), self.counted(_WRITTEN)
+        if self.status >= 400:
+            return 0
+        if self.complete and self._counts:
+            return read + written
+        return (read or prompt_guess) + (output_guess if self.whole else max(written, self._events))
+
+    async def __call__(self, message: Message) -> None:
+        if self._reply.ended or self.complete:
             return
         try:
-            content = self._clean(body) if self._status == 200 else _error(self._status, body)
-            await send_json(self._send, self._status, content, self._headers)
+            if message["type"] == "http.response.start":
+                await self._start(message)
+            elif message["type"] == "http.response.body":
+                await self._receive(message.get("body", b""), last=not message.get("more_body"))
+        except Refusal as refusal:
+            await self._reply.fail(refusal)
         except _SHAPE_ERRORS:
-            await self.fail(_UNREADABLE)
-        self._ended = True
+            await self._reply.fail(unreadable())
 
-    async def _pass_events(self, last: bool) -> None:
-        *lines, self._pending = (self._pending + b"\n\n" if last else self._pending).split(b"\n")
-        passed, readable = bytearray(), True
+    async def _start(self, message: Message) -> None:
+        self.status = message["status"]
+        self._reply.headers.update(passed_headers(message))
+        kind = asgi.header(message.get("headers", []), b"content-type")
+        if self.status == 200 and self._route.length_fields and kind.startswith((_EVENTS, _LINES)):
+            self._framing = _EVENTS if kind.startswith(_EVENTS) else _LINES
+            await self._reply.start_stream()
+
+    async def _receive(self, chunk: bytes, *, last: bool) -> None:
+        if len(self._pending) + len(self._data) + len(chunk) > _LARGEST_BYTES:
+            raise unreadable()
+        if self._framing:
+            await self._read_stream(chunk + b"\n\n" if last else chunk)
+            # `transformers serve` never sends [DONE].
+            if last and not (self._finished or set(self._choices_finished.values()) == {True}):
+                raise cut_short()
+        else:
+            self._pending += chunk
+            if last:
+                self._read_whole()
+        if last:
+            self.complete = True
+            await self._reply.end_if_complete()
+
+    def _read_whole(self) -> None:
+        body, self._pending = self._pending, bytearray()
+        if self.status >= 400:
+            try:
+                error = json.loads(body)
+            except _SHAPE_ERRORS:
+                error = None
+            raise UpstreamError(self.status, error)
+        if self.status != 200 or self._reply.streams:
+            raise unreadable()
+        self.whole = self._clean(body)
+
+    async def _read_stream(self, chunk: bytes) -> None:
+        # Only the new bytes are searched, so an event costs its length however it is cut up.
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0], self._pending = bytes(self._pending) + lines[0], bytearray()
+        self._pending += rest
+        passed = bytearray()
         try:
             for line in lines:
-                passed += self._read_line(bytes(line).rstrip(b"\r"))
-        except _SHAPE_ERRORS:
-            readable = False
-        self._ended = last and readable
-        if passed or self._ended:
-            await self._send({"type": "http.response.body", "body": bytes(passed), "more_body": not self._ended})
-        if not readable:
-            await self.fail(_UNREADABLE)
+                passed += self._read_line(line.rstrip(b"\r"))
+        finally:
+            await self._reply.write(bytes(passed))
 
     def _read_line(self, line: bytes) -> bytes:
+        if self._framing == _LINES:
+            return self._event(line) if line else b""
         if line.startswith(b":"):
             return b":\n\n"
+        if line.startswith(b"error:"):
+            raise UpstreamError.in_stream({"error": json.loads(line.removeprefix(b"error:"))})
         if line.startswith(b"data:"):
-            self._event_lines.append(line.removeprefix(b"data:").strip())
-        if line or not self._event_lines:
+            self._data += line.removeprefix(b"data:") + b"\n"
+        if line or not self._data:
             return b""
-        data, self._event_lines = b"\n".join(self._event_lines), []
-        return STREAM_END if data == b"[DONE]" else event(self._clean(data))
+        data, self._data = self._data.strip(), bytearray()
+        self._finished |= data == b"[DONE]"
+        return self._event(data) if data not in (b"[DONE]", b"") else b""
 
+    def _event(self, data: bytes | bytearray) -> bytes:
+        item = self._clean(data)
+        self._events += 1
+        self._finished |= item.get("done") is True or item.get("type") in _LAST_EVENTS
+        for choice in item.get("choices", ()):
+            index = choice.get("index", 0)
+            self._choices_finished[index] = self._choices_finished.get(index) or bool(choice.get("finish_reason"))
+        return self._reply.framed(item)
 
-def _error(status: int, body: bytes) -> Json:
-    """A crash's own text is left out, as it may name tensor shapes."""
-    plain = Refusal(status, "upstream_error", f"The server behind the guard answered with status {status}.").content
-    try:
-        reply = json.loads(body)
-        error = reply.get("error", reply)
-        error = {"message": error} if isinstance(error, str) else _only(error, ("message", "type", "param", "code"))
-    except _SHAPE_ERRORS:
-        return plain
-    if status >= 500 and status != 503:
-        return plain
-    return {"error": plain["error"] | {name: value for name, value in error.items() if type(value) in (str, int)}}
-
-
-def _only(content: Any, names: tuple[str, ...]) -> Json:
-    return {name: value for name, value in content.items() if name in names}
+    def _clean(self, data: bytes | bytearray) -> Json:
+        item = json.loads(data)
+        if "error" in (item.get("type"), item.get("object")) or (item.get("error") and "output" not in item):
+            raise UpstreamError.in_stream(item)
+        if self._route.required and self._route.required not in item:
+            raise unreadable()
+        clean: Json = rebuilt(item, self._route.reply, self._logprobs)
+        if self._first_index:
+            for choice in clean["choices"]:
+                choice["index"] = choice.get("index", 0) + self._first_index
+        holder = clean.get("response") or clean.get("message") if "type" in clean else None
+        usage = clean if self._route.api == "ollama" else (holder or clean).get("usage")
+        if usage:
+            for name in (*_READ, *_WRITTEN):
+                if type(usage.get(name)) is int:
+                    self._counts[name] = max(self._counts[name], usage[name])
+        return clean

@@ -1,76 +1,191 @@
 """Building the request that the server gets, field by field, from the one that the caller sent."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from holdback.proxy import fields
+from holdback.proxy import sampling
+from holdback.proxy.logprobs import Grant
 from holdback.proxy.policy import GuardPolicy
-from holdback.web.asgi import Json, Refusal, bad_field
+from holdback.proxy.routes import ByType, Route, Shape
+from holdback.proxy.schemas import choice_in
+from holdback.servers import fields
+from holdback.servers.fields import FIELDS
+from holdback.web.asgi import Json, Refusal, bad_field, encode
+
+USUAL_TOKENS = 4096
+"""What a choice is taken to write if the request states no limit."""
+_OUTPUT_TOKENS, _COMPLETION_TOKENS = 131_072, 16
+_LOGPROBS_INCLUDED = "message.output_text.logprobs"
+_INCLUDABLE = (_LOGPROBS_INCLUDED, "reasoning.encrypted_content")
+_FORMAT_PARENTS = {"responses": "text", "messages": "output_config"}
+_SHORTHANDS = ("tool_choice", "image_url")
+"""Objects that may also be given as a string."""
 
 
-@dataclass(frozen=True)
-class Grant:
-    """What a reply may say of each position."""
-
-    listed: int = 0
-    """How many of the likeliest tokens to list."""
-    ranks: int = 0
-    """The sampled token's own value is given if it is among this many. With 0, nothing is given."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class Admitted:
+    route: Route
     body: Json
-    grant: Grant
     dropped: list[str]
+    grant: Grant = field(default_factory=Grant)
+    changed: list[str] = field(default_factory=list)
+    seeded: bool = False
+
+    @property
+    def settings(self) -> Json:
+        """The part of the body that holds the sampler's settings."""
+        options: Json = self.body.setdefault("options", {}) if self.route.api == "ollama" else self.body
+        return options
+
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.body.get("prompt")
+        is_batch = type(prompt) is list and prompt and not any(type(item) is int for item in prompt)
+        return self.body["prompt"] if is_batch else [prompt]
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * int(self.body.get("n", 1))
+
+    @property
+    def max_tokens(self) -> int | None:
+        """Of one choice."""
+        stated: list[int] = [self.settings[name] for name in self.route.length_fields if name in self.settings]
+        return max(stated) if stated and min(stated) > 0 else None
+
+    def limit_to(self, tokens: int) -> None:
+        names = [name for name in self.route.length_fields if name in self.settings]
+        if not names and self.route.api == "completions":
+            # OpenAI's default, which a limit must not raise.
+            tokens = min(tokens, _COMPLETION_TOKENS)
+        for name in names or self.route.length_fields[:1]:
+            if not 0 < self.settings.get(name, 0) <= tokens:
+                self.settings[name] = tokens
+                self.changed.append(name)
+
+    def parts(self, key: bytes, *, split: bool) -> list[bytes]:
+        """The bodies to send. Servers seed each prompt of a list alike, so equal ones must go apart to differ."""
+        prompts = self.prompts
+        if len(prompts) > 1 and not split and not self.seeded and self.body.get("temperature") != 0:
+            split = len(set(map(repr, prompts))) < len(prompts)
+        if len(prompts) == 1 or not split:
+            return [encode(self.body)]
+        seeds = (sampling.keyed_seed([self.body["seed"], index], key) for index in range(len(prompts)))
+        return [encode(self.body | {"prompt": [one], "seed": seed}) for one, seed in zip(prompts, seeds, strict=True)]
 
 
-def admit(asked: Json, policy: GuardPolicy, *, chat: bool) -> Admitted:
-    given = {name: value for name, value in asked.items() if value is not None}
-    rules = fields.CHAT if chat else fields.COMPLETION
-    body, dropped = {}, []
-    for name, value in given.items():
-        if name in rules:
-            body[name] = _checked(name, value, rules[name])
-        elif name in policy.allow_field:
-            body[name] = value
-        elif value and name in fields.REVEALING | fields.CONSTRAINING:
-            raise _not_allowed(name, f"{name} is not allowed here. Leave it out.")
-        elif name not in fields.REBUILT:
-            dropped.append(name)
-    if bias := given.get("logit_bias"):
+def admit(asked: Json, route: Route, policy: GuardPolicy, key: bytes) -> Admitted:
+    builder = _Builder(policy)
+    request = Admitted(route, builder.fields(asked, route.request, ""), builder.dropped)
+    _check_constraints(request, policy)
+    if not route.length_fields:
+        return request
+    settings = request.settings
+    request.seeded = sampling.is_seeded(settings)
+    settings["seed"] = sampling.replacement_seed(request.body, settings, key)
+    settings |= (coarser := sampling.rounded(settings))
+    request.changed += sorted(coarser)
+    _limit_work(request, policy)
+    _grant_logprobs(request, policy)
+    return request
+
+
+class _Builder:
+    """Keys come out in the shape's order, so that equal requests are equal bytes."""
+
+    def __init__(self, policy: GuardPolicy) -> None:
+        self._policy = policy
+        self.dropped: list[str] = []
+
+    def fields(self, given: Json, shape: Mapping[str, Shape], path: str) -> Json:
+        """An object whose names are those of the field table."""
+        given = {name: value for name, value in given.items() if value is not None}
+        allowed = {name: given.pop(name) for name in self._policy.allow_field if name in given}
+        for name, value in given.items():
+            if name not in shape:
+                self._leave_out(name, value, path)
+            elif name in FIELDS and (rule := FIELDS[name].rule):
+                _checked(path + name, value, rule)
+        kept = {name: self._value(given[name], shape[name], path + name) for name in shape if name in given}
+        # 1 and 1.0 are one request.
+        whole = {name: int(kept[name]) for name in fields.SEARCHABLE.intersection(kept) if kept[name] % 1 == 0}
+        return kept | whole | allowed
+
+    def _value(self, value: Any, shape: Shape, path: str) -> Any:
+        if value is None or (type(value) is str and path.endswith(_SHORTHANDS)):
+            return value
+        if isinstance(shape, list):
+            if isinstance(value, dict):
+                raise bad_field(path, "a list")
+            return [self._value(item, shape[0], path) for item in value] if type(value) is list else value
+        if callable(shape):
+            try:
+                return shape(value)
+            except TypeError:
+                raise bad_field(path, "a plain value, not a list or an object") from None
+        if not isinstance(value, dict):
+            raise bad_field(path, "an object")
+        if isinstance(shape, ByType):
+            if not isinstance(kind := value.get("type") or shape.default, str) or kind not in shape.shapes:
+                message = f"{path} of the type {str(kind)[:40]!r} is not allowed here. Use {', '.join(shape.shapes)}."
+                raise _not_allowed(path, message)
+            rest = self._value({name: item for name, item in value.items() if name != "type"}, shape.shapes[kind], path)
+            return {"type": kind, **rest} if "type" in value else rest
+        if path == "options":
+            return self.fields(value, shape, "options.")
+        for name, item in value.items():
+            if name not in shape and item is not None:
+                self._leave_out(name, item, path + ".")
+        return {name: self._value(value[name], shape[name], f"{path}.{name}") for name in shape if name in value}
+
+    def _leave_out(self, name: str, value: Any, path: str) -> None:
+        """What a server would act on is refused by name. The rest is dropped, and named in a header."""
+        if (known := FIELDS.get(name)) and known.effect != "safe" and not known.is_neutral(value):
+            raise _not_allowed(path + name, f"{path}{name} is not allowed here. Leave it out.")
+        if len(self.dropped) < 16 and path + name not in self.dropped:
+            self.dropped.append(path + name)
+
+
+def _check_constraints(request: Admitted, policy: GuardPolicy) -> None:
+    body = request.body
+    if bias := body.pop("logit_bias", None):
         body["logit_bias"] = _bias(bias, policy)
-    if "response_format" in given:
-        body["response_format"] = _response_format(given["response_format"], policy)
-    if chat and "tool_choice" in given:
-        body["tool_choice"] = _tool_choice(given["tool_choice"], policy)
-    if isinstance(options := given.get("stream_options"), dict):
-        body["stream_options"] = {"include_usage": options.get("include_usage") is True}
+    if body.get("min_tokens") and body.get("stop_token_ids"):
+        # vLLM and SGLang then mask those ids, which is `allowed_token_ids` by another name.
+        raise _not_allowed("min_tokens", "min_tokens is not allowed together with stop_token_ids. Leave one out.")
+    if not set(body.get("include", ())).issubset(_INCLUDABLE):
+        raise _not_allowed("include", f"include may name only {' and '.join(_INCLUDABLE)}.")
+    if type(body.get("format")) is str and body["format"] not in ("", "json"):
+        raise bad_field("format", '"json" or a schema')
+    if policy.allow_schemas:
+        return
+    name, wanted = _output_format(request)
+    schemas = [wanted] if name == "format" else [wanted.get("schema"), (wanted.get("json_schema") or {}).get("schema")]
+    for schema in schemas:
+        _require_no_choice(name, None if schema in ("", "json") else schema)
+    choice = body.get("tool_choice", "auto")
+    if (choice.get("type") if isinstance(choice, dict) else choice) not in ("auto", "none"):
+        # llama.cpp takes a named tool as "any of them".
+        if len(body.get("tools", ())) != 1:
+            raise _not_allowed("tool_choice", "A call can be forced here only with one tool. Send one, or use auto.")
+        tool = body["tools"][0].get("function") or body["tools"][0]
+        _require_no_choice("tool_choice", tool.get("parameters", tool.get("input_schema")))
 
-    grant = _grant(given, policy, chat=chat)
-    if grant.ranks:
-        for name, idle in fields.STEERING.items():
-            if body.get(name, idle) != idle:
-                raise _not_allowed(name, f"{name} is not allowed together with logprobs. Leave one out.")
-        # One more than is shown: see `logprobs.LogprobFilter._ranked`.
-        body |= {"logprobs": True, "top_logprobs": grant.ranks + 1} if chat else {"logprobs": grant.ranks + 1}
-    return Admitted(body, grant, dropped)
+
+def _output_format(request: Admitted) -> tuple[str, Any]:
+    if request.route.api == "ollama":
+        return "format", request.body.get("format", "")
+    if parent := _FORMAT_PARENTS.get(request.route.api):
+        return f"{parent}.format", request.body.get(parent, {}).get("format") or {}
+    return "response_format", request.body.get("response_format", {})
 
 
-def _grant(given: Json, policy: GuardPolicy, *, chat: bool) -> Grant:
-    if chat:
-        if not _checked("logprobs", given.get("logprobs", False), fields.SWITCH):
-            if given.get("top_logprobs"):
-                raise bad_field("logprobs", "true when top_logprobs is given")
-            return Grant()
-        count = _checked("top_logprobs", given.get("top_logprobs", 0), fields.COUNT)
-    elif given.get("logprobs", False) is False:
-        return Grant()
-    else:
-        count = _checked("logprobs", given["logprobs"], fields.COUNT)
-    listed = min(count, policy.top_logprobs)
-    return Grant(listed, listed or policy.top_logprobs)
+def _require_no_choice(name: str, schema: Any) -> None:
+    if cause := choice_in(schema):
+        message = f"{name} would enforce a schema with {cause}, which is not allowed here. Take that out of the schema."
+        raise _not_allowed(name, message)
 
 
 def _bias(bias: Any, policy: GuardPolicy) -> Json:
@@ -85,23 +200,47 @@ def _bias(bias: Any, policy: GuardPolicy) -> Json:
         and all(type(value) in (int, float) and abs(value) <= limit for value in bias.values())
     ):
         raise bad_field("logit_bias", f"a map of at most {policy.bias_tokens} token ids to numbers within ±{limit:g}")
-    return bias
+    return dict(sorted(bias.items()))
 
 
-def _response_format(value: Any, policy: GuardPolicy) -> Json:
-    if value in ({"type": "text"}, {"type": "json_object"}):
-        return dict(value)
-    if not policy.allow_schemas:
-        raise _not_allowed("response_format", "A schema is not allowed here. Use the type text or json_object alone.")
-    if not isinstance(value, dict) or value.get("type") not in ("json_object", "json_schema"):
-        raise bad_field("response_format", "of the type text, json_object or json_schema")
-    return {name: value[name] for name in ("type", "schema", "json_schema") if name in value}
+def _limit_work(request: Admitted, policy: GuardPolicy) -> None:
+    allowed = policy.max_output_tokens or _OUTPUT_TOKENS
+    if request.choices > (limit := min(policy.max_choices, allowed)):
+        message = f"The request asks for over {limit:,} choices, counting n for each prompt. Ask for fewer."
+        raise Refusal(400, "batch_too_large", message, "n" if len(request.prompts) == 1 else "prompt")
+    share = allowed // request.choices
+    # vLLM refuses a limit past its context, so none is made up unless the owner set one or it is small.
+    if request.max_tokens or policy.max_output_tokens or share < USUAL_TOKENS:
+        request.limit_to(share)
 
 
-def _tool_choice(value: Any, policy: GuardPolicy) -> Any:
-    if value not in ("auto", "none") and not policy.allow_schemas:
-        raise _not_allowed("tool_choice", "Forcing a tool call is not allowed here. Use auto or none.")
-    return value
+def _grant_logprobs(request: Admitted, policy: GuardPolicy) -> None:
+    body, api = request.body, request.route.api
+    switch, count = body.pop("logprobs", False), body.pop("top_logprobs", 0)
+    if api == "completions":
+        switch, count = switch is not False, _checked("logprobs", switch or 0, fields.COUNT)
+    elif api == "responses":
+        if switch := _LOGPROBS_INCLUDED in body.get("include", ()):
+            body["include"] = [name for name in body["include"] if name != _LOGPROBS_INCLUDED]
+    elif not _checked("logprobs", switch, fields.SWITCH) and count:
+        raise bad_field("logprobs", "true when top_logprobs is given")
+    if not switch or not policy.top_logprobs:
+        return
+    format_name, wanted = _output_format(request)
+    steering = [format_name] if wanted and wanted != {"type": "text"} else []
+    for name, value in (body | request.settings).items():
+        if name in FIELDS and FIELDS[name].effect == "steers" and not FIELDS[name].is_neutral(value):
+            steering.append(name)
+    if steering:
+        raise _not_allowed(steering[0], f"{steering[0]} is not allowed together with logprobs. Leave one out.")
+    listed = min(count, policy.top_logprobs)
+    request.grant = Grant(listed, listed or policy.top_logprobs)
+    # One more than is shown: see `logprobs.LogprobFilter._ranked`.
+    asked = request.grant.ranks + 1
+    if api == "responses":
+        body |= {"include": [*body["include"], _LOGPROBS_INCLUDED], "top_logprobs": asked}
+    else:
+        body |= {"logprobs": asked} if api == "completions" else {"logprobs": True, "top_logprobs": asked}
 
 
 def _checked(name: str, value: Any, rule: fields.Rule) -> Any:
