@@ -8,8 +8,8 @@ import torch
 from transformers import AutoTokenizer
 
 from holdback.deployment import wire
-from holdback.deployment.bundles.manifest import read_manifest
-from holdback.deployment.serve.starting import serving
+from holdback.deployment.bundles import read_manifest
+from holdback.deployment.serve.app import serving
 from holdback.run.progress import SILENT
 from holdback.settings.serve import ServeSettings
 from tests.guard.servers import running

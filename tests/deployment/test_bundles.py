@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import holdback
 from holdback import InputError
 from holdback.deployment import splitting
-from holdback.deployment.bundles.opening import open_bundle
+from holdback.deployment.bundles import open_bundle
 from tests.support import plain, tiny
 
 
@@ -138,8 +138,8 @@ def test_a_private_tensor_under_a_public_name_is_found(public, private, disguise
 def test_the_last_check_does_not_trust_the_allow_list(tiny_folder, tmp_path, monkeypatch):
     sides = splitting._sides
 
-    def with_a_slip(model, cut):
-        found = sides(model, cut)
+    def with_a_slip(model, published):
+        found = sides(model, published)
         found.public.append(found.guarded[0])
         return found
 
@@ -179,13 +179,13 @@ def test_a_cut_that_is_silently_wrong_is_refused(tiny_folder, tmp_path, monkeypa
 
 _KILLED_AT_PUBLIC_SHARD = """
 import os, signal, sys, holdback
-from holdback.deployment.bundles import writing
-copy = writing.copy_tensors
-def copy_then_die(source, names, path, advance):
-    copy(source, names, path, advance)
+from holdback.model import folders
+write = folders.write_tensors
+def write_then_die(path, tensors, **metadata):
+    write(path, tensors, **metadata)
     if path.name.startswith("public"):
         os.kill(os.getpid(), signal.SIGKILL)
-writing.copy_tensors = copy_then_die
+folders.write_tensors = write_then_die
 holdback.split(sys.argv[1], private="0-1", device="cpu", out=sys.argv[2])
 """
 

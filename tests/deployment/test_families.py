@@ -68,7 +68,13 @@ def test_a_long_rope_may_cross_its_threshold(tmp_path):
 
     with deployed.served(tmp_path) as url:
         model = holdback.load(tmp_path / "public", url, device="cpu")
-        deployed.assert_generates_alike(model, plain.load(folder), deployed.prompts(), tokens=6)
+        # Without a cache, since in transformers 5.17 the whole model forgets its prompt at the threshold.
+        expected = deployed.generate(plain.load(folder), deployed.prompts(), tokens=6, use_cache=False)
+        deployed.assert_same(deployed.generate(model, deployed.prompts(), tokens=6), expected)
+    with deployed.served(tmp_path, whole=True) as url, deployed.raw_client(tmp_path, url) as raw:
+        asked = {"prompt": expected.sequences[0, :9].tolist(), "temperature": 0, "max_tokens": 6, "logprobs": 1}
+        found = raw.post("/v1/completions", json=asked).json()["choices"][0]["logprobs"]["token_logprobs"]
+    assert found == pytest.approx(torch.stack(expected.logits)[:, 0].log_softmax(-1).amax(-1).tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_next"])
@@ -77,7 +83,13 @@ def test_assisted_decoding_may_take_tokens_back(family, halves, tiny_folder):
     with deployed.served(halves(family, 2)) as url:
         model = holdback.load(halves(family, 2) / "public", url, device="cpu")
         whole = plain.load(tiny_folder(family))
-        deployed.assert_generates_alike(model, whole, inputs, tokens=8, prompt_lookup_num_tokens=3)
+        try:
+            expected = deployed.generate(whole, inputs, tokens=8, prompt_lookup_num_tokens=3)
+        except ValueError:  # transformers 5.17 has no assisted decoding for a model with a recurrent state.
+            with pytest.raises(ValueError, match="not supported with stateful models"):
+                deployed.generate(model, inputs, tokens=8, prompt_lookup_num_tokens=3)
+        else:
+            deployed.assert_same(deployed.generate(model, inputs, tokens=8, prompt_lookup_num_tokens=3), expected)
 
 
 def test_the_text_side_of_a_model_that_also_sees(tmp_path):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import gc
+import json
 import signal
 import subprocess
 
@@ -62,7 +63,8 @@ def test_a_killed_server_is_survived_and_keeps_its_counts(halves, whole, tmp_pat
         assert tokens_left(halves(), first.url) == 1000 - 4 * (11 + 12 + 2)
         (second := started[0].result()).send_signal(signal.SIGTERM)
         assert second.wait(60) == 0
-        assert second.stdout.read() == first.stdout.read() == ""
+        assert first.stdout.read() == ""
+        assert [json.loads(line)["code"] for line in second.stdout] == ["unknown_conversation"]
     assert first.said.splitlines()[:2] == [
         "Cost to copy the private layers: not measured; `holdback verify` measures it.",
         "Sum of all keys' quotas: 1,001,000 tokens.",
@@ -157,7 +159,7 @@ def test_32_customers_at_once_get_their_own_answers(halves, whole, tmp_path):
 def test_a_finished_conversation_is_dropped(halves, monkeypatch):
     stores = []
     monkeypatch.setattr(
-        "holdback.deployment.serve.starting.Conversations",
+        "holdback.deployment.serve.app.Conversations",
         lambda *args: stores.append(Conversations(*args)) or stores[0],
     )
     with served(halves()) as url:

@@ -95,10 +95,10 @@ def test_chat_whole_and_streamed(client, whole):
     assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("length", 12)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_stream_stops_where_the_text_would(seed, client):
+@pytest.mark.parametrize("prompt", ["7 is", "Hello", "a", "é", "1 2 3", "zz"])
+def test_a_stream_stops_where_the_text_would(prompt, client):
     """Random bytes make characters of several tokens, and broken ones."""
-    options = {"temperature": 1, "seed": seed, "max_tokens": 30}
+    options = {"prompt": prompt, "max_tokens": 30, "frequency_penalty": 2}
     text = complete(client, **options).choices[0].text
     stop = next(text[at : at + 2] for at in range(len(text) // 3, len(text)) if "\ufffd" not in text[at : at + 2])
 
@@ -201,7 +201,7 @@ def test_a_quota_ends_an_answer_and_then_refuses(home, tmp_path):
 def test_a_caller_who_hangs_up_stops_the_work(stream, home, address, client, monkeypatch):
     drawn = []
     monkeypatch.setattr(
-        "holdback.deployment.serve.decoding._choose", lambda *_: (drawn.append(1), time.sleep(0.01), 7)[2]
+        "holdback.deployment.serve.generation._sample", lambda *_: (drawn.append(1), time.sleep(0.01), 7)[2]
     )
     asked = {"prompt": "a", "n": 8, "max_tokens": 250, "stream": stream}
 

@@ -25,7 +25,7 @@ def load(
     """
     if not isinstance(wait, int | float) or not 0 <= wait < math.inf:
         raise InputError(f"wait is {wait!r}", "Give a number of seconds, 0 or more.")
-    from holdback.deployment.bundles.opening import open_bundle
+    from holdback.deployment.bundles import open_bundle
     from holdback.deployment.client import Client
     from holdback.deployment.loading import load_public
     from holdback.model.options import LoadOptions

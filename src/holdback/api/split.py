@@ -1,5 +1,7 @@
 """`holdback.split`."""
 
+from collections.abc import Sequence
+
 from holdback.api.runs import Layers, PathLike, as_layers, execute, refuse_same_folder
 from holdback.results.deployment import SplitResult
 from holdback.settings.split import SplitSettings
@@ -11,6 +13,9 @@ def split(
     out: PathLike,
     private: Layers | None = None,
     plan: PathLike | None = None,
+    verified: PathLike | Sequence[PathLike] = (),
+    base: PathLike | Sequence[PathLike] | None = None,
+    no_base: bool = False,
     shard_mib: int = 512,
     tokenizer: PathLike | None = None,
     device: str = "auto",
@@ -25,6 +30,8 @@ def split(
     """
     settings = SplitSettings.of({**locals(), "private": None if private is None else as_layers(private)})
     refuse_same_folder(plan, out, "plan")
+    for folder in settings.verified:
+        refuse_same_folder(folder, out, "verification")
     from holdback.deployment.splitting import split_model
 
     return execute(split_model, settings, out, progress)

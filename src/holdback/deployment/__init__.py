@@ -1,1 +1,1 @@
-"""Shipping a model: bundles, servers, their client, tuning, and the guard."""
+"""Shipping a model: bundles, the halves, their server and its client, and tuning."""

@@ -3,22 +3,43 @@
 import functools
 import os
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from holdback.deployment.bundles import writing
-from holdback.deployment.bundles.auxiliary_files import read_defaults
-from holdback.deployment.bundles.card import CARD_FILE, write_card
-from holdback.deployment.bundles.manifest import MANIFEST_FILE, read_manifest, write_manifest
-from holdback.deployment.bundles.opening import Bundle
+from torch import nn
+from transformers import GenerationConfig
+
+from holdback.deployment import bundles
+from holdback.deployment.bundles import CARD_FILE, MANIFEST_FILE, Bundle, read_manifest, write_card, write_manifest
 from holdback.deployment.halves.cuts import placed_layer, placed_shell
 from holdback.deployment.halves.private import PrivateHalf
 from holdback.deployment.halves.public import Boundary, public_half
-from holdback.errors import InputError
+from holdback.errors import InputError, first_line
+from holdback.model.architecture import Architecture
 from holdback.model.internals import Network, quiet
 from holdback.model.options import LoadOptions
+from holdback.model.source import Source
 from holdback.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class JoinedWeights:
+    """The whole model, from the weights of both bundles."""
+
+    private: Weights
+    public: Weights
+    cut: int
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.private.architecture
+
+    def shell(self) -> Network:
+        return self.private.shell()
+
+    def layer(self, index: int) -> nn.Module:
+        return (self.private if index < self.cut else self.public).layer(index)
 
 
 def load_private(bundle: Bundle, options: LoadOptions) -> PrivateHalf:
@@ -37,18 +58,32 @@ def load_public(bundle: Bundle, weights: Weights, boundary: Boundary) -> Network
     return network
 
 
+def read_defaults(network: Network, source: Source) -> None:
+    """What `from_pretrained` sets besides the weights."""
+    network.name_or_path = network.config.name_or_path = str(source.folder)
+    if (source.folder / "generation_config.json").is_file():
+        try:
+            with quiet():
+                network.generation_config = GenerationConfig.from_pretrained(source.folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"generation_config.json of {source.name} is not valid ({first_line(error)})",
+                "Correct it in the original model, and split that again.",
+            ) from error
+
+
 def save_public(network: Network, origin: Bundle, folder: Path, sealed_with: str | None = None, **options: Any) -> None:
     """Fill an empty folder with a tuned public bundle. `options` are those of `save_pretrained`."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         with quiet():
             type(network).save_pretrained(network, scratch, **options)
         shards = sorted(Path(scratch).glob("*.safetensors"))
-        for shard, name in zip(shards, writing.shard_names("public", len(shards)), strict=True):
-            shard.rename(folder / name)
-    writing.copy_files(origin.source.folder, origin.companions, folder)
-    unchecked = () if sealed_with else tuple(name for name in origin.companions if name != "config.json")
+        for number, shard in enumerate(shards, 1):
+            shard.rename(folder / f"public-{number:05}-of-{len(shards):05}.safetensors")
+    origin.copy_auxiliary_files(folder)
+    unchecked = () if sealed_with else tuple(name for name in origin.auxiliary_files if name != "config.json")
     manifest = replace(origin.manifest, tuned=True, unchecked_files=unchecked)
-    listed = [name for name in writing.files_in(folder) if name not in unchecked]
+    listed = [name for name in bundles.files_in(folder) if name not in unchecked]
     write_card(folder, manifest)
     write_manifest(folder, manifest, listed, sealed_with)
 
@@ -69,7 +104,7 @@ def _save_pretrained(
     options = {name: more[name] for name in ("state_dict", "max_shard_size") if name in more}
     with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as partial:
         save_public(network, origin, Path(partial), **options)
-        names = writing.files_in(Path(partial))
+        names = bundles.files_in(Path(partial))
         for name in sorted(names, key=lambda name: name == MANIFEST_FILE):
             if name != CARD_FILE or not (target / name).exists():
                 (target / name).parent.mkdir(exist_ok=True)

@@ -1,23 +1,36 @@
 """`split`: one checkpoint into a public and a private bundle."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from holdback.deployment.bundles import writing
-from holdback.deployment.bundles.auxiliary_files import save_companions
-from holdback.deployment.bundles.card import write_card
-from holdback.deployment.bundles.leaks import refuse_leaks
-from holdback.deployment.bundles.manifest import MANIFEST_FILE, Kind, Manifest, checksum, read_manifest, write_manifest
-from holdback.deployment.bundles.opening import Bundle, open_bundle
+import torch
+
+from holdback import policy
+from holdback.defences.defence import PrivateLayers, PublicWeights
+from holdback.defences.hardened import compare_with_base
+from holdback.deployment import bundles
+from holdback.deployment.bundles import CARD_FILE, MANIFEST_FILE, Bundle, Kind, Manifest, write_manifest
 from holdback.deployment.halves.cuts import check_cut, cut_of
+from holdback.deployment.leaks import refuse_leaks
+from holdback.deployment.preflight import read_verified, threat_to
+from holdback.errors import HoldbackError, InputError, first_line
 from holdback.inputs import private_layers
+from holdback.model import folders
 from holdback.model.internals import names_in_memory
-from holdback.model.opening import Model, open_model
+from holdback.model.opening import Model, open_model, open_relative
 from holdback.model.options import LoadOptions
-from holdback.model.tensors import TensorFiles
-from holdback.results.common import Versions
+from holdback.model.source import Source
+from holdback.model.tensors import TensorFiles, Tensors
+from holdback.results.assessment import BaseStatus
+from holdback.results.codec import to_json
+from holdback.results.common import Result, Versions
 from holdback.results.deployment import SplitResult
+from holdback.results.equality import BaseEquality
+from holdback.results.storage import read_result
+from holdback.run.files import ignore_in_git, write_text
+from holdback.run.progress import Progress
 from holdback.run.run import Run
 from holdback.settings.split import SplitSettings
 
@@ -29,95 +42,171 @@ class _Sides:
     public: list[str]
     private: list[str]
     guarded: list[str]
-    """The private layers' parameters."""
+    """The private layers' parameters, and those of their buffers that the config does not give away."""
+
+
+@dataclass(frozen=True)
+class _Base:
+    status: BaseStatus
+    equality: BaseEquality | None = None
+    public_name: str = ""
+    not_compared: tuple[str, ...] = ()
 
 
 def split_model(settings: SplitSettings, run: Run) -> SplitResult:
     out, progress = run.folder("split"), run.progress
     progress.note(f"Opening {settings.model}")
-    options = LoadOptions(
-        device=settings.device,
-        dtype=settings.dtype,
-        tokenizer=settings.tokenizer,
-        stream=True,
-        trust_remote_code=settings.trust_remote_code,
-        allow_pickle=settings.allow_pickle,
-    )
-    model = open_model(settings.model, options)
-    layers = private_layers(settings.private, settings.plan, model.summary)
-    cut = cut_of(layers)
+    model = open_model(settings.model, LoadOptions.of(settings, stream=True))
+    defence = PrivateLayers(private_layers(settings.private, settings.plan, model.summary))
+    cut = cut_of(defence.private)
+    evidence: list[Result] = [read_verified(folder, model.summary, defence.private) for folder in settings.verified]
+    evidence += [read_result(Path(settings.plan).expanduser())] if settings.plan else []
     manifest = Manifest(
         kind="public",
-        # The folders above a model are the owner's own business.
-        model=replace(model.summary, name=model.source.repository or model.source.folder.resolve().name),
-        config_sha256=checksum(model.source.folder / "config.json"),
-        private_layers=layers,
+        model=replace(model.summary, name=_public_name(model.source), notes=()),
+        config_sha256=bundles.checksum(model.weights_source.folder / "config.json"),
+        private_layers=defence.private,
     )
-    public, private = _written_before(out, "public", manifest), _written_before(out, "private", manifest)
+    kept_public, kept_private = _written_before(out, manifest)
+    base = _compare(settings, model, defence.private, progress)
+    named = base.equality and replace(base.equality, base=base.public_name)
+    manifest = replace(manifest, base_status=base.status, base_equality=named)
     progress.note("Checking the halves against the whole model")
-    difference = check_cut(model.weights, cut)
-    sides = _sides(model, cut)
+    difference = check_cut(defence.deployed(model.weights), cut)
+    sides = _sides(model, defence.public(model.weights))
 
-    def write(folder: Path, kind: Kind, names: Sequence[str]) -> TensorFiles:
-        shards = writing.plan_shards(model.weights.files, names, settings.shard_mib * 2**20)
-        paths = [folder / name for name in writing.shard_names(kind, len(shards))]
-        with progress.bar(f"Writing the {kind} bundle", len(names)) as advance:
-            for shard, path in zip(shards, paths, strict=True):
-                writing.copy_tensors(model.weights.files, shard, path, advance)
-        save_companions(model, folder)
-        return TensorFiles(paths)
+    def write(folder: Path, kind: Kind, names: Sequence[str]) -> Tensors:
+        tensors = folders.stream(model.weights.files, names)
+        shown = bundles.with_progress(tensors, len(names), f"Writing the {kind} bundle", progress)
+        shards = folders.write_shards(shown, folder, settings.shard_mib * 2**20, kind)
+        folders.write_auxiliary_files(model, folder)
+        return TensorFiles(shards)
 
-    if private is None:
-        with writing.appearing_whole(out / "private", mode=0o700) as folder:
-            secret: str | None = write(folder, "private", sides.private).digest()
-            write_manifest(folder, replace(manifest, kind="private", secret=secret), writing.files_in(folder), None)
+    secret = kept_private.manifest.secret if kept_private else secrets.token_hex(32)
+    if kept_private is None:
+        with folders.appearing_whole(out / "private", mode=0o700) as folder:
+            write(folder, "private", sides.private)
+            listed = bundles.files_in(folder)
+            ignore_in_git(folder)
+            write_manifest(folder, replace(manifest, kind="private", secret=secret), listed, None)
     else:
-        secret = private.manifest.secret
-    if public is None:
-        with writing.appearing_whole(out / "public") as folder:
-            refuse_leaks(write(folder, "public", sides.public), model.weights.files, sides.guarded)
-            listed = writing.files_in(folder)
-            write_card(folder, manifest)
+        ignore_in_git(out / "private")
+        _record_base(kept_private, manifest)
+    if kept_public is None:
+        with folders.appearing_whole(out / "public") as folder:
+            shortest_run = refuse_leaks(write(folder, "public", sides.public), model.weights.files, sides.guarded)
+            listed = bundles.files_in(folder)
+            bundles.write_card(folder, manifest)
             write_manifest(folder, manifest, listed, secret)
+    else:
+        shortest_run = refuse_leaks(kept_public.tensors, model.weights.files, sides.guarded)
+        _record_base(kept_public, manifest)
+
+    threat, equalities = threat_to(manifest), [base.equality] if base.equality else []
     return SplitResult(
         command=settings.command("split"),
         versions=Versions.installed(),
-        not_tried=("copiers: split does not measure whether these layers protect the model; `holdback verify` does",),
+        not_tried=("attacks: split runs none itself; `holdback check` does", *base.not_compared),
         settings=settings,
         model=model.summary,
-        private_layers=layers,
-        public=writing.describe(out / "public"),
-        private=writing.describe(out / "private"),
+        private_layers=defence.private,
+        public=bundles.describe(out / "public"),
+        private=bundles.describe(out / "private"),
         logit_difference=difference,
+        shortest_run_found=shortest_run,
+        base_equality=base.equality,
+        assessment=policy.assess(threat, evidence, equalities),
+        hosted_assessment=policy.assess(replace(threat, deployment="hosted"), evidence, equalities),
     )
 
 
-def _sides(model: Model, cut: int) -> _Sides:
-    """Public is only what the architecture places in the shell or past the cut. Anything unknown stays private."""
-    architecture = model.architecture
+def _public_name(source: Source) -> str:
+    """The folders above a model are the owner's own business."""
+    return source.repository or source.folder.resolve().name
+
+
+def _compare(settings: SplitSettings, model: Model, layers: tuple[int, ...], progress: Progress) -> _Base:
+    """With the nearest of the bases. One that only the files name may be out of reach, and stops nothing."""
+    if not (names := settings.base or model.source.bases()):
+        return _Base("none" if settings.no_base else "unknown")
+    if settings.no_base:
+        return _Base("named", not_compared=(f"base equality: the files name {names[0]}, but --no-base was given",))
+    compared, failures = [], []
+    for name in names:
+        progress.note(f"Comparing the public tensors with {name}")
+        try:
+            base = open_relative(model, name, named_by_user=bool(settings.base))
+            equality = compare_with_base(model, base, layers)
+        except (HoldbackError, OSError) as error:
+            if settings.base:
+                raise
+            cause = error.cause if isinstance(error, HoldbackError) else first_line(error)
+            failures.append(f"base equality: {name} could not be compared ({cause})")
+            continue
+        if equality.base_fingerprint == model.summary.fingerprint:
+            failures.append(f"base equality: {name} is this very model, which says nothing of what is public")
+        else:
+            compared.append((equality, _public_name(base.source)))
+    if not compared:
+        return _Base("named", not_compared=tuple(failures))
+    return _Base("named", *min(compared, key=lambda pair: pair[0].differing), tuple(failures))
+
+
+def _sides(model: Model, published: PublicWeights) -> _Sides:
+    """Public is only what the architecture places in a part that is published. Anything unknown stays private."""
+    architecture, files = model.architecture, model.weights.files
     expected = architecture.outline.state_dict()
-    parameters = {name for name, _ in architecture.outline.named_parameters(remove_duplicate=False)}
     sides = _Sides([], [], [])
-    for on_disk, name in names_in_memory(architecture.outline, model.weights.files.names).items():
+    for on_disk, name in names_in_memory(architecture.outline, files.names).items():
         if name not in expected:
             sides.private.append(on_disk)
-            continue
-        layer = architecture.layer_of(name)
-        if layer is None or layer >= cut:
-            sides.public.append(on_disk)
-        if layer is None or layer < cut:
+        elif (layer := architecture.layer_of(name)) is None:
             sides.private.append(on_disk)
-        if layer is not None and layer < cut and name in parameters:
-            sides.guarded.append(on_disk)
+            sides.public.extend([on_disk] if published.has_shell else [])
+        elif layer not in published.private:
+            sides.public.append(on_disk)
+        else:
+            sides.private.append(on_disk)
+            if not _follows_from_config(files[on_disk], expected[name]):
+                sides.guarded.append(on_disk)
     return sides
 
 
-def _written_before(out: Path, kind: Kind, manifest: Manifest) -> Bundle | None:
-    """A half of this very split is kept, so that a run which was killed can go on."""
-    path = out / kind
-    if (path / MANIFEST_FILE).is_file():
-        found = read_manifest(path / MANIFEST_FILE)
-        if (found.kind, found.split_id, found.tuned) == (kind, manifest.split_id, False):
-            return open_bundle(str(path), kind)
-    writing.refuse_to_overwrite(path)
-    return None
+def _follows_from_config(stored: torch.Tensor, built: torch.Tensor) -> bool:
+    """Such as a rotary table, which every layer repeats. A model without weights still has its buffers."""
+    if built.is_meta or built.shape != stored.shape:
+        return False
+    return torch.allclose(stored.float(), built.float(), rtol=0.01, atol=1e-7)
+
+
+def _written_before(out: Path, manifest: Manifest) -> tuple[Bundle | None, Bundle | None]:
+    """The halves of this very split are kept, so that a run which was killed can go on, or be assessed again."""
+
+    def half(kind: Kind) -> Bundle | None:
+        if ((path := out / kind) / MANIFEST_FILE).is_file():
+            found = bundles.read_manifest(path / MANIFEST_FILE)
+            if (found.kind, found.split_id, found.tuned) == (kind, manifest.split_id, False):
+                return bundles.open_bundle(str(path), kind)
+        folders.refuse_to_overwrite(path)
+        return None
+
+    public, private = half("public"), half("private")
+    if public is not None:
+        fix = "Delete it and run the same command again, or choose another --out."
+        if private is None or not public.is_sealed_by(private):
+            raise InputError(f"{out / 'public'} was made with a private bundle that is not beside it", fix)
+        if public.source.config_json().get("_name_or_path"):
+            raise InputError(f"{out / 'public'} names the model's own folder in its config.json", fix)
+    return public, private
+
+
+def _record_base(kept: Bundle, new: Manifest) -> None:
+    """Leaves a card that the owner has added to as it is."""
+    old, folder = kept.manifest, kept.source.folder
+    if new.base_status == "unknown" or (new.base_equality is None and old.base_status == "named"):
+        return
+    if (updated := replace(old, base_status=new.base_status, base_equality=new.base_equality)) != old:
+        card = folder / CARD_FILE
+        if card.is_file() and card.read_bytes().strip().endswith(bundles.card_text(old).strip().encode()):
+            bundles.write_card(folder, updated)
+        write_text(folder / MANIFEST_FILE, to_json(updated))

@@ -1,30 +1,96 @@
 """What `split`, `join` and `tune` did."""
 
+import shlex
+
 from holdback.reporting.formats import counted, describe_data, number, percent, perplexity
-from holdback.reporting.report import Report, Table
+from holdback.reporting.report import TONES, Report, Table
 from holdback.results.chart import Chart, Series
+from holdback.results.common import Verdict
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult, Written
-from holdback.results.layers import name_layers
+from holdback.results.layers import layer_ranges, name_layers
 
 
 def report_split(result: SplitResult) -> Report:
+    split, hosted = result.assessment, result.hosted_assessment
+    verdict = split.verdict if split else "inconclusive"
+    may_publish = hosted is not None and hosted.verdict == "holds"
     share = percent(result.model.share_of(result.private_layers))
+    if split is None or (verdict == "inconclusive" and not result.settings.verified):
+        headline = "Not checked: nothing shows yet that a customer cannot copy this split."
+    elif verdict == "holds":
+        headline = split.reason
+    elif may_publish:
+        headline = f"Do not rely on this split against its customers. {split.reason}"
+    else:
+        headline = f"Do not publish public/{'' if verdict == 'leaks' else ' yet'}. {split.reason}"
+    rows = [
+        (name, assessment.verdict, assessment.reason)
+        for name, assessment in (("`serve`: hidden states", split), ("`serve --whole`: answers", hosted))
+        if assessment
+    ]
+    deployments = Table(title="With public/ published", header=("Served", "Verdict", "Why"), rows=rows, prose=True)
     return Report(
         title="Split",
         subject=result.model.name,
-        tone="neutral",
-        headline=f"Split with {name_layers(result.private_layers)} private: {share} of the parameters.",
+        tone=TONES[verdict],
+        headline=headline,
+        command="" if verdict == "holds" else _next_command(result),
         details=[
+            *_base_equality(result),
+            f"Split with {name_layers(result.private_layers)} private: {share} of the parameters.",
             "On a padded batch with a cache, the largest difference between the halves' logits and the whole model's "
             f"was {result.logit_difference:.1g}.",
-            "The written public files were read back, and hold no private tensor under any name.",
+            _read_back(result),
         ],
-        caveat="Publish public/ alone. Customers who get hidden states from `serve` can fit a copy of the private "
-        "layers to them: measure that with `holdback verify`, or use `serve --whole`.",
+        caveat=_split_caveat(verdict, may_publish),
         model=result.model,
         private_layers=result.private_layers,
-        summary_tables=[_folders(result.public, result.private)],
+        summary_tables=[deployments] * bool(rows) + [_folders(result.public, result.private)],
     )
+
+
+def _next_command(result: SplitResult) -> str:
+    settings, layers = result.settings, layer_ranges(result.private_layers)
+    bases = [word for base in settings.base for word in ("--base", base)] + ["--no-base"] * settings.no_base
+    if result.assessment is None or result.assessment.verdict != "leaks":
+        return shlex.join(["holdback", "check", settings.model, "--deployment", "split", "--private", layers, *bases])
+    # A plan ends in a recommendation, which its owner has seen.
+    return "" if settings.plan else shlex.join(["holdback", "plan", settings.model, *bases])
+
+
+def _base_equality(result: SplitResult) -> list[str]:
+    if (equality := result.base_equality) is None:
+        return []
+    tensors = counted(equality.tensors, "public tensor")
+    if not equality.equal:
+        return [
+            f"public/ is not the base {equality.base}: there are {counted(equality.differing, 'difference')} in its "
+            f"{tensors} and its config. `holdback harden` moves your own work into the private layers."
+        ]
+    return [
+        f"All {tensors} equal those of the base {equality.base}, so they give away nothing that is not public.",
+        *([f"public/ does publish {'; '.join(equality.also_published)}."] if equality.also_published else []),
+        "A customer of a split can still copy it, from the hidden states. `serve --mark` makes such a copy traceable, "
+        "and `serve --whole` gives out no hidden state.",
+    ]
+
+
+def _read_back(result: SplitResult) -> str:
+    whole = "The written public files were read back. No tensor is a private one, renamed, transposed or rounded"
+    if result.shortest_run_found is None:
+        return f"{whole}. Slices, fused tensors and buffers were not looked for."
+    return (
+        f"{whole}, and none holds a run of {result.shortest_run_found:,} weights from a private one's rows or columns. "
+        "Values that were rescaled, interleaved or trained further would not be found."
+    )
+
+
+def _split_caveat(verdict: Verdict, may_publish: bool) -> str:
+    if verdict == "holds":
+        return "Publish public/ alone. The verdict covers the attacks and the budget that were tried, and no others."
+    if may_publish:
+        return "public/ holds only beside `serve --whole`. Whoever gets hidden states can fit a copy to them."
+    return "Keep both folders to yourself for now: what is handed over cannot be taken back. `serve --whole` runs both."
 
 
 def report_join(result: JoinResult) -> Report:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from holdback.results.assessment import Assessment
 from holdback.results.common import ModelSummary, Result
+from holdback.results.equality import BaseEquality
 from holdback.results.reading import DataSummary
 from holdback.settings.split import JoinSettings, SplitSettings
 from holdback.settings.tune import TuneSettings
@@ -29,6 +31,13 @@ class SplitResult(Result):
     private: Written
     logit_difference: float
     """The largest, between the halves together and the whole model, on the batch that the cut was checked with."""
+    shortest_run_found: int | None = None
+    """The read-back finds this many consecutive private values inside any public tensor."""
+    base_equality: BaseEquality | None = None
+    assessment: Assessment | None = None
+    """Of serving hidden states, from the plan and the runs that were given. It does not set the exit code."""
+    hosted_assessment: Assessment | None = None
+    """The same of publishing the public bundle and serving answers alone."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,22 @@ class SplitSettings(ShardFlag, LoadSettings):
     model: str = argument(MODEL_HELP)
     private: str | None = option(None, "The private layers: a prefix, such as 0 or 0-3.")
     plan: str | None = option(None, "Take the private layers from this plan's folder.")
+    verified: tuple[str, ...] = option((), "The folder of a `check` or `verify` run on these weights. Repeat for more.")
+    base: tuple[str, ...] = option(
+        (), "Compare the public tensors with this public model; repeat for a merge. Default: what the files name."
+    )
+    no_base: bool = option(False, "State that no public base model exists, and open none.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.private is None) == (self.plan is None):
             raise InputError("The private layers must be named once", "Give either --private LAYERS or --plan DIR.")
+        if self.base and self.no_base:
+            raise InputError("--base and --no-base contradict each other", "Leave one out.")
+
+    @property
+    def bases(self) -> tuple[str, ...]:
+        return self.base
 
 
 @dataclass(frozen=True, kw_only=True)

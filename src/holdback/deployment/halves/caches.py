@@ -1,13 +1,19 @@
 """The cache of each half of a split model."""
 
+import functools
+import inspect
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import cache_utils as caches
 
 from holdback.errors import InputError
+from holdback.model.internals import Network
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class Conversation:
@@ -78,6 +84,10 @@ class PrivateCache:
         self.transcript: torch.Tensor | None = None
 
     @property
+    def length(self) -> int:
+        return 0 if self.transcript is None else self.transcript.shape[1]
+
+    @property
     def is_recurrent(self) -> bool:
         return not any(isinstance(slot, caches.CacheLayerMixin) for slot in self.cache.layers)
 
@@ -86,8 +96,9 @@ class PrivateCache:
         held = [self.transcript]
         for slot in self.cache.layers:
             for value in vars(slot).values():
-                held += value.values() if isinstance(value, dict) else [value]
-        return sum(tensor.untyped_storage().nbytes() for tensor in held if isinstance(tensor, torch.Tensor))
+                held += value.values() if type(value) is dict else [value]
+        tensors = {id(value): value for value in held}.values()
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors if isinstance(tensor, torch.Tensor))
 
     def rewind(self, rows: list[int], length: int) -> bool:
         """Keep these rows' first `length` tokens, or say that this cannot be done, as with a recurrent state."""
@@ -100,6 +111,57 @@ class PrivateCache:
             self.cache.reorder_cache(torch.tensor(rows))
         self.transcript = self.transcript[rows, :length]
         return True
+
+
+def merge_slots(merged: PrivateCache, pasts: Sequence[tuple[slice, PrivateCache]], rows: int, slots: int) -> None:
+    """Copy each past into its rows of an empty cache, padded on the left to the longest."""
+    length = max(past.length for _, past in pasts)
+    for index in range(slots):
+        stacked = []
+        for name in ("keys", "values"):
+            parts = [(own, getattr(past.cache.layers[index], name)) for own, past in pasts]
+            _, heads, _, width = parts[0][1].shape
+            stacked.append(padded := parts[0][1].new_zeros(rows, heads, length, width))
+            for own, part in parts:
+                padded[own, :, length - part.shape[2] :] = part
+        merged.cache.update(*stacked, index)
+
+
+def cache_argument(network: Network) -> str:
+    """The name under which this model's `forward` takes a cache."""
+    return _cache_argument(type(network))
+
+
+@functools.cache
+def _cache_argument(kind: Any) -> str:
+    accepted = inspect.signature(kind.forward).parameters
+    return next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[0])
+
+
+def attends_only(config: Any) -> bool:
+    """Whether a cache holds keys and values, and no recurrent state."""
+    plain = (caches.DynamicLayer, caches.DynamicSlidingWindowLayer)
+    return all(type(slot) in plain for slot in caches.DynamicCache(config=config).layers)
+
+
+def length_dependent_ropes(network: Network) -> list[nn.Module]:
+    """The rotary embeddings that change their own frequencies by the highest position in a batch."""
+    kinds = ((module, str(vars(module).get("rope_type"))) for module in network.modules())
+    return [module for module, kind in kinds if "dynamic" in kind or "longrope" in kind]
+
+
+def reread_after_dropped_cache(network: Network) -> None:
+    """Phi-3 drops its cache where its RoPE changes. In transformers 5.17 it then reads the last token alone."""
+    if length_dependent_ropes(network):
+        network.prepare_inputs_for_generation = functools.partial(_generation_inputs, network)
+
+
+def _generation_inputs(network: Network, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+    prepare = functools.partial(type(network).prepare_inputs_for_generation, network, input_ids)
+    inputs = prepare(**kwargs)
+    if find_cache(kwargs.values()) is not None and find_cache(inputs.values()) is None:
+        return prepare(**kwargs | {"next_sequence_length": None})
+    return inputs
 
 
 def find_cache(values: Iterable[Any]) -> Any:
@@ -117,10 +179,16 @@ def count_in_absent_slots(cache: Any, indices: Iterable[int], hidden: torch.Tens
     """Write one number per token for the layers that run elsewhere: masks and positions are sized from any slot."""
     rows, tokens = hidden.shape[:2]
     filler = hidden.new_zeros(rows, 1, tokens, 1)
+    grown = None
     for index in indices:
         if index >= len(cache.layers):
             if cache.layer_class_to_replicate is not None:
                 cache.update(filler, filler, index)
+            continue
+        if type(slot := cache.layers[index]) is caches.DynamicLayer and slot.is_initialized:
+            # These are all alike, and growing each on its own would cost more than a small private layer does.
+            grown = hidden.new_zeros(rows, 1, slot.get_seq_length() + tokens, 1) if grown is None else grown
+            slot.keys = slot.values = grown
             continue
         if isinstance(cache.layers[index], caches.CacheLayerMixin):
             cache.update(filler, filler, index)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from holdback.deployment.halves.caches import Conversation
-from holdback.deployment.halves.private import PrivateHalf, cache_argument
+from holdback.deployment.halves.caches import Conversation, cache_argument
+from holdback.deployment.halves.private import PrivateHalf
 from holdback.deployment.halves.public import public_half
 from holdback.errors import InputError, first_line
 from holdback.model import replay

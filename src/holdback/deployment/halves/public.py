@@ -1,7 +1,7 @@
 """An ordinary transformers model whose first layers run somewhere else.
 
 The list of layers keeps its length and the config is untouched. Hooks note the token ids, mask and positions on
-their way in; the first stand-in exchanges them for the states at the cut, and the others hand those on.
+their way in; the first proxy exchanges them for the states at the cut, and the others hand those on.
 """
 
 import functools
@@ -21,6 +21,7 @@ from holdback.deployment.halves.caches import (
     count_in_absent_slots,
     find_cache,
     refuse_unless_dynamic,
+    reread_after_dropped_cache,
 )
 from holdback.errors import InputError
 from holdback.model import replay
@@ -47,12 +48,12 @@ _inputs: ContextVar[_Inputs | None] = ContextVar("inputs", default=None)
 def public_half(
     architecture: Architecture, shell: Network, cut: int, layers: Iterable[nn.Module], boundary: Boundary
 ) -> Network:
-    """Fill `shell` with stand-ins up to `cut`, and with `layers` from there on."""
+    """Fill `shell` with proxies up to `cut`, and with `layers` from there on."""
     architecture.layer_outputs = _probe_layer_outputs(architecture, shell)
     absent = _AbsentLayers(cut, architecture.layer_outputs, architecture.vocabulary_size, boundary)
     slots = architecture.layers(shell)
     for index in range(cut):
-        slots[index] = replay.LayerProxy(index, slots[index], absent.stand_in)
+        slots[index] = replay.LayerProxy(index, slots[index], absent.run_proxy)
     for index, layer in enumerate(layers, cut):
         slots[index] = layer
     # Wrappers such as PEFT's call `forward` directly, which skips the outermost hook.
@@ -61,6 +62,7 @@ def public_half(
         module = shell.get_submodule(".".join(steps[:end]))
         module.register_forward_pre_hook(absent.note_inputs, with_kwargs=True)
         module.register_forward_hook(_forget_inputs, always_call=True)
+    reread_after_dropped_cache(shell)
     return shell
 
 
@@ -89,7 +91,7 @@ class _AbsentLayers:
             )
         _inputs.set(_Inputs(transcripts.transcribe(ids, mask, positions), mask))
 
-    def stand_in(self, index: int, hidden: torch.Tensor, call: replay.Call) -> Any:
+    def run_proxy(self, index: int, hidden: torch.Tensor, call: replay.Call) -> Any:
         if index == 0:
             hidden = self._fetch(hidden, find_cache([*call[0], *call[1].values()]))
         return hidden if self._outputs is None else (hidden, *[None] * (self._outputs - 1))

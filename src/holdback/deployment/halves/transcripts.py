@@ -4,6 +4,9 @@ The three numbers are a token's id, its entry in the attention mask, and its pos
 mask or no positions, the entry is `NOT_GIVEN`, and the model falls back on its own default as it would unsplit.
 """
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 
 ID, MASK, POSITION = range(3)
@@ -21,6 +24,17 @@ def transcribe(
         # Counting along a mask gives -1 to the padding, whose position nothing reads.
         transcript[..., POSITION] = positions.clamp(min=0)
     return transcript
+
+
+def stack(transcripts: Sequence[torch.Tensor], offsets: Sequence[int]) -> torch.Tensor:
+    """The rows of all, each after as much padding as its offset, and with masks and positions spelt out."""
+    length = max(offset + each.shape[1] for each, offset in zip(transcripts, offsets, strict=True))
+    stacked, row = np.zeros((sum(map(len, transcripts)), length, 3), np.int32), 0
+    for each, offset in zip((each.numpy() for each in transcripts), offsets, strict=True):
+        own = stacked[row : (row := row + len(each)), offset : offset + each.shape[1]]
+        own[..., ID], own[..., MASK] = each[..., ID], each[..., MASK] != 0
+        own[..., POSITION] = np.where(each[..., POSITION] == NOT_GIVEN, np.arange(each.shape[1]), each[..., POSITION])
+    return torch.from_numpy(stacked)
 
 
 def is_given(transcript: torch.Tensor, column: int) -> bool:

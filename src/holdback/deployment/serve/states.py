@@ -1,11 +1,14 @@
 """The private half over HTTP: tokens in, the states at the cut out."""
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import re
-from collections.abc import AsyncIterator, Sequence
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 
+import torch
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -13,41 +16,90 @@ from starlette.routing import Route
 
 from holdback.deployment import wire
 from holdback.deployment.halves.caches import PrivateCache
-from holdback.deployment.halves.private import PrivateHalf
+from holdback.deployment.halves.private import PrivateHalf, Step, can_batch
+from holdback.deployment.halves.transcripts import ID
 from holdback.deployment.serve.conversations import Conversations
-from holdback.deployment.serve.gate import CUSTOMER, Worker, new_app
+from holdback.deployment.serve.routing import PacedResponse, new_app
+from holdback.deployment.serve.scheduler import Job, Scheduler
 from holdback.web.asgi import Refusal
+from holdback.web.auth import CUSTOMER
 from holdback.web.keys import Customer
+from holdback.web.monitoring import count_tokens
 from holdback.web.usage import Usage
+
+Mark = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""From states and their token ids to the states that one customer gets."""
 
 _NAME = re.compile(r"[0-9A-Za-z_-]{1,64}")
 _SWEEP_SECONDS = 5
 _RESEND = "Send it again from its first token."
+_MAX_SMALL_WEIGHT, _MAX_BATCH_WEIGHT = 32, 256
+_PAST_TOKENS_PER_WEIGHT = 128
+"""A request weighs one for each new token, and one for this many cached ones, which a batch has to copy."""
 
 
-@dataclasses.dataclass(frozen=True)
+class _StatesJob(Job[bytes]):
+    def __init__(self, customer: Customer, request: wire.Request, conversation: str | None) -> None:
+        cached = len(request.tokens) * request.past_length
+        super().__init__(customer, request.cost + cached / _PAST_TOKENS_PER_WEIGHT)
+        self.request, self.conversation = request, conversation
+
+
 class StateService:
-    half: PrivateHalf
-    split_id: str
-    limits: wire.Limits
-    conversations: Conversations
-    usage: Usage
+    """Small requests are batched on one thread. Large ones run on two others, so no small one waits for a large one."""
 
-    def answer(self, customer: Customer, request: wire.Request, name: str | None, ended: Sequence[str]) -> bytes:
-        for each in ended:
-            self.conversations.take(customer.name, each)
-        self.usage.require(customer, request.cost)
-        past = None if name is None else self._past(customer, name, request)
-        self.usage.charge(customer, request.cost)
-        states = self.half.run(request.tokens, past)
-        if name is not None and past is not None:
-            self.conversations.put(customer.name, name, past)
-        return wire.encode_states(states)
+    def __init__(
+        self, half: PrivateHalf, conversations: Conversations, usage: Usage, marks: Mapping[str, Mark] | None = None
+    ) -> None:
+        self.conversations, self.usage = conversations, usage
+        self._half, self._marks = half, marks
+        self._small = Scheduler(self._run_turn, batch_weight=_MAX_BATCH_WEIGHT if half.batches else 0)
+        self._large = Scheduler(self._run_turn, threads=2)
 
-    def _past(self, customer: Customer, name: str, request: wire.Request) -> PrivateCache:
-        past = self.conversations.take(customer.name, name)
+    def close(self) -> None:
+        self._small.close()
+        self._large.close()
+
+    def scheduler_of(self, job: _StatesJob) -> Scheduler[_StatesJob]:
+        return self._small if job.weight <= _MAX_SMALL_WEIGHT else self._large
+
+    def _run_turn(self, jobs: list[_StatesJob]) -> None:
+        groups: dict[object, list[tuple[_StatesJob, Step]]] = collections.defaultdict(list)
+        for job in (job for job in jobs if not job.ended):
+            with job.ending_on_failure():
+                self.usage.require(job.customer, job.request.cost)
+                step = Step(job.request.tokens, self._past(job))
+                # Steps of about one size go together, so that little of a batch is padding.
+                size = (step.tokens.shape[1] - 1).bit_length(), (step.past_length // 256).bit_length()
+                groups[size if len(jobs) > 1 and can_batch(step) else job].append((job, step))
+        for group in groups.values():
+            found = None
+            if len(group) > 1:
+                # If the batch fails, each runs alone, and only the one at fault is refused.
+                with contextlib.suppress(Exception):
+                    found = self._half.run_together([step for _, step in group])
+            for number, (job, step) in enumerate(group):
+                with job.ending_on_failure():
+                    self._answer(job, step, found[number] if found else self._half.run(*step))
+
+    def _answer(self, job: _StatesJob, step: Step, states: torch.Tensor) -> None:
+        if self._marks is not None:
+            states = self._marks[job.customer.name](states, step.tokens[..., ID])
+        body = wire.encode_states(states)
+        if job.ended:
+            return
+        if job.conversation is not None and step.past is not None:
+            self.conversations.put(job.customer.name, job.conversation, step.past)
+        self.usage.charge(job.customer, job.request.cost)
+        self.scheduler_of(job).deliver(job, body, len(body))
+        job.end()
+
+    def _past(self, job: _StatesJob) -> PrivateCache | None:
+        if job.conversation is None:
+            return None
+        request, past = job.request, self.conversations.take(job.customer.name, job.conversation)
         if not request.past_length:
-            return self.half.new_cache()
+            return self._half.new_cache()
         if past is None or past.transcript is None:
             # Another customer's gets the same answer as one that never was.
             raise Refusal(404, "unknown_conversation", f"This key has no such conversation. {_RESEND}")
@@ -58,17 +110,19 @@ class StateService:
             for row, digest in enumerate(request.past_digests)
             if digest in held
         ]
-        is_held = len(rows) == len(request.past_digests) and request.past_length <= past.transcript.shape[1]
+        is_held = len(rows) == len(request.past_digests) and request.past_length <= past.length
         if not is_held or not past.rewind(rows, request.past_length):
             raise Refusal(409, "past_not_held", f"The conversation does not hold this past. {_RESEND}")
         return past
 
 
-def states_app(service: StateService, worker: Worker) -> Starlette:
+def states_app(service: StateService, split_id: str, limits: wire.Limits) -> Starlette:
+    in_use: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = weakref.WeakValueDictionary()
+
     async def sweep() -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            await worker.submit(service.conversations.drop_expired)
+            service.conversations.drop_expired()
 
     @contextlib.asynccontextmanager
     async def sweeping(_app: Starlette) -> AsyncIterator[None]:
@@ -77,7 +131,7 @@ def states_app(service: StateService, worker: Worker) -> Starlette:
         task.cancel()
 
     def customer_of(request: Request) -> Customer:
-        if request.headers.get(wire.SPLIT_HEADER) != service.split_id:
+        if request.headers.get(wire.SPLIT_HEADER) != split_id:
             message = "This server holds the private half of another model, or of another cut."
             raise Refusal(409, "other_split", message)
         customer: Customer = request.scope[CUSTOMER]
@@ -85,18 +139,27 @@ def states_app(service: StateService, worker: Worker) -> Starlette:
 
     async def about(request: Request) -> Response:
         left = service.usage.left(customer_of(request))
-        reply = wire.About(format_version=wire.FORMAT_VERSION, limits=service.limits, tokens_left=left)
+        reply = wire.About(format_version=wire.FORMAT_VERSION, limits=limits, tokens_left=left)
         return JSONResponse(dataclasses.asdict(reply))
 
     async def states(request: Request) -> Response:
         customer, name = customer_of(request), request.headers.get(wire.CONVERSATION_HEADER)
-        asked = wire.decode_request(await request.body(), service.limits)
+        asked = wire.decode_request(await request.body(), limits)
         if (name is not None or asked.past_length) and not _NAME.fullmatch(name or ""):
             message = f"The header {wire.CONVERSATION_HEADER} must hold 1 to 64 letters, digits, - or _."
             raise Refusal(400, "malformed_header", message)
-        ended = request.headers.get(wire.ENDED_HEADER, "").split(",")[: wire.MOST_ENDED]
-        body = await worker.submit(service.answer, customer, asked, name, ended)
-        return Response(body, media_type=wire.CONTENT_TYPE)
+        for ended in request.headers.get(wire.ENDED_HEADER, "").split(",")[: wire.MOST_ENDED]:
+            service.conversations.take(customer.name, ended)
+        return PacedResponse(answer(request, _StatesJob(customer, asked, name)), wire.CONTENT_TYPE)
+
+    async def answer(request: Request, job: _StatesJob) -> AsyncGenerator[bytes, None]:
+        # Copies of a cache share a conversation, and each step must find what the last one left.
+        name = job.conversation
+        turn = in_use.setdefault((job.customer.name, name), asyncio.Lock()) if name else contextlib.nullcontext()
+        async with turn, contextlib.aclosing(service.scheduler_of(job).outputs(job, request.receive)) as outputs:
+            body = await anext(outputs)
+            count_tokens(request.scope, job.request.cost)
+            yield body
 
     routes = [Route(wire.STATES_ROUTE, states, methods=["POST"]), Route(wire.ABOUT_ROUTE, about)]
     return new_app(routes, lifespan=sweeping)

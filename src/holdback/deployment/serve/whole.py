@@ -1,118 +1,139 @@
 """The whole model behind OpenAI's routes. It is meant to sit inside `GuardMiddleware`, and has no route for weights."""
 
 import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+import collections
+import contextlib
+import copy
+from collections.abc import AsyncGenerator, Iterator
 
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from holdback.deployment.serve.answers import Piece, Writer
-from holdback.deployment.serve.gate import CUSTOMER, Worker, new_app
-from holdback.deployment.serve.orders import Order, read_order
-from holdback.deployment.serve.shapes import Reply
+from holdback.deployment.serve.completions import CompletionReply, CompletionRequest, Delta, read_request
+from holdback.deployment.serve.generation import TextGenerator
+from holdback.deployment.serve.routing import PacedResponse, new_app
+from holdback.deployment.serve.scheduler import Job, Scheduler
 from holdback.deployment.wire import Limits
 from holdback.model.adapters import Adapters
-from holdback.proxy.middleware import CHAT_ROUTE, COMPLETION_ROUTE, MODELS_ROUTE
 from holdback.web import asgi
 from holdback.web.asgi import Json, Refusal
+from holdback.web.auth import CUSTOMER
 from holdback.web.keys import Customer
+from holdback.web.monitoring import count_tokens
 from holdback.web.usage import Usage
 
+CHAT_ROUTE, COMPLETION_ROUTE, MODELS_ROUTE = ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/models"
+_DELTA_BYTES = 4096
+"""About what one with log-probabilities takes in memory."""
 
-@dataclass(frozen=True)
+
+class _CompletionJob(Job[Delta]):
+    def __init__(self, customer: Customer, model: str, request: CompletionRequest) -> None:
+        super().__init__(customer)
+        self.model, self.request = model, request
+        self.deltas: Iterator[Delta | None] | None = None
+        self.charged = 0
+
+
 class WholeService:
-    name: str
-    writer: Writer
-    adapters: Adapters
-    limits: Limits
-    usage: Usage
+    """Keys take turns at every forward pass. A key's own requests run one after another, so it holds one cache."""
+
+    def __init__(self, name: str, generator: TextGenerator, adapters: Adapters, limits: Limits, usage: Usage) -> None:
+        self.name, self._generator, self._adapters, self._limits, self._usage = name, generator, adapters, limits, usage
+        # The model's thread decodes with its own, since a fast tokenizer changes its settings as it encodes.
+        self._tokenizer = copy.deepcopy(generator.tokenizer)
+        self._tokenizer("")
+        self._reading: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self._scheduler = Scheduler(self._run_turn)
+
+    def close(self) -> None:
+        self._scheduler.close()
 
     def models_for(self, customer: Customer) -> list[str]:
         allowed = customer.adapters
-        return [self.name, *(name for name in self.adapters.names if allowed is None or name in allowed)]
+        return [self.name, *(name for name in self._adapters.names if allowed is None or name in allowed)]
 
-    def read(self, customer: Customer, body: Json, chat: bool) -> Order:
-        order = read_order(body, self.writer.tokenizer, self.limits, chat=chat)
-        self.usage.require(customer, _prompt_cost(order) + 1)
-        return order
+    async def read(self, customer: Customer, body: Json, chat: bool) -> CompletionRequest:
+        """Off the model's thread, and for one request of a key at a time."""
+        async with self._reading[customer.name]:
+            # The least that a request can cost is a token read and a token written.
+            self._usage.require(customer, 2)
+            request = await asyncio.to_thread(read_request, body, self._tokenizer, self._limits, chat=chat)
+        self._usage.require(customer, request.prompt_tokens + 1)
+        return request
 
-    def answer(
-        self, customer: Customer, model: str, order: Order, deliver: Callable[[Piece], None], wanted: threading.Event
-    ) -> None:
-        def may_go_on() -> bool:
-            if not wanted.is_set() or self.usage.left(customer) == 0:
-                return False
-            self.usage.charge(customer, 1)
-            return True
+    async def deltas(self, http: Request, job: _CompletionJob) -> AsyncGenerator[Delta, None]:
+        try:
+            async with contextlib.aclosing(self._scheduler.outputs(job, http.receive)) as outputs:
+                async for delta in outputs:
+                    yield delta
+        finally:
+            job.deltas = None
+            count_tokens(http.scope, job.charged)
 
-        if wanted.is_set():
-            self.usage.charge(customer, _prompt_cost(order))
-            self.adapters.use(None if model == self.name else model)
-            for piece in self.writer.write(order, may_go_on):
-                deliver(piece)
+    def _run_turn(self, jobs: list[_CompletionJob]) -> None:
+        (job,) = jobs
+        with job.ending_on_failure():
+            if (deltas := job.deltas) is None:
+                if job.ended:
+                    return
+                self._charge(job, job.request.prompt_tokens)
+                deltas = job.deltas = self._generator.generate(job.request, lambda: self._pay_for_token(job))
+            self._adapters.use(None if job.model == self.name else job.model)
+            try:
+                if (delta := next(deltas)) is not None:
+                    self._scheduler.deliver(job, delta, _DELTA_BYTES)
+            except StopIteration:
+                job.end()
+
+    def _pay_for_token(self, job: _CompletionJob) -> bool:
+        if job.ended or self._usage.left(job.customer) == 0:
+            return False
+        self._charge(job, 1)
+        return True
+
+    def _charge(self, job: _CompletionJob, tokens: int) -> None:
+        self._usage.charge(job.customer, tokens)
+        job.charged += tokens
 
 
-def whole_app(service: WholeService, worker: Worker) -> Starlette:
-    async def models(request: Request) -> Response:
-        names = service.models_for(request.scope[CUSTOMER])
+def whole_app(service: WholeService) -> Starlette:
+    async def models(http: Request) -> Response:
+        names = service.models_for(http.scope[CUSTOMER])
         listed = [{"id": name, "object": "model", "created": 0, "owned_by": "holdback"} for name in names]
         return JSONResponse({"object": "list", "data": listed})
 
-    async def complete(request: Request) -> Response:
-        customer, body, chat = request.scope[CUSTOMER], await request.json(), request.scope["path"] == CHAT_ROUTE
+    async def complete(http: Request) -> Response:
+        customer, body, chat = http.scope[CUSTOMER], await http.json(), http.scope["path"] == CHAT_ROUTE
         # Another customer's adapter gets the same answer as one that does not exist.
         if (model := body.get("model", service.name)) not in service.models_for(customer):
             raise Refusal(404, "model_not_found", f"This key has no such model. See {MODELS_ROUTE}.", "model")
-        order = await worker.submit(service.read, customer, body, chat)
-        reply, pieces = Reply(model, order, chat=chat), _pieces(service, worker, request, model, order)
+        request = await service.read(customer, body, chat)
+        reply = CompletionReply(model, request, chat=chat)
+        deltas = service.deltas(http, _CompletionJob(customer, model, request))
         if not body.get("stream"):
-            return Response(asgi.encode(reply.whole([piece async for piece in pieces])), media_type="application/json")
+            return Response(asgi.encode(reply.whole([delta async for delta in deltas])), media_type="application/json")
         with_usage = body.get("stream_options", {}).get("include_usage", False)
-        return StreamingResponse(_events(reply, pieces, with_usage), media_type="text/event-stream")
+        return PacedResponse(_events(reply, deltas, with_usage), "text/event-stream", streams=True)
 
     completing = [Route(route, complete, methods=["POST"]) for route in (CHAT_ROUTE, COMPLETION_ROUTE)]
     return new_app([*completing, Route(MODELS_ROUTE, models)])
 
 
-async def _pieces(
-    service: WholeService, worker: Worker, request: Request, model: str, order: Order
-) -> AsyncIterator[Piece]:
-    """Requests take turns, so one cache is in memory. A caller who hangs up stops the work and its cost."""
-    loop, wanted = asyncio.get_running_loop(), threading.Event()
-    queue: asyncio.Queue[Piece | None] = asyncio.Queue()
-
-    def deliver(piece: Piece) -> None:
-        loop.call_soon_threadsafe(queue.put_nowait, piece)
-
-    wanted.set()
-    job = worker.submit(service.answer, request.scope[CUSTOMER], model, order, deliver, wanted)
-    job.add_done_callback(lambda _: queue.put_nowait(None))
-    hang_up = asyncio.create_task(asgi.until_disconnect(request.receive))
-    hang_up.add_done_callback(lambda _: wanted.clear())
+async def _events(
+    reply: CompletionReply, deltas: AsyncGenerator[Delta, None], with_usage: bool
+) -> AsyncGenerator[bytes, None]:
+    # The headers go out at once, as a long prompt may take a while.
+    yield b""
     try:
-        while piece := await queue.get():
-            yield piece
-        await job
-    finally:
-        wanted.clear()
-        hang_up.cancel()
-
-
-async def _events(reply: Reply, pieces: AsyncIterator[Piece], with_usage: bool) -> AsyncIterator[bytes]:
-    try:
-        async for piece in pieces:
-            yield asgi.event(reply.chunk(piece))
+        async with contextlib.aclosing(deltas):
+            async for delta in deltas:
+                yield asgi.event(reply.chunk(delta))
     except Refusal as refusal:
         yield asgi.event(refusal.content)
         return
     if with_usage:
         yield asgi.event(reply.usage_chunk())
     yield asgi.STREAM_END
-
-
-def _prompt_cost(order: Order) -> int:
-    return sum(map(len, order.prompts))

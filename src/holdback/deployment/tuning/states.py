@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from holdback.deployment.bundles.opening import Bundle
+from holdback.deployment.bundles import Bundle
 from holdback.deployment.client import Client
 from holdback.deployment.halves.caches import Conversation
 from holdback.deployment.halves.transcripts import transcribe

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 
 from holdback.data import Corpus, check_sources, load_corpus
-from holdback.deployment.bundles import writing
-from holdback.deployment.bundles.manifest import write_manifest
-from holdback.deployment.bundles.opening import Bundle, open_bundle
+from holdback.deployment.bundles import Bundle, describe, open_bundle, write_manifest
 from holdback.deployment.client import Client
 from holdback.deployment.loading import load_public, save_public
 from holdback.deployment.tuning.states import FromStoredStates, Supplier, fetch_missing
 from holdback.errors import InputError
 from holdback.inputs import read_options
-from holdback.model import adapters
+from holdback.model import adapters, folders
 from holdback.model.architecture import Architecture
 from holdback.model.internals import Network
 from holdback.model.options import LoadOptions
@@ -42,7 +40,7 @@ _FREE_TO_CHANGE = ("public", "data", "url", "private_bundle", "states", "micro_b
 
 def tune_public(settings: TuneSettings, run: Run) -> TuneResult:
     progress = run.progress
-    writing.refuse_to_overwrite(target := run.folder("tune") / ("public" if settings.lora is None else "adapter"))
+    folders.refuse_to_overwrite(target := run.folder("tune") / ("public" if settings.lora is None else "adapter"))
     _check_can_start(settings)
     public, private = _open(settings, progress)
     options = LoadOptions(device=settings.device, dtype="float32", trust_remote_code=settings.trust_remote_code)
@@ -72,7 +70,7 @@ def tune_public(settings: TuneSettings, run: Run) -> TuneResult:
     checkpoints = saves.keyed(name, public.manifest.tuning_id, fixed).path
     before, *losses = train(trainee, objective, settings, rate, checkpoints, progress)
 
-    with writing.appearing_whole(target) as partial:
+    with folders.appearing_whole(target) as partial:
         _save(network, wrapper, public, private, partial)
     saves.drop()
     held_out, training = divide(len(rows))
@@ -83,7 +81,7 @@ def tune_public(settings: TuneSettings, run: Run) -> TuneResult:
         settings=settings,
         model=dataclasses.replace(public.manifest.model, device=world.device.type, dtype=settings.precision),
         private_layers=public.manifest.private_layers,
-        tuned=writing.describe(target),
+        tuned=describe(target),
         trained_parameters=sum(parameter.numel() for parameter in trainee.trained.values()),
         learning_rate=rate,
         training_rows=len(training),

@@ -1,1 +1,0 @@
-"""The folders that hold half of a model, or an adapter for one."""
