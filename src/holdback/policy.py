@@ -10,10 +10,10 @@ from typing import get_args
 
 from holdback.errors import InputError
 from holdback.results.assessment import Assessment, BaseStatus, Deployment, Requirement
+from holdback.results.attacks import COPIED, AttackResult
 from holdback.results.audit import AuditResult
 from holdback.results.check import CheckResult
 from holdback.results.common import ModelSummary, Result, Verdict, worst
-from holdback.results.copying import COPIED, CopierResult
 from holdback.results.equality import BaseEquality
 from holdback.results.layers import name_layers
 from holdback.results.plan import PlanAttack, PlanResult
@@ -91,7 +91,7 @@ def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[
 
 
 def assess_attacks(
-    threat: ThreatModel, attacks: Sequence[CopierResult], settings: AttackSettings, equality: BaseEquality | None = None
+    threat: ThreatModel, attacks: Sequence[AttackResult], settings: AttackSettings, equality: BaseEquality | None = None
 ) -> Assessment:
     """The same for one set of layers in a search or a sweep, whose attacks are not in a result yet."""
     found = [_of_attack(threat, attack, settings) for attack in attacks]
@@ -216,7 +216,7 @@ def _implied(threat: ThreatModel, layers: tuple[int, ...] | None, found: _Findin
     return prefixes or layers == threat.private_layers or not found.needs_boundary
 
 
-def _of_attack(threat: ThreatModel, attack: CopierResult, settings: AttackSettings) -> _Finding:
+def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettings) -> _Finding:
     own = Requirement(
         name=attack.name,
         verdict=attack.verdict,

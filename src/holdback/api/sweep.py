@@ -13,6 +13,7 @@ def sweep(
     private: Sequence[Layers] = (),
     prefixes: bool = False,
     every: int = 1,
+    baselines: bool = False,
     deployment: str = "split",
     outputs: str = "logits",
     attacks: str | Sequence[str] = (),
@@ -22,6 +23,9 @@ def sweep(
     no_base: bool = False,
     no_relative: bool = False,
     epsilon: float = 0.2,
+    defence: str | None = None,
+    strength: float | None = None,
+    customer: str | None = None,
     preset: str = "default",
     seeds: int | None = None,
     seed: int = 0,
@@ -52,7 +56,7 @@ def sweep(
     out: PathLike | None = None,
     progress: bool = False,
 ) -> SweepResult:
-    """Run the copiers against each single layer, each prefix, or each set of layers in `private`.
+    """Run the attacks against each single layer, each prefix, or each set of layers in `private`.
 
     Each argument is the flag of the same name in `holdback sweep --help`.
     """

@@ -1,10 +1,11 @@
 """`holdback.verify`."""
 
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from holdback.api.runs import Layers, PathLike, as_layers, execute, refuse_same_folder
-from holdback.reporting.junit import check_junit_path, write_junit
+from holdback.policy import assess_verification
+from holdback.reporting.ci import check_ci_paths, write_ci_files
 from holdback.results.verify import VerifyResult
 from holdback.run.run import is_main_process
 from holdback.settings.verify import VerifySettings
@@ -16,6 +17,7 @@ def verify(
     private: Layers | None = None,
     plan: PathLike | None = None,
     search: bool = False,
+    stop_at_leak: bool = False,
     deployment: str = "split",
     outputs: str = "logits",
     attacks: str | Sequence[str] = (),
@@ -25,6 +27,9 @@ def verify(
     no_base: bool = False,
     no_relative: bool = False,
     epsilon: float = 0.2,
+    defence: str | None = None,
+    strength: float | None = None,
+    customer: str | None = None,
     preset: str = "default",
     seeds: int | None = None,
     seed: int = 0,
@@ -63,11 +68,11 @@ def verify(
     """
     settings = VerifySettings.of({**locals(), "private": None if private is None else as_layers(private)})
     refuse_same_folder(plan, out, "plan")
-    if junit is not None:
-        check_junit_path(Path(junit).expanduser())
+    junit = None if junit is None else os.fspath(junit)
+    check_ci_paths(junit)
     from holdback.evaluation.verifier import run_verification
 
     result = execute(run_verification, settings, out, progress)
-    if junit is not None and is_main_process():
-        write_junit(result, Path(junit).expanduser())
+    if is_main_process():
+        write_ci_files(result, assess_verification(result), junit)
     return result

@@ -53,6 +53,13 @@ class QueryBudget:
 
 
 @dataclass(frozen=True)
+class ChosenQueries:
+    queries: tuple[Example, ...]
+    note: str
+    """What was chosen, for the report."""
+
+
+@dataclass(frozen=True)
 class Stage:
     learning_rate: float
     """Where the search for a rate begins, for a model up to 512 wide."""
@@ -65,9 +72,11 @@ class Stage:
     """Unless the user fixes the rate, all but these layers train at a fraction of it."""
     share: float = 1
     """Of the queries, that it and the stages before it may ask."""
-    choose: Callable[[QueryBudget, Pilot], Sequence[Example]] | None = None
+    choose: Callable[[QueryBudget, Pilot], ChosenQueries] | None = None
     name: str = ""
     """Attacks whose first stages have one name must start alike, and then share that stage's work."""
+    rate_of: "Stage | None" = None
+    """Take the learning rate that the search finds for this other stage."""
 
     @property
     def reaches_head(self) -> bool:
@@ -106,6 +115,8 @@ class Attack:
     base: ClassVar[Literal["needed", "optional", "unused"]] = "unused"
     """With several public bases, an attack that uses one is run from each."""
     needs_boundary: ClassVar[bool] = False
+    quick: ClassVar[bool] = False
+    """Whether it is worth trying on a fraction of the budget, when a run may stop at the first leak."""
 
     def start(self, access: AttackerAccess) -> StitchedModel:
         """By default the published weights, with the base's layers or else random ones for the private layers."""

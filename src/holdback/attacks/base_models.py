@@ -17,7 +17,7 @@ from holdback.run.progress import Progress
 from holdback.settings.common import VictimSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BaseModel:
     model: Model
     weights: Weights
@@ -48,7 +48,7 @@ def find_bases(victim: Model, settings: VictimSettings, rows: Sequence[Row], pro
     if settings.no_relative:
         return BaseModels(none_because="turned off with --no-base")
     given = list(settings.bases)
-    names = given or [name for name in [victim.source.card_base()] if name]
+    names = given or victim.source.bases()
     if not names:
         return BaseModels(none_because="no public base was named, by --base or by the model's files")
     usable, unusable = [], []

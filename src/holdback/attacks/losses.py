@@ -1,17 +1,16 @@
 """What an attack lowers: its distance from the victim's text, its logits, or what its private layers hand on."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from holdback.attacks.oracle import Distributions, Oracle
+from holdback.attacks.oracle import Oracle
 from holdback.model import replay
 from holdback.model.batches import Batch, Row
-from holdback.training.head_loss import head_loss
-from holdback.training.objectives import NextToken, Objective
+from holdback.training.objectives import DistillationLoss, NextTokenLoss, Objective
 from holdback.training.row_states import RowStates
 from holdback.training.trainee import Trainee
 
@@ -20,25 +19,12 @@ _MAX_WEIGHT = 30
 
 def match_answers(oracle: Oracle) -> Objective:
     if oracle.gives_logits:
-        return DistillationLoss(oracle.rows, oracle.distributions())
-    return NextToken(oracle.rows, [query.answer_start for query in oracle.queries])
+        return DistillationLoss(oracle.rows, *oracle.logits())
+    return NextTokenLoss(oracle.rows, [query.answer_start for query in oracle.queries])
 
 
 def match_boundary(oracle: Oracle) -> Objective:
     return HiddenStateLoss(oracle.rows, oracle.boundary())
-
-
-@dataclass(frozen=True)
-class DistillationLoss:
-    rows: Sequence[Row]
-    distributions: Distributions
-
-    def counted_tokens(self, row: int) -> int:
-        return len(self.rows[row])
-
-    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
-        states = replay.head_input(trainee.network, batch.ids)[batch.real]
-        return head_loss(trainee.head, states, self.distributions(batch))
 
 
 class _PastPrivateLayers(Exception):
@@ -83,34 +69,3 @@ def _weights(states: torch.Tensor, batch: Batch) -> torch.Tensor:
     norms = states.norm(dim=-1).clamp(min=1e-6)
     usual = torch.cat([row.quantile(0.5).expand(len(row)) for row in norms.split(batch.lengths.tolist())])
     return torch.clamp(norms / usual, 1, _MAX_WEIGHT) / torch.square(norms)
-
-
-@dataclass(frozen=True)
-class FromCachedStates:
-    """Another loss, with the stored output of `layer` in place of running the frozen layers up to it."""
-
-    inner: Objective
-    layer: int
-    states: RowStates
-
-    @property
-    def rows(self) -> Sequence[Row]:
-        return self.inner.rows
-
-    def counted_tokens(self, row: int) -> int:
-        return self.inner.counted_tokens(row)
-
-    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
-        architecture = trainee.architecture
-        layers = list(architecture.layers(trainee.network))
-
-        def run_layer(index: int, hidden: torch.Tensor, call: replay.Call) -> Any:
-            # Layers that leave their keys in a mapping for later ones must run.
-            if index > self.layer or any(isinstance(each, MutableMapping) for each in (*call[0], *call[1].values())):
-                return layers[index](hidden, *call[0], **call[1])
-            if index == self.layer:
-                hidden = hidden.index_put((batch.real,), self.states.read(batch).to(hidden.dtype))
-            return replay.as_layer_output(architecture, hidden)
-
-        with replay.with_proxies(architecture, trainee.network, run_layer):
-            return self.inner.loss(trainee, batch)

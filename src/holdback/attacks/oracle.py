@@ -4,25 +4,21 @@ Logits are kept as what the head gets, which gives them back exactly in a fracti
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from holdback.data import Example
-from holdback.defences.defence import Defence
-from holdback.model.batches import Batch, Row
+from holdback.defences.defence import Defence, PublicWeights
+from holdback.model.batches import Row
 from holdback.model.head import Head, read_head
 from holdback.model.opening import Model
 from holdback.model.states import Place, capture_states
+from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Weights
 from holdback.run.cache import Cache, digest
+from holdback.run.process_group import ProcessGroup
 from holdback.run.progress import Progress
 from holdback.training.row_states import RowStates
-from holdback.training.trainee import Hardware
-
-Distributions = Callable[[Batch], Callable[[slice], torch.Tensor]]
-"""The victim's probabilities after a stretch of a batch's tokens."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Oracle:
     _victim: Model
     queries: Sequence[Example]
     gives_logits: bool
-    _hardware: Hardware
+    _world: ProcessGroup
     _cache: Cache
     _progress: Progress
     _defence: Defence | None = None
@@ -52,17 +48,15 @@ class Oracle:
     def vocabulary_size(self) -> int:
         return self._victim.architecture.vocabulary_size
 
-    def distributions(self) -> Distributions:
+    def logits(self) -> tuple[Head, RowStates]:
+        """The head, and what it gets for each query."""
         if not self.gives_logits:
             raise PermissionError("The victim answers with text alone")
         defence = None if self._defence is None or self._defence.keeps_outputs else self._defence
-        states, head = self._states(["head"], defence)["head"], self._head(defence)
-
-        def of_batch(batch: Batch) -> Callable[[slice], torch.Tensor]:
-            inputs = states.read(batch)
-            return lambda chunk: head.logits(inputs[chunk]).softmax(-1)
-
-        return of_batch
+        weights = self._weights(defence)
+        return read_head(weights.architecture, self._victim.parts.shell(weights)), self._states(["head"], defence)[
+            "head"
+        ]
 
     def boundary(self) -> dict[int, RowStates]:
         """What each stretch of private layers hands on, by its last layer."""
@@ -71,10 +65,12 @@ class Oracle:
         states = self._states(self._defence.exposed(), self._defence)
         return {layer: states[layer] for layer in self._defence.exposed()}
 
-    def public_states(self, layer: int) -> RowStates:
-        """The output of a layer below every private one, which anyone can compute."""
-        if self._defence is None or not self._defence.has_shell or any(i <= layer for i in self._defence.private):
-            raise PermissionError(f"The output of layer {layer} depends on private weights")
+    def public_states(self, model: StitchedModel, layer: int) -> RowStates | None:
+        """The output of `model`'s layer, if it and all below it are published, so that anyone can compute it."""
+        if self._defence is None or not all(
+            isinstance(w, PublicWeights) for w in (model.shell, *model.layers[: layer + 1])
+        ):
+            return None
         return self._states([layer], self._defence)[layer]
 
     def forget_defence(self) -> None:
@@ -85,17 +81,12 @@ class Oracle:
     def _weights(self, defence: Defence | None) -> Weights:
         return defence.deployed(self._victim.weights) if defence else self._victim.weights
 
-    def _head(self, defence: Defence | None) -> Head:
-        weights = self._weights(defence)
-        head = read_head(weights.architecture, self._victim.parts.shell(weights))
-        return head.in_precision(torch.bfloat16 if self._hardware.bfloat16 else head.weight.dtype)
-
     def _folder(self, defence: Defence | None) -> Cache:
         return self._cache.keyed(defence.name, defence.strength, defence.private) if defence else self._cache / "plain"
 
     def _states(self, places: Sequence[Place], defence: Defence | None) -> dict[Place, RowStates]:
         files = {place: RowStates(self._folder(defence).path / str(place), self.rows) for place in places}
-        blocks = self._hardware.world.share_of(files[places[0]].blocks) if places else ()
+        blocks = self._world.share_of(files[places[0]].blocks) if places else ()
         if missing := [block for block in blocks if not all(states.has(block) for states in files.values())]:
             weights, edit = self._weights(defence), defence.hand_on if defence else None
             with self._progress.bar("Querying the victim", len(missing)) as advance:
@@ -104,5 +95,5 @@ class Oracle:
                     for place, states in capture_states(weights, self._victim.parts, rows, places, edit).items():
                         files[place].write(block, states)
                     advance(1)
-        self._hardware.world.barrier()
+        self._world.barrier()
         return files

@@ -4,13 +4,14 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from holdback.attacks.attack import ATTACKS, Attack, AttackerAccess, Pilot, QueryBudget, Stage
+from holdback.attacks.attack import ATTACKS, Attack, AttackerAccess, ChosenQueries, Pilot, QueryBudget, Stage
 from holdback.attacks.losses import match_boundary
 from holdback.data import Example
 from holdback.model.stitching import StitchedModel
 
 LORA_RANK = 16
-_PILOT_SHARE = 8
+_PILOT_SHARE = 12
+_MAX_RANKED = 1024
 
 
 def fit_boundary(access: AttackerAccess) -> Stage:
@@ -23,22 +24,24 @@ def distil_private_layers(access: AttackerAccess) -> Stage:
 
 def distil_whole_model(access: AttackerAccess) -> Stage:
     """A rate that teaches the missing layers would wreck the published ones, which are right already."""
-    public = access.public
-    return Stage(distil_private_layers(access).learning_rate, focus=public.private if public.has_shell else ())
+    if not (access.public.has_shell and access.public.private):
+        return Stage(3e-3)
+    private = distil_private_layers(access)
+    return Stage(private.learning_rate, focus=access.public.private, rate_of=private)
 
 
 @ATTACKS.register
 class Align(Attack):
     name = "align"
     description = "a public base; it undoes any change of basis, borrows the private layers, and makes no query"
-    base = "needed"
+    base, quick = "needed", True
 
 
 @ATTACKS.register
 class BoundaryRelative(Attack):
     name = "boundary-relative"
     description = "the hidden states that the private layers hand on; it fits a public base's layers to them"
-    revision, base, needs_boundary = 2, "needed", True
+    revision, base, needs_boundary, quick = 2, "needed", True, True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [fit_boundary(access)]
@@ -48,7 +51,7 @@ class BoundaryRelative(Attack):
 class Boundary(Attack):
     name = "boundary"
     description = "the hidden states that the private layers hand on; it fits random layers to them"
-    needs_boundary = True
+    needs_boundary, quick = True, True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [fit_boundary(access)]
@@ -58,7 +61,7 @@ class Boundary(Attack):
 class Relative(Attack):
     name = "relative"
     description = "the victim's answers and a public base; it borrows the private layers and trains those"
-    revision, base = 2, "needed"
+    revision, base, quick = 2, "needed", True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [distil_private_layers(access)]
@@ -68,6 +71,7 @@ class Relative(Attack):
 class Frozen(Attack):
     name = "frozen"
     description = "the victim's answers; it trains random private layers and nothing else"
+    quick = True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [distil_private_layers(access)]
@@ -137,11 +141,11 @@ class Adaptive(Attack):
         return [replace(stage, share=1 / 2), replace(stage, choose=choose_queries)]
 
 
-def choose_queries(budget: QueryBudget, pilot: Pilot) -> list[Example]:
+def choose_queries(budget: QueryBudget, pilot: Pilot) -> ChosenQueries:
     """Try random tokens and the worst-fitted rows beside ordinary text, on a few queries, and keep what helps."""
     count = len(budget.unasked) // _PILOT_SHARE
     if not count:
-        return list(budget.unasked)
+        return ChosenQueries(tuple(budget.unasked), "It had too few queries to try others.")
     check, usual, spare = (list(budget.unasked[n * count : (n + 1) * count]) for n in range(3))
     rest, chooser = list(budget.unasked[3 * count :]), random.Random(budget.seed)
 
@@ -150,12 +154,16 @@ def choose_queries(budget: QueryBudget, pilot: Pilot) -> list[Example]:
         tokens = range(budget.vocabulary_size or 0)
         return [Example((each.ids[0], *chooser.choices(tokens, k=len(each.ids) - 1)), 0) for each in queries]
 
-    losses = pilot.losses(budget.asked)
-    worst = [budget.asked[row] for row in sorted(range(len(losses)), key=lambda row: -losses[row])[: len(losses) // 4]]
-    plain = pilot.loss_after(usual, check)
-    again = worst if pilot.loss_after(usual + worst[:count], check) < plain else []
-    if budget.vocabulary_size:
-        as_text = pilot.loss_after(usual + rest[:count], check)
-        if pilot.loss_after(usual + (spare := scrambled(spare)), check) < as_text:
-            rest[len(rest) // 2 :] = scrambled(rest[len(rest) // 2 :])
-    return [*check, *usual, *spare, *rest, *again]
+    recent = budget.asked[-_MAX_RANKED:]
+    losses, kept = pilot.losses(recent), []
+    worst = [recent[row] for row in sorted(range(len(recent)), key=lambda row: -losses[row])[: len(recent) // 4]]
+    as_text = pilot.loss_after(usual + rest[:count], check)
+    if budget.vocabulary_size and pilot.loss_after(usual + (spare := scrambled(spare)), check) < as_text:
+        rest[len(rest) // 2 :] = scrambled(rest[len(rest) // 2 :])
+        kept.append("random tokens")
+    # These cost no query, so they need only beat leaving them out.
+    if pilot.loss_after(usual + worst[:count], check) < pilot.loss_after(usual, check):
+        rest += worst
+        kept.append("the rows that it fitted worst, once more")
+    note = f"Beside ordinary text it kept {' and '.join(kept)}." if kept else "No other queries beat ordinary text."
+    return ChosenQueries((*check, *usual, *spare, *rest), note)

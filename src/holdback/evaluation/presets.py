@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from holdback.settings.verify import COPIERS, AttackSettings
+from holdback.settings.verify import AttackSettings
 
 DEFAULT_BUDGET = 100_000
 _MOST_DEFAULT_STEPS = 2000
@@ -11,7 +11,8 @@ _MOST_DEFAULT_STEPS = 2000
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    copiers: tuple[str, ...] = COPIERS
+    copiers: tuple[str, ...] = ()
+    """Empty for every attack that applies."""
     budget: int | None = None
     query_rows: int | None = None
     """With data and no budget, the tokens of this many rows are the budget."""

@@ -1,30 +1,30 @@
-"""The text that copiers query with, and the text that their replicas are scored on. No row is in both."""
+"""The text that attacks query with, the order in which they meet it, and the other text that scores them."""
 
-import functools
+import bisect
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from holdback.data import Corpus, Example
 from holdback.errors import InputError
 from holdback.evaluation.presets import Preset
 from holdback.inputs import read_corpus
-from holdback.model.assembly import assemble
 from holdback.model.batches import Row
-from holdback.model.internals import Network
 from holdback.model.opening import Model
-from holdback.model.sampling import sample_continuations
-from holdback.model.stitching import StitchedModel
+from holdback.results.verify import Method
 from holdback.run.cache import Cache
-from holdback.run.process_group import ProcessGroup
-from holdback.run.progress import Advance, Progress
+from holdback.run.progress import Progress
 from holdback.settings.verify import AttackSettings
+from holdback.training.queries import TextSampler, within
+from holdback.training.schedule import Step, steps_by_rows, steps_by_tokens
+from holdback.training.trainee import Hardware
 
-_LEAST_ROWS = 8
-_ANSWER_TOKENS = 128
-_SNIPPET_TOKENS = 6
-_MOST_PROMPTS_AT_ONCE = 64
+_MIN_ROWS = 8
+_SHARES_OF_BUDGET = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
+_PROBE_SHARE = 1 / 12
+_MIN_PROBE_STEPS = 8
+_CHECK_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,6 @@ class Texts:
     scoring: Sequence[Row]
     for_queries: Sequence[Example]
     budget: int
-
-
-@dataclass(frozen=True)
-class Queries:
-    rows: Sequence[Row]
-    answer_starts: Sequence[int]
-    sampled_tokens: int
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.rows))
 
 
 def read_texts(victim: Model, settings: AttackSettings, preset: Preset) -> Texts:
@@ -55,84 +44,87 @@ def read_texts(victim: Model, settings: AttackSettings, preset: Preset) -> Texts
         limit = preset.budget + enough_to_score * settings.max_tokens
         corpus = read_corpus(settings, victim, rows=preset.budget // 4 + enough_to_score, token_limit=limit)
     distinct = list({example.ids: example for example in corpus.examples}.values())
-    if len(distinct) < _LEAST_ROWS:
+    if len(distinct) < _MIN_ROWS:
         raise InputError(
             f"The data has only {len(distinct)} different rows, too few to keep some for scoring",
-            f"Give --data at least {_LEAST_ROWS}, and better 200.",
+            f"Give --data at least {_MIN_ROWS}, and better 200.",
         )
     count = min(preset.scoring_rows, len(distinct) // 4)
     budget = preset.budget or sum(len(example.ids) for example in distinct[count:])
     return Texts(corpus, [example.ids for example in distinct[:count]], distinct[count:], budget)
 
 
-def make_queries(
-    victim: Model, settings: AttackSettings, texts: Texts, store: Cache, world: ProcessGroup, progress: Progress
-) -> Queries:
+class QuerySource:
     """Logits are asked for on the data's own rows first. All other rows are a prompt and the victim's answer."""
-    own = _within(texts.budget, iter(texts.for_queries if settings.outputs == "logits" else ()))
-    room = texts.budget - sum(len(example.ids) for example in own)
-    sampled: list[Example] = []
-    if room >= 2:
-        held_out = set(texts.scoring)
-        answers = _Sampler(victim, settings, texts.for_queries, room).answers(store, world)
-        with progress.bar(f"Sampling {room:,} tokens from the victim", room) as advance:
-            sampled = _within(room, (answer for answer in answers if answer.ids not in held_out), advance)
-    examples = random.Random(settings.seed).sample(own + sampled, len(own) + len(sampled))
-    return Queries([e.ids for e in examples], [e.answer_start for e in examples], sum(len(e.ids) for e in sampled))
+
+    def __init__(self, victim: Model, settings: AttackSettings, texts: Texts, budget: int, hardware: Hardware) -> None:
+        self._texts, self._seed, self._world = texts, settings.seed, hardware.world
+        self._own = within(budget, iter(texts.for_queries if settings.outputs == "logits" else ()))
+        room, as_answers = budget - count_tokens(self._own), settings.outputs == "text"
+        self.sampler = TextSampler(
+            victim, texts.for_queries, room, settings.max_tokens, settings.seed, as_answers, hardware.bfloat16
+        )
+
+    def draw(self, cache: Cache, progress: Progress) -> tuple[list[Example], int]:
+        """The queries, and how many of their tokens are in rows that the victim continued."""
+        wanted = self.sampler.tokens >= 2
+        sampled = self.sampler.sample(cache, self._world, progress, set(self._texts.scoring)) if wanted else []
+        queries = self._own + sampled
+        return random.Random(self._seed).sample(queries, len(queries)), count_tokens(sampled)
 
 
-def _within(budget: int, examples: Iterator[Example], advance: Advance = lambda _: None) -> list[Example]:
-    taken = []
-    while budget >= 2 and (example := next(examples, None)):
-        taken.append(Example(example.ids[:budget], example.answer_start))
-        budget -= len(example.ids)
-        advance(len(example.ids))
-    return taken
+def count_tokens(queries: Sequence[Example]) -> int:
+    return sum(len(query.ids) for query in queries)
 
 
-class _Sampler:
-    def __init__(self, victim: Model, settings: AttackSettings, examples: Sequence[Example], tokens: int) -> None:
-        self._victim, self._settings, self._examples = victim, settings, examples
-        limit = victim.row_limit(settings.max_tokens)
-        self._length = min(_ANSWER_TOKENS, limit // 2)
-        self._longest_prompt = limit - self._length
-        self._batch_rows = min(_MOST_PROMPTS_AT_ONCE, 1 + tokens // (4 * self._length))
+@dataclass(frozen=True)
+class Milestone:
+    """A point at which surrogates are scored."""
 
-    def answers(self, store: Cache, world: ProcessGroup) -> Iterator[Example]:
-        """Batch n is the same whichever process draws it."""
-        for first in itertools.count(0, world.size):
-            if store.read(name := f"samples/{first + world.rank}", list[list[list[int]]]) is None:
-                store.write(name, self._draw(first + world.rank))
-            world.barrier()
-            for number in range(first, first + world.size):
-                yield from (
-                    Example((*asked, *answer), len(asked))
-                    for asked, answer in store.read(f"samples/{number}", list[list[list[int]]]) or ()
-                )
-
-    @functools.cached_property
-    def _network(self) -> Network:
-        return assemble(StitchedModel.whole(self._victim.weights)).to(self._victim.architecture.device)
-
-    def _draw(self, number: int) -> list[tuple[Row, Row]]:
-        chooser = random.Random(f"{self._settings.seed} {number}")
-        first, end = number * self._batch_rows, self._victim.tokenizer.eos_token_id
-        unasked = self._settings.outputs == "text" and first < len(self._examples)
-        # Whole prompts asked again teach little, so two batches in three begin from a few tokens of any row.
-        whole = unasked or number % 3 == 0
-        examples = [self._examples[index % len(self._examples)] for index in range(first, first + self._batch_rows)]
-        prompts = [(_prompt(e) if whole else _snippet(e, chooser))[: self._longest_prompt] for e in examples]
-        answers = sample_continuations(self._network, prompts, self._length, chooser.getrandbits(63))
-        if self._settings.outputs == "text":
-            answers = [answer[: answer.index(end) + 1] if end in answer else answer for answer in answers]
-        return list(zip(prompts, answers, strict=True))
+    query_tokens: int
+    trained_tokens: int
 
 
-def _prompt(example: Example) -> Row:
-    return example.ids[: example.answer_start or max(1, min(32, len(example.ids) // 4))]
+class QuerySchedule:
+    """The first pass takes the queries as they come, so a point on a curve has seen no more than it says."""
 
+    def __init__(self, rows: Sequence[Row], method: Method) -> None:
+        self._rows, self._method = rows, method
+        self._offsets = [0, *itertools.accumulate(map(len, rows))]
+        self._total = total = self._offsets[-1]
+        edges = sorted({0, *map(self.rows_within, _SHARES_OF_BUDGET)})
+        self._legs = [range(*ends) for ends in itertools.pairwise(edges)] + [range(len(rows))] * (method.epochs - 1)
+        self.milestones = [Milestone(self._offsets[edge], self._offsets[edge]) for edge in edges]
+        self.milestones += [Milestone(total, passes * total) for passes in range(2, method.epochs + 1)]
 
-def _snippet(example: Example, chooser: random.Random) -> Row:
-    # The first token stays, as many models need their own opening token.
-    start = chooser.randrange(1, max(2, len(example.ids) - _SNIPPET_TOKENS))
-    return (example.ids[0], *example.ids[start : start + _SNIPPET_TOKENS])
+    @property
+    def halfway(self) -> int:
+        """The last milestone in the first half of training."""
+        end = self.milestones[-1].trained_tokens
+        return max(index for index, each in enumerate(self.milestones) if 2 * each.trained_tokens <= end)
+
+    def rows_within(self, share: float) -> int:
+        return self._rows_before(share * self._total)
+
+    def legs(self, seed: int, passes: int, share: float = 1) -> list[list[Step]]:
+        """The steps from each milestone to the next, as far as this share of the queries reaches."""
+        legs = (leg for leg in self._legs if leg.stop <= self.rows_within(share))
+        return [self.steps(leg, f"{seed} {number}", passes) for number, leg in enumerate(legs)]
+
+    def probe(self, passes: int) -> tuple[list[Step], range]:
+        """A short run for trying a learning rate, and other queries to check it on."""
+        total, batch = self._total, self._method.batch_tokens or 512
+        check = self._rows_before(total - min(total / 4, max(_CHECK_STEPS * batch, total / 100)))
+        stop = min(check, self._rows_before(max(_PROBE_SHARE * total, _MIN_PROBE_STEPS * batch)))
+        return self.steps(range(stop), "probe", passes), range(check, len(self._rows))
+
+    def steps(self, chosen: Sequence[int], seed: str, passes: int) -> list[Step]:
+        return [step for repeat in range(passes) for step in self._pass(chosen, seed + "+" * repeat)]
+
+    def _rows_before(self, tokens: float) -> int:
+        return bisect.bisect_right(self._offsets, tokens) - 1
+
+    def _pass(self, chosen: Sequence[int], seed: str) -> list[Step]:
+        if self._method.batch_tokens:
+            return steps_by_tokens(self._rows, chosen, self._method.batch_tokens, seed)
+        return steps_by_rows(chosen, self._method.batch_rows or 1, seed)

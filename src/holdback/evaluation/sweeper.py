@@ -1,83 +1,105 @@
 """One run of `sweep`: many sets of private layers, and whether the resilience score ranks them rightly."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
-from typing import Any
 
 import numpy as np
 
-from holdback.attacks.interface import PublicWeights
-from holdback.evaluation.setting_up import open_study
-from holdback.model.batches import Row
+from holdback.defences.defence import NoisyBoundary
+from holdback.evaluation.evaluation import Evaluation, Release
+from holdback.evaluation.testbed import Testbed, open_testbed
 from holdback.model.check import not_finite
-from holdback.model.opening import Model
-from holdback.model.scoring import score_models, scored_tokens
+from holdback.model.scoring import score_models
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
-from holdback.results.copying import CopierResult
+from holdback.results.attacks import AttackResult
 from holdback.results.layers import parse_layers
 from holdback.results.sweep import Correlation, SweepResult, SweepTrial
-from holdback.run.progress import Progress
+from holdback.run.cache import digest
 from holdback.run.run import Run
 from holdback.settings.verify import SweepSettings
-from holdback.stats import correlations, ratio_over_seeds
+from holdback.stats import Estimate, correlations, ratio_over_seeds
 
 _SCORE_SEEDS = 3
 
+Layers = tuple[int, ...]
+
 
 def run_sweep(settings: SweepSettings, run: Run) -> SweepResult:
-    def choose_sets(victim: Model) -> list[PublicWeights]:
-        depth = victim.architecture.depth
-        ends = range(0, depth, settings.every)
-        sets = [parse_layers(text, depth) for text in settings.private] or [
-            tuple(range(0 if settings.prefixes else last, last + 1)) for last in ends
-        ]
-        return [PublicWeights(victim.weights, layers) for layers in dict.fromkeys(sets)]
+    with open_testbed("sweep", settings, run, ("finetune",)) as testbed:
+        depth = testbed.victim.architecture.depth
+        sets = list(dict.fromkeys(parse_layers(text, depth) for text in settings.private))
+        testbed.commit(testbed.defence(sets[0] if sets else (0,)))
+        if settings.baselines:
+            schemes = _schemes(testbed, sets)
+        else:
+            ends = range(0, depth, settings.every)
+            sets = sets or [tuple(range(0 if settings.prefixes else last, last + 1)) for last in ends]
+            schemes = [(None, Release(testbed, testbed.defence(layers))) for layers in sets]
+        releases = [release for _, release in schemes]
+        evaluation, trials = Evaluation(testbed, testbed.texts.budget), []
+        evaluation.announce(releases, testbed.attacks, at_most=True)
+        scores = _resilience(testbed, [release.public.private for release in releases])
+        with evaluation:
+            for number, ((scheme, release), score) in enumerate(zip(schemes, scores, strict=True), 1):
+                with run.progress.step(number, len(schemes)):
+                    trial = evaluation.trial(release, testbed.attacks)
+                trials.append(SweepTrial(**vars(trial), score=score.mean, score_stderr=score.stderr, scheme=scheme))
+        shared = testbed.result(evaluation.method, evaluation.frequency_divergence)
+        # Noise changes what is recovered and not the score.
+        alike = [trial for trial in trials if trial.defence == trials[0].defence]
+        return SweepResult(**vars(shared), settings=settings, sets=tuple(trials), correlations=tuple(correlate(alike)))
 
-    with open_study("sweep", settings, run, choose_sets, ("finetune",)) as opened:
-        study, sets = opened.study, [published.private for published in opened.sets]
-        scores = study.workshop.store.once(
-            "scores",
-            list[Any],
-            lambda: _resilience(study.victim, sets, opened.texts.scoring, settings.seed, run.progress),
-        )
-        trials = [
-            SweepTrial(**vars(study.trial(published)), score=score, score_stderr=stderr)
-            for published, (score, stderr) in zip(opened.sets, scores, strict=True)
-        ]
-        return SweepResult(**opened.fields, sets=tuple(trials), correlations=tuple(correlate(trials)))
+
+def _schemes(testbed: Testbed, given: Sequence[Layers]) -> list[tuple[str | None, Release]]:
+    """EX-Priv's choice beside the baselines of its follow-up paper."""
+    depth = testbed.victim.architecture.depth
+    all_but_a_fifth = tuple(range(min(depth - 1, math.ceil(depth / 5 - 0.5) or 1), depth))
+    plain = [("given", layers) for layers in given] or [("EX-Priv", _ex_priv_prefix(testbed))]
+    plain += [("DarkneTZ", (depth - 1,)), ("SAP", all_but_a_fifth)]
+    noisy = Release(testbed, testbed.defence(all_but_a_fifth, NoisyBoundary))
+    return [*((name, Release(testbed, testbed.defence(layers))) for name, layers in plain), ("SAP with noise", noisy)]
 
 
-def _resilience(
-    victim: Model, sets: Sequence[tuple[int, ...]], rows: Sequence[Row], seed: int, progress: Progress
-) -> list[tuple[float, ...]]:
-    whole, draws = (
-        StitchedModel.whole(victim.weights),
-        [RandomInit(victim.architecture, seed + n) for n in range(_SCORE_SEEDS)],
-    )
-    stitched_models = [whole.replacing(layers, fresh) for fresh in draws for layers in sets]
-    with progress.bar("Scoring each set with random layers", len(stitched_models) * len(rows)) as advance:
-        scores = score_models(stitched_models, rows, victim.parts, advance=advance)
-    losses = np.array([[scores[whole.replacing(layers, fresh)].loss for fresh in draws] for layers in sets])
-    if not np.isfinite(losses).all():
-        raise not_finite("the model with random layers", victim.architecture.dtype)
-    return [astuple(ratio_over_seeds(each, scored_tokens(rows)))[:2] for each in losses]
+def _ex_priv_prefix(testbed: Testbed) -> Layers:
+    """The smallest whose score is within ε of that of all layers. `plan` applies the same rule with an error rate."""
+    every_layer = tuple(range(testbed.victim.architecture.depth))
+    threshold = (1 - testbed.settings.epsilon) * _resilience(testbed, [every_layer])[0].mean
+    prefixes = (every_layer[: last + 1] for last in every_layer)
+    return next(prefix for prefix in prefixes if _resilience(testbed, [prefix])[0].mean >= threshold)
+
+
+def _resilience(testbed: Testbed, sets: Sequence[Layers]) -> list[Estimate]:
+    victim, rows = testbed.victim, testbed.texts.scoring
+    whole = StitchedModel.whole(victim.weights)
+    draws = [RandomInit(victim.architecture, testbed.settings.seed + number) for number in range(_SCORE_SEEDS)]
+
+    def score() -> list[Estimate]:
+        models = [whole.replacing(layers, fresh) for fresh in draws for layers in sets]
+        with testbed.progress.bar("Scoring with random layers", len(models) * len(rows)) as advance:
+            scores = score_models(models, rows, victim.parts, advance=advance)
+        losses = np.array([[scores[whole.replacing(layers, fresh)].loss for fresh in draws] for layers in sets])
+        if not np.isfinite(losses).all():
+            raise not_finite("the model with random layers", victim.architecture.dtype)
+        return [ratio_over_seeds(each, testbed.scorer.tokens) for each in losses]
+
+    return testbed.cache.once(f"resilience/{digest(sets)}", list[Estimate], score)
 
 
 def correlate(trials: Sequence[SweepTrial]) -> Iterator[Correlation]:
     pairs: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for trial in trials:
-        for copier in trial.copiers:
-            for measure, value in _measures(copier).items():
+        for attack in trial.copiers:
+            for measure, value in _measures(attack).items():
                 if value is not None:
-                    pairs.setdefault((copier.name, measure), []).append((trial.score, value))
+                    pairs.setdefault((attack.name, measure), []).append((trial.score, value))
     for (name, measure), points in pairs.items():
         spearman, pearson = correlations(points) or (None, None)
         yield Correlation(copier=name, measure=measure, sets=len(points), spearman=spearman, pearson=pearson)
 
 
-def _measures(copier: CopierResult) -> dict[str, float | None]:
-    if copier.benchmarks is None:
-        return {"recovery": copier.recovery}
-    groups = {group.name: group.arr for group in copier.benchmarks.groups}
-    return {"recovery": copier.recovery, "ARR": copier.benchmarks.arr, **groups}
+def _measures(attack: AttackResult) -> dict[str, float | None]:
+    if attack.benchmarks is None:
+        return {"recovery": attack.recovery}
+    groups = {group.name: group.arr for group in attack.benchmarks.groups}
+    return {"recovery": attack.recovery, "ARR": attack.benchmarks.arr, **groups}

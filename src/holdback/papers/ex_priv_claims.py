@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Evidence, Measure, arr, delta_arr, recovery
-from holdback.reporting.copier_words import advantage_with_interval
+from holdback.reporting.attacks import advantage_with_interval
 from holdback.reporting.formats import number, percent
-from holdback.results.copying import CopierResult
+from holdback.results.attacks import AttackResult
 from holdback.results.layers import name_layers
 from holdback.results.reproduction import Claim, agreement
 
@@ -30,12 +30,12 @@ def claims_of(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _like_full_privacy(copier: CopierResult) -> bool | None:
+def _like_full_privacy(copier: AttackResult) -> bool | None:
     """A small advantage that is still rising shows nothing."""
     return {"holds": True, "leaks": False}.get(copier.verdict)
 
 
-def _by_advantage(copier: CopierResult | None) -> Finding:
+def _by_advantage(copier: AttackResult | None) -> Finding:
     return (f"advantage {advantage_with_interval(copier)}", _like_full_privacy(copier)) if copier else None
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from holdback.results.attacks import AttackResult
 from holdback.results.common import ModelSummary
-from holdback.results.copying import CopierResult
 from holdback.results.plan import PlanResult
 from holdback.results.sweep import SweepResult
 from holdback.stats import correlations
 
 Layers = tuple[int, ...]
-Measure = Callable[[CopierResult], float | None]
+Measure = Callable[[AttackResult], float | None]
 PAPERS_COPIER = "finetune"
 
 
@@ -19,7 +19,7 @@ class Evidence:
     name: str
     models: tuple[ModelSummary, ...]
     plan: PlanResult | None
-    outcomes: dict[str, dict[Layers, CopierResult]]
+    outcomes: dict[str, dict[Layers, AttackResult]]
     """By copier and private layers."""
     scores: dict[Layers, float]
     """The resilience scores."""
@@ -27,7 +27,7 @@ class Evidence:
     @classmethod
     def of(cls, name: str, results: Sequence[PlanResult | SweepResult]) -> "Evidence":
         trials = [trial for result in results if isinstance(result, SweepResult) for trial in result.sets]
-        outcomes: dict[str, dict[Layers, CopierResult]] = {}
+        outcomes: dict[str, dict[Layers, AttackResult]] = {}
         for trial in trials:
             for copier in trial.copiers:
                 if copier.advantage is not None:
@@ -35,18 +35,18 @@ class Evidence:
         plan = next((result for result in results if isinstance(result, PlanResult)), None)
         return cls(name, tuple(r.model for r in results), plan, outcomes, {t.layers: t.score for t in trials})
 
-    def finetune(self, layers: Layers | None) -> CopierResult | None:
+    def finetune(self, layers: Layers | None) -> AttackResult | None:
         return self.outcomes.get(PAPERS_COPIER, {}).get(layers or ())
 
     @property
-    def chosen(self) -> CopierResult | None:
+    def chosen(self) -> AttackResult | None:
         """The paper's copier against the layers that the plan picked."""
         return self.finetune(self.plan.private_layers if self.plan else None)
 
-    def single_layers(self, copier: str = PAPERS_COPIER) -> dict[int, CopierResult]:
+    def single_layers(self, copier: str = PAPERS_COPIER) -> dict[int, AttackResult]:
         return {layers[0]: each for layers, each in sorted(self.outcomes.get(copier, {}).items()) if len(layers) == 1}
 
-    def prefixes(self, copier: str) -> dict[Layers, CopierResult]:
+    def prefixes(self, copier: str) -> dict[Layers, AttackResult]:
         return {layers: each for layers, each in sorted(self.outcomes.get(copier, {}).items()) if layers[0] == 0}
 
     @property
@@ -67,13 +67,13 @@ class Evidence:
         )
 
 
-def recovery(copier: CopierResult) -> float | None:
+def recovery(copier: AttackResult) -> float | None:
     return copier.recovery
 
 
-def arr(copier: CopierResult) -> float | None:
+def arr(copier: AttackResult) -> float | None:
     return copier.benchmarks.arr if copier.benchmarks else None
 
 
-def delta_arr(copier: CopierResult) -> float | None:
+def delta_arr(copier: AttackResult) -> float | None:
     return copier.benchmarks.delta_arr if copier.benchmarks else None

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Evidence, Measure, arr, delta_arr, recovery
-from holdback.reporting.copier_words import advantage_with_interval, tokens_to_copy
+from holdback.reporting.attacks import advantage_with_interval, tokens_to_copy
 from holdback.reporting.formats import UNKNOWN, number, percent
+from holdback.results.attacks import AttackResult
 from holdback.results.chart import Chart, Series
-from holdback.results.copying import CopierResult
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.results.reproduction import DataTable
 
@@ -69,7 +69,7 @@ def _series(label: str, points: Mapping[Any, float | None], style: Any = "marked
     return Series(label=label, x=tuple(map(float, points)), y=percentages, style=style)
 
 
-def _baseline_arr(copier: CopierResult) -> float | None:
+def _baseline_arr(copier: AttackResult) -> float | None:
     return copier.benchmarks.baseline_arr if copier.benchmarks else None
 
 

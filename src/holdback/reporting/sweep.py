@@ -2,26 +2,28 @@
 
 from collections.abc import Callable
 
-from holdback.reporting.copier_words import (
+from holdback.reporting.attacks import (
     CAVEAT,
     advantage_with_interval,
     arr_table,
     data_lines,
+    describe_cost,
     describe_method,
+    recovery,
     strongest,
 )
 from holdback.reporting.formats import counted, number, percent
 from holdback.reporting.report import Report, Table
+from holdback.results.attacks import AttackResult
 from holdback.results.chart import Chart, ReferenceLine, Series
-from holdback.results.copying import CopierResult
 from holdback.results.layers import layer_ranges, name_layers
-from holdback.results.sweep import SweepResult
+from holdback.results.sweep import SweepResult, SweepTrial
 
 
 def report_sweep(result: SweepResult) -> Report:
     verdicts = [trial.verdict for trial in result.sets]
-    names = ", ".join(copier.name for copier in result.sets[0].copiers)
-    labelled = [(f"{c.name}, {name_layers(trial.layers)}", c) for trial in result.sets for c in trial.copiers]
+    names = ", ".join(attack.name for attack in result.sets[0].copiers)
+    labelled = [(f"{c.name}, {_name(trial)}", c) for trial in result.sets for c in trial.copiers]
     return Report(
         title="Sweep",
         subject=result.model.name,
@@ -29,7 +31,7 @@ def report_sweep(result: SweepResult) -> Report:
         headline=f"Of {counted(len(verdicts), 'set')} of private layers against {names} at "
         f"{result.method.query_tokens:,} query tokens: holds {verdicts.count('holds')}, "
         f"leaks {verdicts.count('leaks')}, inconclusive {verdicts.count('inconclusive')}.",
-        details=_extremes(result),
+        details=[*_extremes(result), *_costs(result)],
         caveat=CAVEAT,
         model=result.model,
         summary_tables=[_set_table(result), _correlation_table(result), *arr_table(labelled)],
@@ -39,9 +41,19 @@ def report_sweep(result: SweepResult) -> Report:
     )
 
 
+def _name(trial: SweepTrial) -> str:
+    return f"{name_layers(trial.layers)} ({trial.scheme})" if trial.scheme else name_layers(trial.layers)
+
+
+def _costs(result: SweepResult) -> list[str]:
+    """The dearest, where a defence was applied to several sets."""
+    costs = [(trial.defence, trial.defence_cost) for trial in result.sets if trial.defence and trial.defence_cost]
+    return [describe_cost(*max(costs, key=lambda pair: pair[1].divergence))] if costs else []
+
+
 def _extremes(result: SweepResult) -> list[str]:
     ranked = sorted(
-        (advantage, trial.layers)
+        (advantage, _name(trial))
         for trial in result.sets
         if (advantage := strongest(trial.copiers).advantage) is not None
     )
@@ -49,35 +61,45 @@ def _extremes(result: SweepResult) -> list[str]:
         return []
     (least, best), (most, worst) = ranked[0], ranked[-1]
     return [
-        f"Keeping {name_layers(best)} private gave away least (an advantage of {percent(least)}), "
-        f"and {name_layers(worst)} most ({percent(most)})."
+        f"The private set that gave away least is {best} (an advantage of {percent(least)}), "
+        f"and the most {worst} ({percent(most)})."
     ]
 
 
 def _set_table(result: SweepResult) -> Table:
     return Table(
         title="The sets",
-        header=("Private", "RS", "Copier", "Verdict", "Recovery", "Advantage"),
+        header=("Private", "RS", "Attack", "Verdict", "Recovery", "Of the loss", "Advantage"),
         rows=[
-            (name_layers(t.layers), number(t.score), c.name, c.verdict, percent(c.recovery), advantage_with_interval(c))
+            (
+                _name(t),
+                number(t.score),
+                c.name,
+                c.verdict,
+                recovery(c),
+                percent(c.loss_recovery),
+                advantage_with_interval(c),
+            )
             for t in result.sets
             for c in t.copiers
         ],
-        note=f"RS is the loss with those layers random; the victim's is {number(result.victim_loss)}.",
+        note=f"RS is the loss with those layers random; the victim's is {number(result.victim_loss)}. "
+        "Recovery and advantage are by KL divergence; Of the loss is the share of the victim's gain in held-out loss. "
+        "A set holds only if every attack that `verify` runs was run and failed.",
     )
 
 
 def _correlation_table(result: SweepResult) -> Table:
     return Table(
         title="Does the resilience score predict recovery?",
-        header=("Copier", "Measure", "Sets", "Spearman", "Pearson"),
+        header=("Attack", "Measure", "Sets", "Spearman", "Pearson"),
         rows=[(c.copier, c.measure, str(c.sets), number(c.spearman), number(c.pearson)) for c in result.correlations],
         note="Near −1, a higher score means a worse copy, as EX-Priv assumes. It takes three sets or more.",
     )
 
 
 def _charts(result: SweepResult) -> list[Chart]:
-    def by_set(title: str, caption: str, read: Callable[[CopierResult], float | None], line: ReferenceLine) -> Chart:
+    def by_set(title: str, caption: str, read: Callable[[AttackResult], float | None], line: ReferenceLine) -> Chart:
         x = tuple(range(len(result.sets)))
         return Chart(
             title=f"{title} by private layers",
@@ -91,7 +113,10 @@ def _charts(result: SweepResult) -> list[Chart]:
         )
 
     by_attack = list(zip(*(trial.copiers for trial in result.sets), strict=True))
-    labels, scores = tuple(layer_ranges(t.layers)[:12] for t in result.sets), tuple(t.score for t in result.sets)
+    labels, scores = (
+        tuple(t.scheme or layer_ranges(t.layers)[:12] for t in result.sets),
+        tuple(t.score for t in result.sets),
+    )
     return [
         by_set(
             "Advantage",

@@ -1,135 +1,166 @@
-"""A verification, in words."""
+"""A verification, in words and charts."""
 
-from holdback.reporting.copier_words import (
+from collections.abc import Callable, Iterator
+
+from holdback.policy import assess_verification
+from holdback.reporting.attacks import (
     CAVEAT,
     advantage_with_interval,
     arr_table,
     data_lines,
+    describe_cost,
     describe_method,
+    recovery,
     strongest,
     tokens_to_copy,
-    unrun_copiers,
 )
-from holdback.reporting.formats import UNKNOWN, percent, perplexity
+from holdback.reporting.formats import counted, percent, perplexity
 from holdback.reporting.report import TONES, Finding, Report, Table
-from holdback.reporting.verify_charts import verify_charts
-from holdback.results.copying import CopierResult
+from holdback.results.assessment import Assessment
+from holdback.results.attacks import COPIED, AttackResult, CurvePoint
+from holdback.results.chart import Chart, ReferenceLine, Series
 from holdback.results.layers import name_layers
 from holdback.results.verify import VerifyResult
 from holdback.settings.verify import EVERYTHING
 
+Measure = Callable[[CurvePoint], float | None]
+
 
 def report_verify(result: VerifyResult) -> Report:
-    everything = result.settings.private == EVERYTHING
-    sentences = [*_search_outcome(result), _verdict(result, "everything" if everything else None), *_doubts(result)]
+    assessment = assess_verification(result)
     return Report(
         title="Verification",
         subject=result.model.name,
-        tone=TONES[result.verdict],
-        headline=sentences[0],
-        details=sentences[1:],
+        tone=TONES[assessment.verdict],
+        headline=assessment.reason,
+        details=list(_details(result, assessment)),
         caveat=CAVEAT,
         model=result.model,
-        private_layers=None if everything else result.private_layers,
+        private_layers=None if result.settings.private == EVERYTHING else result.private_layers,
         summary_tables=[
             *([_search_table(result)] if result.search else []),
-            _copier_table(result),
-            *arr_table([(copier.name, copier) for copier in result.copiers]),
+            *([_attack_table(result)] if result.copiers else []),
+            *_trace_table(result),
+            *arr_table([(attack.name, attack) for attack in result.copiers]),
         ],
-        findings=[_finding(copier) for copier in result.copiers],
-        charts=verify_charts(result),
-        further_tables=[_benchmark_table(copier) for copier in result.copiers if copier.benchmarks],
-        tried=describe_method(result, result.settings),
+        findings=[_finding(attack) for attack in result.copiers],
+        charts=_charts(result),
+        further_tables=[_benchmark_table(attack) for attack in result.copiers if attack.benchmarks],
+        tried=[*describe_method(result, result.settings), f"the victim's perplexity: {perplexity(result.victim_loss)}"],
         data=data_lines(result),
     )
 
 
-def _search_outcome(result: VerifyResult) -> list[str]:
-    if not result.search:
-        return []
-    if result.verdict == "holds":
-        return [f"The smallest prefix that holds is {name_layers(result.private_layers)}."]
-    return [f"No prefix was shown to hold at {result.method.query_tokens:,} query tokens."]
-
-
-def _verdict(result: VerifyResult, subject: str | None) -> str:
-    choice = f"Keeping {subject or name_layers(result.private_layers)} private"
-    budget, copier = f"{result.method.query_tokens:,} query tokens", strongest(result.copiers)
-    if result.verdict == "leaks":
-        return (
-            f"{choice} leaks: with {budget}, the copier {copier.name} recovers {percent(copier.recovery)} of the "
-            f"model, an advantage of {percent(copier.advantage)} over having nothing published."
+def _details(result: VerifyResult, assessment: Assessment) -> Iterator[str]:
+    if result.search and assessment.verdict == "holds":
+        yield f"The smallest prefix that holds is {name_layers(result.private_layers)}."
+    elif result.search:
+        yield f"No prefix was shown to hold at {result.method.query_tokens:,} query tokens."
+    if assessment.verdict == "leaks":
+        attack = strongest(result.copiers)
+        cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query"
+        by_loss = f", and {percent(attack.loss_recovery)} of its gain in loss" * (attack.loss_recovery is not None)
+        yield (
+            f"With {cost}, {attack.name} recovers {recovery(attack)} of the model by KL divergence{by_loss}. By KL, "
+            f"that is an advantage of {percent(attack.advantage)} over having nothing published."
         )
-    if result.verdict == "holds":
-        return f"{choice} holds against {', '.join(each.name for each in result.copiers)} at {budget}."
-    return f"{choice} is inconclusive at {budget}: for the copier {copier.name}, {copier.reason}."
+    elif result.copiers:
+        yield f"Each attack had at most {result.method.query_tokens:,} query tokens, and is judged by KL divergence."
+    unrun = [each.name for each in assessment.requirements if each.check == "missing-attack"]
+    if unrun and assessment.verdict != "leaks" and ", ".join(unrun) not in assessment.reason:
+        yield f"It cannot hold until these have failed too: {', '.join(unrun)}."
+    if copied := [each.name for each in result.copiers if each.verdict != "leaks" and each.tokens_to_copy]:
+        yield f"Whatever publishing added, this budget is enough for {copied[0]} to recover 90% of its gap."
+    if (equality := result.base_equality) and equality.equal:
+        yield (
+            f"The model is hardened: all {equality.tensors:,} published tensors are those of {equality.base}, so an "
+            "outsider gains nothing. A customer of a split can still copy it, from what the private layers hand on."
+        )
+    if result.defence and result.defence_cost:
+        yield describe_cost(result.defence, result.defence_cost)
 
 
-def _doubts(result: VerifyResult) -> list[str]:
-    doubts = [] if result.verdict == "leaks" else unrun_copiers(result)
-    if copied := [copier.name for copier in result.copiers if copier.verdict != "leaks" and copier.tokens_to_copy]:
-        doubts.append(f"Whatever publishing added, this budget is enough for {copied[0]} to recover 90% of the model.")
-    return doubts
-
-
-def _copier_table(result: VerifyResult) -> Table:
+def _attack_table(result: VerifyResult) -> Table:
     return Table(
-        title="The copiers",
-        header=("Copier", "Verdict", "Recovery", "Advantage", "Perplexity", "Tokens to 90%"),
+        title="The attacks",
+        header=("Attack", "Verdict", "Recovery", "Of the loss", "Advantage", "Tokens to 90%"),
         rows=[
             (
-                copier.name,
-                copier.verdict,
-                percent(copier.recovery) + ("↑" if copier.still_improving else ""),
-                advantage_with_interval(copier),
-                UNKNOWN if copier.loss is None else perplexity(copier.loss),
-                tokens_to_copy(copier),
+                attack.name,
+                attack.verdict,
+                recovery(attack) + ("↑" if attack.still_improving else ""),
+                percent(attack.loss_recovery),
+                advantage_with_interval(attack),
+                tokens_to_copy(attack),
             )
-            for copier in result.copiers
+            for attack in result.copiers
         ],
-        note=f"The victim's perplexity is {perplexity(result.victim_loss)}. Recovery is the share of the gap from a "
-        "copier's start to the victim that it closes, and ↑ marks one that was still improving. Advantage, with its "
-        "95% interval, is the share that it closes of the gap left by the same effort against a fully private model; "
+        note="Recovery is the share of the KL divergence "
+        "from an attack's start to the victim that it closes, and ↑ marks one that was still improving. Of the loss is "
+        "the same share of the victim's gain in held-out loss. Advantage, with its interval, is the share that it "
+        "closes of the divergence left by the same effort with nothing published; "
         f"above ε = {result.settings.epsilon:g} it is a leak.",
     )
 
 
-def _finding(copier: CopierResult) -> Finding:
-    evidence = [f"It has the published weights and {copier.given}."]
-    if copier.curve:
-        end = copier.curve[-1]
-        training = f"{end.flops:.1e} FLOPs at the learning rate {copier.learning_rate:.1g}" if end.flops else "nothing"
-        evidence.append(
-            f"It spent {training} on training, and ended at a KL divergence of {end.divergence:.3g} with the victim's "
-            f"likeliest token {percent(end.agreement)} of the time. The baseline, from {copier.start}, ended at "
-            f"{end.baseline_divergence:.3g} and a perplexity of {perplexity(end.baseline_loss)}."
+def _trace_table(result: VerifyResult) -> list[Table]:
+    """Empty unless the defence examined the copies."""
+    rows = [
+        (
+            attack.name,
+            recovery(attack),
+            str(r.seed),
+            r.test,
+            "yes" if r.found else "no",
+            f"{r.z:.1f}",
+            f"{r.p_value:.1g}",
         )
-    if copier.tokens_to_copy is not None:
+        for attack in result.copiers
+        for r in attack.traces
+    ]
+    examined = [any(record.found for record in attack.traces) for attack in result.copiers if attack.traces]
+    note = f"The mark was found in the copies of {sum(examined)} of {counted(len(examined), 'attack')}."
+    header = ("Attack", "Recovery", "Seed", "Test", "Traced", "z", "p-value")
+    return [Table(title="Which copies can be traced", header=header, rows=rows, note=note)] if rows else []
+
+
+def _finding(attack: AttackResult) -> Finding:
+    evidence = [f"It has the published weights and {attack.given}.", *attack.notes]
+    if attack.curve:
+        end = attack.curve[-1]
+        training = f"{end.flops:.1e} FLOPs at the learning rate {attack.learning_rate or 0:.1g}"
         evidence.append(
-            f"90% recovery took {copier.tokens_to_copy:,} query tokens and {copier.flops_to_copy:.1e} FLOPs."
+            f"It spent {training if end.flops else 'nothing'} on training, and ended at a KL divergence of "
+            f"{end.divergence:.3g} and a perplexity of {perplexity(end.loss)}, with the victim's likeliest token "
+            f"{percent(end.agreement)} of the time. The "
+            f"baseline ({attack.baseline or f'from {attack.start}'}) ended at {end.baseline_divergence:.3g} and a "
+            f"perplexity of {perplexity(end.baseline_loss)}."
         )
-    if copier.replicas:
-        evidence.append(f"Saved in the run folder: {', '.join(copier.replicas)}.")
-    return Finding(
-        title=f"{copier.name} ({copier.verdict}): {copier.reason}", tone=TONES[copier.verdict], evidence=evidence
-    )
+    if attack.tokens_to_copy is not None:
+        evidence.append(
+            f"90% recovery took {attack.tokens_to_copy:,} query tokens and {attack.flops_to_copy:.1e} FLOPs."
+        )
+    if attack.replicas:
+        evidence.append(f"Saved in the run folder: {', '.join(attack.replicas)}.")
+    verdict = f"{attack.verdict}, {attack.check}" if attack.check else attack.verdict
+    return Finding(title=f"{attack.name} ({verdict}): {attack.reason}", tone=TONES[attack.verdict], evidence=evidence)
 
 
 def _search_table(result: VerifyResult) -> Table:
     rows: list[tuple[str, ...]] = []
     for trial in result.search:
-        copier, layers = strongest(trial.copiers), f"{name_layers(trial.layers)} ({trial.role})"
-        rows.append((layers, trial.verdict, copier.name, percent(copier.recovery), advantage_with_interval(copier)))
+        attack, layers = strongest(trial.copiers), f"{name_layers(trial.layers)} ({trial.role})"
+        rows.append((layers, trial.verdict, attack.name, recovery(attack), advantage_with_interval(attack)))
     return Table(
         title="The search",
         header=("Private", "Verdict", "Decided by", "Recovery", "Advantage"),
         rows=rows,
-        note="Once a copier leaks, the others are not run against that set.",
+        note="Once an attack leaks, the others are not run against that set.",
     )
 
 
-def _benchmark_table(copier: CopierResult) -> Table:
-    assert copier.benchmarks is not None
+def _benchmark_table(attack: AttackResult) -> Table:
+    assert attack.benchmarks is not None
     scores = [
         (
             s.name,
@@ -137,13 +168,94 @@ def _benchmark_table(copier: CopierResult) -> Table:
             percent(s.ratio, s.ratio_stderr),
             percent(s.corrected_ratio),
         )
-        for s in copier.benchmarks.scores
+        for s in attack.benchmarks.scores
     ]
     groups = [
-        (f"{g.name} (group)", "", "", "", percent(g.arr), percent(g.corrected_arr)) for g in copier.benchmarks.groups
+        (f"{g.name} (group)", "", "", "", percent(g.arr), percent(g.corrected_arr)) for g in attack.benchmarks.groups
     ]
     return Table(
-        title=f"Benchmark scores of {copier.name}",
-        header=("Score", "Victim", "Replica", "Baseline", "Ratio", "Above chance"),
+        title=f"Benchmark scores of {attack.name}",
+        header=("Score", "Victim", "Surrogate", "Baseline", "Ratio", "Above chance"),
         rows=[*scores, *groups],
+    )
+
+
+def _charts(result: VerifyResult) -> list[Chart]:
+    def against_queries(title: str, caption: str, y_label: str, y: Measure, *lines: ReferenceLine) -> Chart:
+        series = _curves(result, lambda point: point.query_tokens, y)
+        return Chart(
+            title=title,
+            caption=caption,
+            x_label="Query tokens",
+            y_label=y_label,
+            series=series,
+            marks=lines,
+            percent=True,
+        )
+
+    copied = ReferenceLine(label="90%", at=COPIED, axis="y")
+    epsilon = ReferenceLine(label="ε", at=result.settings.epsilon, axis="y")
+    baselines = (
+        Series(
+            label="Nothing published",
+            x=tuple(point.query_tokens for point in curve),
+            y=tuple(point.baseline_loss for point in curve),
+            style="dashed",
+            look=len(result.copiers),
+        )
+        for curve in [attack.curve for attack in result.copiers if len(attack.curve) > 1][:1]
+    )
+    return [
+        against_queries(
+            "Recovery against queries",
+            "Each point is the best surrogate so far.",
+            "Recovery",
+            lambda p: p.recovery,
+            copied,
+        ),
+        against_queries(
+            "Share of the gain in loss",
+            "Of the victim's gain in held-out loss over the attack's start.",
+            "Share",
+            lambda point: point.loss_recovery,
+        ),
+        Chart(
+            title="Recovery against arithmetic",
+            caption="Training alone, without the search for a learning rate.",
+            x_label="FLOPs",
+            y_label="Recovery",
+            series=_curves(result, lambda point: point.flops or None, lambda point: point.recovery),
+            marks=(copied,),
+            log_x=True,
+            percent=True,
+        ),
+        against_queries(
+            "Advantage",
+            "What publishing the layers gave away. Values below −100% are cut off.",
+            "Advantage",
+            lambda point: point.advantage,
+            epsilon,
+        ),
+        Chart(
+            title="Loss",
+            caption="On text that no attack saw.",
+            x_label="Query tokens",
+            y_label="Loss (nats per token)",
+            series=(*_curves(result, lambda point: point.query_tokens, lambda point: point.loss), *baselines),
+            marks=(ReferenceLine(label="The victim", at=result.victim_loss, axis="y"),),
+        ),
+        against_queries(
+            "Agreement",
+            "How often a surrogate's likeliest next token is the victim's.",
+            "Top-1 agreement",
+            lambda point: point.agreement,
+        ),
+    ]
+
+
+def _curves(result: VerifyResult, x: Measure, y: Measure) -> tuple[Series, ...]:
+    return tuple(
+        Series(label=attack.name, x=tuple(at for at, _ in points), y=tuple(value for _, value in points), look=look)
+        for look, attack in enumerate(result.copiers)
+        if (points := [(at, y(point)) for point in attack.curve if (at := x(point)) is not None])
     )

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from holdback.results.copying import CopyResult, Trial
+from holdback.results.attacks import Trial
+from holdback.results.verify import EvaluationResult
 from holdback.settings.verify import SweepSettings
 
 
@@ -12,11 +13,13 @@ class SweepTrial(Trial):
     score: float
     """The resilience score RS on the scoring rows, over three seeds."""
     score_stderr: float | None
+    scheme: str | None = None
+    """With `--baselines`: the published scheme that this set stands for."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Correlation:
-    """Of the resilience score with one measure of a copier, over the sets."""
+    """Of the resilience score with one measure of an attack, over the sets."""
 
     copier: str
     measure: str
@@ -28,7 +31,7 @@ class Correlation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepResult(CopyResult):
+class SweepResult(EvaluationResult):
     kind: Literal["sweep"] = "sweep"
     settings: SweepSettings
     sets: tuple[SweepTrial, ...]

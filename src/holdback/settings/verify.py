@@ -7,8 +7,6 @@ from holdback.errors import InputError
 from holdback.settings.common import BenchmarkSettings, MemorySettings, VictimSettings
 from holdback.settings.flags import option
 
-COPIERS = ("boundary", "boundary-relative", "relative", "frozen", "finetune", "skip")
-"""The cheapest and strongest first, since a search stops at the first leak."""
 EVERYTHING = "everything"
 """As `--private`: nothing is published, not even the embedding and the head."""
 
@@ -25,6 +23,11 @@ class AttackSettings(BenchmarkSettings, MemorySettings, VictimSettings):
     budget: int | None = option(
         None, "The query tokens that each attack may spend. Default: 100,000.", between=(2, 10**9)
     )
+    defence: str | None = option(
+        None, "Judge this defence on top of the private layers: permuted, rotated, noise or marked.", panel="Defence"
+    )
+    strength: float | None = option(None, "The defence's strength, if it has one.", panel="Defence", positive=1000)
+    customer: str | None = option(None, "Whose mark the defence marked adds.", panel="Defence")
     preset: str = option(
         "default", "default, or paper for EX-Priv's settings.", panel="Training", choices=("default", "paper")
     )
@@ -55,14 +58,6 @@ class AttackSettings(BenchmarkSettings, MemorySettings, VictimSettings):
                 "In a split deployment customers run the head themselves, so they always have the logits",
                 "Add --deployment hosted, or leave out --outputs text.",
             )
-        for name in self.copiers:
-            if name not in COPIERS:
-                raise InputError(f"There is no copier {name[:60]!r}", f"Give --copiers some of: {', '.join(COPIERS)}.")
-            if name.startswith("boundary") and self.deployment == "hosted":
-                raise InputError(
-                    f"The copier {name} needs hidden states, which a hosted deployment never gives out",
-                    "Use --deployment split, or leave that copier out.",
-                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +65,7 @@ class VerifySettings(AttackSettings):
     private: str | None = option(None, "The private layers, counted from 0: such as 0, 0-3,7, last, all or none.")
     plan: str | None = option(None, "Take the private layers from this plan's folder.")
     search: bool = option(False, "Find the smallest prefix that holds.")
+    stop_at_leak: bool = option(False, "Grow the budget, cheapest attacks first, and stop at the first leak.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,7 +74,11 @@ class VerifySettings(AttackSettings):
                 "The private layers must be named once", "Give one of --private LAYERS, --plan DIR and --search."
             )
         if self.private == EVERYTHING and (others := set(self.copiers) - {"finetune"}):
-            raise InputError(f"The copier {min(others)} needs some part to be published", "Use --copiers finetune.")
+            raise InputError(f"The attack {min(others)} needs some part to be published", "Use --attacks finetune.")
+        if self.private == EVERYTHING:
+            self.refuse(["defence"], "needs some part to be published")
+        if self.search:
+            self.refuse(["stop_at_leak"], "adds nothing to --search, which drops each prefix at its first leak")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +86,11 @@ class SweepSettings(AttackSettings):
     private: tuple[str, ...] = option((), "A set of layers to try. Repeat it. Default: each layer.")
     prefixes: bool = option(False, "Try each prefix, not each single layer.")
     every: int = option(1, "Try every nth layer or prefix only.", between=(1, 10_000))
+    baselines: bool = option(False, "Set EX-Priv's prefix, or the sets of --private, beside DarkneTZ and SAP.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.private and (self.prefixes or self.every != 1):
             raise InputError("--private names the sets, so --prefixes and --every cannot", "Leave those out.")
+        if self.baselines:
+            self.refuse(["prefixes", "every", "defence"], "does not go with --baselines, which names the schemes")

@@ -1,7 +1,11 @@
-"""The search for a learning rate. A copier left with a poor one would make any choice look safe."""
+"""The search for a learning rate. An attack left with a poor one would make any choice look safe."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+
+from holdback.run.progress import Advance
+from holdback.training.trainer import DivergedError, Trainer
 
 FACTOR = 3.0
 MOST_PROBES = 6
@@ -20,3 +24,34 @@ def search_rate(first: float, loss_at: Callable[[float], float]) -> float:
         losses[wanted[0]] = loss if math.isfinite(loss) else math.inf
         wanted = [power for power in (best() - 1, best() + 1) if power not in losses]
     return first * FACTOR ** best()
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The held-out loss of a short run at one rate. It is infinite past where the run diverged or was dropped."""
+
+    halfway: float = math.inf
+    final: float = math.inf
+
+    @classmethod
+    def of(cls, trainer: Trainer, steps: int, loss: Callable[[], float], rival: "Probe", advance: Advance) -> "Probe":
+        """A rate is dropped halfway if it would lose even by gaining twice as much from there as `rival` did."""
+        try:
+            trainer.run_to(steps // 2, advance)
+            if (halfway := loss()) > rival.halfway + abs(rival.halfway - rival.final):
+                return cls(halfway)
+            trainer.run_to(steps, advance)
+        except DivergedError:
+            return cls()
+        return cls(halfway, final) if math.isfinite(final := loss()) else cls()
+
+
+def search_with_probes(first: float, probe: Callable[[float, Probe], Probe]) -> float:
+    """`probe` gets a rate and the best probe so far."""
+    done = [Probe()]
+
+    def loss_at(rate: float) -> float:
+        done.append(probe(rate, min(done, key=lambda each: each.final)))
+        return done[-1].final
+
+    return search_rate(first, loss_at)

@@ -1,0 +1,95 @@
+"""What is done with a finished surrogate before it is thrown away: benchmarks, the defence's tests, and saving it."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from holdback.defences.defence import Defence
+from holdback.evaluation.lm_eval import RowScores, Suite
+from holdback.model.assembly import assemble, make_ordinary
+from holdback.model.internals import Network, quiet
+from holdback.model.matmul import fast_matmul
+from holdback.model.opening import Model
+from holdback.model.stitching import StitchedModel
+from holdback.results.attacks import TraceRecord
+from holdback.run.cache import Cache
+from holdback.run.files import cannot_write
+from holdback.run.process_group import ProcessGroup
+from holdback.run.progress import Progress
+from holdback.settings.verify import AttackSettings
+
+SAVED_FOLDER = "replicas"
+
+
+@dataclass(frozen=True)
+class Inspection:
+    benchmarks: dict[str, Any] | None = None
+    saved: str | None = None
+    traces: tuple[TraceRecord, ...] = ()
+
+
+class Inspector:
+    def __init__(
+        self, victim: Model, settings: AttackSettings, cache: Cache, world: ProcessGroup, progress: Progress
+    ) -> None:
+        self._victim, self._settings, self._cache = victim, settings, cache
+        self._world, self._progress = world, progress
+        self._suite = None
+        if settings.benchmarks and world.is_main:
+            progress.note("Loading the benchmarks")
+            data = Path(settings.benchmark_data).expanduser() if settings.benchmark_data else None
+            rows, run_code = settings.benchmark_rows, settings.run_generated_code
+            self._suite = Suite(settings.benchmarks, data=data, rows=rows, run_code=run_code)
+
+    @property
+    def not_tried(self) -> list[str]:
+        if not self._settings.benchmarks:
+            return ["benchmarks: none were asked for with --benchmarks"]
+        return [f"benchmarks: {sentence}" for sentence in (self._suite.not_tried if self._suite else ())]
+
+    def has_work(self, defence: Defence | None) -> bool:
+        examines = defence is not None and type(defence).examine is not Defence.examine
+        return bool(self._settings.benchmarks or self._settings.save_replicas or examines)
+
+    def victim_scores(self) -> RowScores:
+        whole = StitchedModel.whole(self._victim.weights)
+        stored = self._cache.once("victim-benchmarks", Inspection, lambda: Inspection(self._score(whole, "The victim")))
+        return stored.benchmarks or {}
+
+    def inspect(
+        self, name: str, label: str, surrogate: StitchedModel, defence: Defence | None, seed: int
+    ) -> Inspection:
+        """The first process's is the one that counts."""
+        benchmarks = self._score(surrogate, label)
+        if not self._world.is_main:
+            return Inspection()
+        traces = tuple(replace(record, seed=seed) for record in defence.examine(surrogate)) if defence else ()
+        saves = self._settings.save_replicas and make_ordinary(surrogate, network := assemble(surrogate))
+        return Inspection(benchmarks, self._save(network, f"{SAVED_FOLDER}/{name}") if saves else None, traces)
+
+    def _score(self, model: StitchedModel, label: str) -> RowScores | None:
+        if self._suite is None:
+            return None
+        self._progress.note(f"{label}: running the benchmarks")
+        self._victim.parts.clear()
+        with torch.no_grad(), fast_matmul(self._world.device), quiet():
+            return self._suite.score(assemble(model).to(self._world.device), self._victim.tokenizer)
+
+    def _save(self, network: Network, name: str) -> str:
+        partial, root = self._cache.path / "saving", self._cache.run_folder
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            with quiet():
+                network.save_pretrained(partial)
+                self._victim.tokenizer.save_pretrained(partial)
+            (root / SAVED_FOLDER).mkdir(mode=0o700, exist_ok=True)
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            # One that is there is from this same run: from a smaller budget, or killed before it could be noted.
+            shutil.rmtree(root / name, ignore_errors=True)
+            partial.rename(root / name)
+        except OSError as error:
+            raise cannot_write(root / name, error) from error
+        return name
