@@ -12,7 +12,7 @@ from holdback.results.layers import parse_layers
 from holdback.results.plan import PlanResult
 from holdback.results.storage import read_result
 from holdback.run.progress import Progress
-from holdback.settings.common import VictimSettings
+from holdback.settings.common import DataSettings, VictimSettings
 from holdback.settings.flags import Flags
 
 
@@ -23,7 +23,7 @@ def open_victim(settings: VictimSettings, progress: Progress, *, stream: bool = 
     return open_model(settings.model, LoadOptions.of(settings, stream=stream))
 
 
-def read_corpus(settings: VictimSettings, victim: Model, *, rows: int, token_limit: int | None = None) -> Corpus:
+def read_corpus(settings: DataSettings, victim: Model, *, rows: int, token_limit: int | None = None) -> Corpus:
     corpus = load_corpus(
         settings.data,
         victim.tokenizer,

@@ -182,6 +182,35 @@ def test_an_adapter_beside_weights_is_applied_and_noted(adapter, tiny_folder):
     assert beneath.summary.fingerprint == opened(tiny_folder()).summary.fingerprint
 
 
+def test_an_adapter_and_its_base_by_their_hub_names(adapter, tiny_folder, tmp_path, monkeypatch):
+    expected = opened(adapter).summary.fingerprint
+    (adapter / "README.md").write_text("---\nbase_model: owner/base\n---\n")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="owner/base", revision="v1")
+    for name, revision, folder in (("base", "v1", tiny_folder()), ("lora", "main", adapter)):
+        cached = tmp_path / f"cache/models--owner--{name}"
+        shutil.copytree(folder, cached / "snapshots" / ("a" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs" / revision).write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = opened("owner/lora")
+    assert (model.summary.fingerprint, model.source.bases()) == (expected, ("owner/base@v1",))
+
+
+def test_a_real_lora_with_a_larger_vocabulary_and_its_own_template(tmp_path):
+    base, folder = "EleutherAI/pythia-14m", tmp_path / "adapter"
+    tuned = tiny.save_lora(
+        base, folder, target_modules=["query_key_value"], modules_to_save=["embed_in"], added_tokens=2
+    )
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    model = opened(folder)
+    assert (
+        model.summary.fingerprint
+        == opened(tiny.save(tuned.merge_and_unload(), tmp_path / "merged")).summary.fingerprint
+    )
+    assert (model.source.bases(), model.tokenizer.chat_template) == ((base,), "{{ messages }}")
+
+
 def test_a_pickled_and_compiled_adapter_is_read_with_consent(adapter):
     expected, path = opened(adapter).summary.fingerprint, adapter / "adapter_model.safetensors"
     torch.save({f"_orig_mod.{k}": v for k, v in load_file(path).items()}, path.with_suffix(".bin"))
@@ -194,7 +223,7 @@ def test_a_pickled_and_compiled_adapter_is_read_with_consent(adapter):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral"])
 def test_any_weights_are_written_as_save_pretrained_writes_them(tiny_folder, tmp_path, family):
     source = shutil.copytree(tiny_folder(family), tmp_path / "source")
-    edit_json(source / "config.json", _name_or_path="/home/owner/secret")
+    edit_json(source / "config.json", _name_or_path="owner/secret", runs=[{"cache": "/home/secret/x"}])
     (source / "LICENSE").write_text("terms")
     (source / "trainer_state.json").write_text("{}")
     model, out = opened(source), tmp_path / "out"

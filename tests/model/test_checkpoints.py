@@ -12,9 +12,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from holdback import InputError
+from holdback.model import folders
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
 from holdback.model.scoring import score_models
+from holdback.model.source import locate
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Checkpoint
 from tests.support import plain, tiny
@@ -63,6 +65,9 @@ def renamed(old, new):
         ("llama", lambda t: {**t, "model.layers.4.mlp.up_proj.weight": torch.ones(64, 32)}, "unexpected"),
         ("llama", lambda t: {**t, "model.norm.weight": torch.ones(31)}, "wrongly shaped tensors: model.norm"),
         ("llama", lambda t: {**t, "lm_head.weight": t["lm_head.weight"].to(torch.int8)}, "quantised"),
+        ("llama", lambda t: {**t, "model.layers.0.mlp.up_proj.lora_A.default.weight": torch.ones(2)}, "LoRA unmerged"),
+        ("llama", lambda t: {**t, "module.lm_head.weight": torch.ones(260, 32)}, "unexpected"),
+        ("gpt2", lambda t: {**t, "score.weight": torch.ones(2, 32)}, "unexpected tensors: score"),
         ("mixtral", without("layers.1.block_sparse_moe.experts.3."), "wrongly shaped tensors: model.layers.1"),
         ("mixtral", renamed("layers.1.block_sparse_moe.experts", "layers.1.moe.experts"), "unexpected"),
     ],
@@ -85,6 +90,106 @@ def test_tensors_that_do_not_match_the_config_are_never_filled_at_random(edited,
 def test_old_names_and_buffers_are_read_as_transformers_reads_them(edited, tiny_folder, family, change):
     expected = plain.row_losses(plain.load(tiny_folder(family)), ROWS)
     np.testing.assert_allclose(losses(edited(family, change)), expected, rtol=1e-5)
+
+
+def prefixed(prefix, extra=()):
+    return lambda t: {prefix + name: value for name, value in t.items()} | {name: torch.ones(1) for name in extra}
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "note"),
+    [
+        ("llama", prefixed("_orig_mod."), "_orig_mod.lm_head.weight is read as lm_head.weight"),
+        ("mixtral", prefixed("module._orig_mod."), "prefix"),
+        ("gpt2", prefixed("base_model.model."), "prefix"),
+        ("llama", prefixed("net."), "prefix"),
+        ("llama", renamed(".mlp.", "._checkpoint_wrapped_module.mlp."), "prefix"),
+        ("gpt2", prefixed("pretrained_model.", ["v_head.summary.bias"]), "left out: v_head.summary.bias"),
+        ("llama", prefixed("", ["model.layers.0.mlp._extra_state"]), "left out"),
+    ],
+)
+def test_what_a_training_wrapper_adds_is_taken_off_and_noted(edited, tiny_folder, family, change, note):
+    summary = opened(edited(family, change)).summary
+    assert summary.fingerprint == opened(tiny_folder(family)).summary.fingerprint
+    assert note in summary.notes[-1]
+
+
+def configure(folder, **fields):
+    config = folder / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), **fields}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("fields", "note"),
+    [
+        ({"tie_word_embeddings": True}, "another head"),
+        ({"vocab_size": 250}, "says 250 tokens, but the embedding has 260"),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "plain floats"),
+    ],
+)
+def test_the_tensors_overrule_a_stale_config_and_the_copy_agrees(edited, tiny_folder, tmp_path, fields, note):
+    model, clean = opened(configure(edited("llama", dict), **fields)), opened(tiny_folder())
+    assert model.summary.parameters == clean.summary.parameters
+    assert note in model.summary.notes[0]
+    folders.write_model(model, tmp_path / "out", model.weights, card="")
+    copy = opened(tmp_path / "out").summary
+    assert (copy.fingerprint, copy.notes) == (clean.summary.fingerprint, ())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [renamed("q_proj.weight", "q_proj.qweight"), lambda t: {k: v.to(torch.float8_e4m3fn) for k, v in t.items()}],
+)
+def test_quantised_tensors_are_refused_as_that(edited, change):
+    with pytest.raises(InputError, match=r"quantised.*float32"):
+        opened(configure(edited("llama", change), quantization_config={"quant_method": "gptq"}))
+
+
+@pytest.mark.parametrize(
+    ("header", "origin", "expected"),
+    [
+        ("base_model:\n- a/b\n- c/d\n- a/b\n- 7", "e/f", ("a/b", "c/d")),
+        ("base_model: a/b", None, ("a/b",)),
+        ("license: mit", "e/f", ("e/f",)),
+        ("base_model: [", "/home/owner/run", ()),
+    ],
+)
+def test_every_base_that_the_files_name_is_given(edited, header, origin, expected):
+    folder = configure(edited("llama", dict), _name_or_path=origin)
+    (folder / "README.md").write_text(f"---\n{header}\n---\n", encoding="utf-8-sig", newline="\r\n")
+    assert locate(str(folder)).bases() == expected
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+PICTURES = {**VISION, "image_size": 8, "patch_size": 4}
+MULTIMODAL = {
+    "mistral3": ("mistral", {}, {**PICTURES, "model_type": "pixtral", "head_dim": 8}),
+    "llava": ("llama", {}, {**PICTURES, "model_type": "clip_vision_model"}),
+    "idefics3": ("llama", {}, PICTURES),
+    "qwen2_5_vl": (
+        "qwen2",
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}},
+        {**VISION, "depth": 4, "num_heads": 2, "out_hidden_size": 32},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_other_multimodal_models_are_scored_and_copied_whole(tmp_path, kind):
+    family, fields, vision = MULTIMODAL[kind]
+    text = {**tiny.COMMON, **tiny.EVERY[family][1], **fields, **({} if fields else {"model_type": family})}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    network = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    folder = tiny.save(network, tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text('{"size": 8}')
+    np.testing.assert_allclose(losses(folder), plain.row_losses(network, ROWS), rtol=1e-5)
+
+    model = opened(folder)
+    folders.write_model(model, tmp_path / "out", model.weights, card="")
+    assert opened(tmp_path / "out").summary.fingerprint == model.summary.fingerprint
+    assert (tmp_path / "out/preprocessor_config.json").read_text() == '{"size": 8}'
 
 
 def test_experts_are_read_fused_or_one_by_one(edited, tiny_folder):

@@ -1,6 +1,7 @@
 """Writing a model as an ordinary Hugging Face folder, a shard at a time. A crash leaves none that looks whole."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ from holdback.run.tensor_files import write_tensors
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 512 * 2**20
+_PATH = re.compile(r"(~|\.\.?)/[^/\s]|/[^/\s]+/|[A-Za-z]:[\\/]")
+_TEXT_KEY = re.compile(r"(_tokens?|tokens_decoder|template|stop_strings)$")
+"""What these hold may look like a path, and the model needs it."""
 _AUXILIARY_FILES = (
     "generation_config.json",
     *(f"{kind}_config.json" for kind in ("preprocessor", "processor", "video_preprocessor", "audio_tokenizer")),
@@ -164,12 +168,17 @@ def appearing_whole(path: Path, mode: int = 0o777) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_paths(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file")
-    }
+def _without_paths(value: Any) -> Any:
+    def is_path(name: str, item: object) -> bool:
+        return name.endswith("name_or_path") or (isinstance(item, str) and _PATH.match(item) is not None)
+
+    if isinstance(value, Mapping):
+        return {
+            k: v if _TEXT_KEY.search(k) else _without_paths(v)
+            for k, v in value.items()
+            if _TEXT_KEY.search(k) or not is_path(k, v)
+        }
+    return [_without_paths(item) for item in value if not is_path("", item)] if isinstance(value, list) else value
 
 
 def _own_code(model: Model) -> list[Path]:
