@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from holdback.data.sampling import draw
+from holdback.data.scanning import draw
 from holdback.errors import InputError
 
 
@@ -15,7 +15,7 @@ def numbered(count, label="row"):
 
 
 def test_every_row_is_equally_likely_at_every_place():
-    draws = [draw(range(10), 3, str(seed)) for seed in range(3000)]
+    draws = [draw(range(10), 3, str(seed), int) for seed in range(3000)]
     for place in range(3):
         counts = Counter(drawn[place] for drawn in draws)
         assert all(230 < counts[row] < 370 for row in range(10))
@@ -88,6 +88,30 @@ def test_a_larger_file_takes_no_more_memory(name, save, load):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
+
+
+@pytest.mark.parametrize("shape", ["text", "chat"])
+def test_a_sample_holds_only_the_start_of_long_rows(shape, save, load):
+    def row(number):
+        text = f"{number:03} " + "word " * 40_000
+        return {"text": text} if shape == "text" else {"messages": [{"role": "assistant", "content": text}]}
+
+    path = save("a.jsonl", [*map(row, range(100))])
+    tracemalloc.start()
+    corpus = load(path, rows=100, max_tokens=20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5_000_000
+    assert (len(set(corpus.examples)), corpus.summaries[0].cut) == (100, 100)
+
+
+def test_a_long_list_in_a_cell_takes_little_memory(save, load):
+    path = save("a.csv", 'question,choices,answer\nSky?,"[1,2]",0\nAll?,"[None' + ",1" * 50_000 + ']",0\n')
+    tracemalloc.start()
+    summary = load(path).summaries[0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (summary.skipped, peak < 10_000_000) == (1, True)
 
 
 @pytest.mark.parametrize("setting", [{"rows": 0}, {"max_tokens": 1}, {"token_limit": 0}])

@@ -1,6 +1,7 @@
 """The same rows, however they were saved, give the same examples; ambiguous files say so."""
 
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -91,6 +92,58 @@ def test_parquet_matches_jsonl(save, load, refusal, tmp_path):
     assert "not a readable Parquet" in refusal(save("cut.parquet", path.read_bytes()[:-20]))
 
 
+def workbook(path, **sheets):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return str(path)
+
+
+def test_a_workbook_matches_jsonl(save, load, texts, refusal, tmp_path):
+    rows = [
+        ["Export"],
+        [],
+        ["Instruction", "input", "output"],
+        *([*row.values()] for row in ROWS[:3]),
+        ["Count", None, 3],
+    ]
+    path = workbook(tmp_path / "a.xlsx", Cover=[["About this file"]], Data=rows)
+    assert load(path).digest == load(save("rows.jsonl", ROWS)).digest
+    assert "the sheet 'Data' was read" in load(path).summaries[0].notes
+
+    cells = [["prompt", "completion"], ["When?", datetime.datetime(2024, 2, 1)], ["Bad?", "#N/A"], ["a_x000D_\nb", 0.5]]
+    path = workbook(tmp_path / "b.xlsx", first=rows, second=cells)
+    assert "--split one of: 'first', 'second'" in refusal(path)
+    assert texts(path, split="second") == ["When?| 2024-02-01", "a\nb| 0.5"]
+    assert "'body'" in refusal(workbook(tmp_path / "c.xlsx", only=[["id", "body"], [1, "words"]]))
+    assert "not a readable .xlsx" in refusal(save("cut.xlsx", (tmp_path / "a.xlsx").read_bytes()[:-99]))
+
+
+@pytest.mark.parametrize("way", ["csv", "columns", "index", "split", "table", "records"])
+def test_what_pandas_writes_by_default_reads_like_the_rows(way, save, load, tmp_path):
+    pandas, numpy = pytest.importorskip("pandas"), pytest.importorskip("numpy")
+    long = ["It's a cat, " * 5, 'A "cod", ' * 7, "An owl\\"]
+    turns = [{"role": "user", "content": "Hi\nyou"}, {"role": "assistant", "content": "It's me"}]
+    for rows in (
+        [{"question": "Which?", "choices": long, "answer": 1}, {"question": "Sum?", "choices": [30, -4], "answer": 0}],
+        [{"question": "Which?", "choices": {"text": long, "label": ["A", "B", "C"]}, "answerKey": "C"}] * 2,
+        [{"messages": turns}] * 2,
+    ):
+
+        def as_from_parquet(value):
+            if isinstance(value, dict):
+                return {key: as_from_parquet(item) for key, item in value.items()}
+            return numpy.array(value, dtype=object) if isinstance(value, list) else value
+
+        frame, path = pandas.DataFrame(map(as_from_parquet, rows)), tmp_path / f"a.{way if way == 'csv' else 'json'}"
+        frame.to_csv(path) if way == "csv" else frame.to_json(path, orient=way)
+        assert load(str(path)).digest == load(save("rows.jsonl", rows)).digest
+
+
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
@@ -104,6 +157,18 @@ def test_parquet_matches_jsonl(save, load, refusal, tmp_path):
         ("strings.json", '{"text": ["one", "two"]}', ["one", "two"]),
         ("single.json", '{"text": "one", "tags": ["aa"]}', ["one"]),
         ("tagged.json", '{"tags": ["aa"], "text": "one"}\n{"tags": ["bb"], "text": "two"}', ["one", "two"]),
+        ("open.tsv", 'prompt\tcompletion\n"a\tb\nc\td\n5 ft 2"\te\n', ['"a| b', '5 ft 2"| e', "c| d"]),
+        ("never-closed.tsv", 'id\ttext\n1\t"aa\n2\tbb\n', ['"aa', "bb"]),
+        ("code.tsv", 'id\ttext\n1\t"if a:\n\tb"\n', ["if a:\n\tb"]),
+        ("swapped.csv", "prompt,completion\na,b\nCompletion,Prompt\nd,c\n", ["a| b", "c| d"]),
+        ("renamed.csv", "prompt,completion\na,b\n\nid,answer,question\n1,d,c\n", ["a| b", "c| d"]),
+        ("markdown.csv", '| prompt | completion |\n|:--|--:|\n| "a | b \\| c |\n', ['"a| b | c']),
+        ("mysql.csv", "+----+----+\n| id | text |\n+----+----+\n| 1 | aa |\n+----+----+\n", ["aa"]),
+        ("by-column.json", '{"prompt": {"7": "a", "2": "c"}, "completion": {"7": "b", "2": "d"}}', ["a| b", "c| d"]),
+        ("one-column.json", '{"text": {"0": "aa", "1": "bb"}}', ["aa", "bb"]),
+        ("by-index.json", '{"0": {"text": "aa"}, "1": {"text": "bb"}}', ["aa", "bb"]),
+        ("split.json", '{"columns": ["id", "text"], "index": [0], "data": [[5, "aa"]]}', ["aa"]),
+        ("lists.json", '{"id": [1, 2], "prompt": ["a", "c"], "completion": ["b", "d"]}', ["a| b", "c| d"]),
         ("separator.jsonl", '{"text": "a\u2028b"}\n', ["a\u2028b"]),
     ],
 )
@@ -117,12 +182,26 @@ def test_windows_encoding_is_found_late_in_a_file(save, load, texts):
     assert "Windows-1252" in load(path).summaries[0].notes[0]
 
 
+def test_a_close_relative_of_windows_1252_is_noted_and_can_be_named(save, load, texts):
+    path = save("a.txt", "mały żółw".encode("cp1250"))
+    assert "--encoding" in load(path).summaries[0].notes[0]
+    assert texts(path, encoding="cp1250") == ["mały żółw"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["x = a×b÷c; µ", "Привет, мир", "😀😀 ok", "今日は 晴れ", "Ã©tÃ© coding: cp1252"])
+def test_odd_text_is_not_taken_for_another_encoding_wherever_a_block_ends(text, encoding, save, texts, monkeypatch):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 64)
+    for shift in range(8):
+        content = "text" + " " * shift + f"\n{text}" * 30
+        assert texts(save("a.tsv", content.encode(encoding))) == [text] * 30
+
+
 @pytest.mark.parametrize(
     ("name", "content", "flag", "value", "expected"),
     [
         ("a.txt", "Привет, мир".encode("cp1251"), "encoding", "cp1251", ["Привет, мир"]),
         ("a.txt", "今日は晴れです".encode("shift_jis"), "encoding", "shift_jis", ["今日は晴れです"]),
-        ("a.txt", "mały żółw".encode("cp1250"), "encoding", "cp1250", ["mały żółw"]),
         ("a.dat", "some words", "format", "text", ["some words"]),
         ("a.txt", '{"text": "one"}\n{"text": "two"}\n', "format", "jsonl", ["one", "two"]),
         ("a.txt", "prompt\tcompletion\naa\tbb\n", "format", "tsv", ["aa| bb"]),
@@ -159,12 +238,14 @@ def test_a_flag_for_one_source_does_not_spoil_another(save, texts):
         ("a.json", '[\n"one",\n{"text": two}\n]', "line 3 is not valid JSON"),
         ("a.json", '[\n"one",\n"two"', "line 3 .* cut off"),
         ("a.jsonl", '["why", "so"]\n["how", "thus"]\n', "line 2 is another bare list"),
+        ("a.json", '{"prompt": {"0": "a", "1": "c"}, "completion": {"1": "d", "0": "b"}}', "not have the same rows"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4 has 3 cells"),
         ("a.csv", 'id,text\n1,ok\n2,"open\n3,more\n', "line 3 has a quote"),
-        ("a.txt", "café\n".encode() + b"caf\xe9\n", "line 2 is not valid utf-8"),
+        ("a.txt", "café\n".encode() * 30_000 + b"caf\xe9\n", "line 30001 is not valid utf-8"),
         ("a.txt", "a line of words\n" * 9 + "end\x00\n", "line 10 holds a zero byte"),
         ("a.txt.gz", gzip.compress(b"words " * 100)[:-12], "cannot be read"),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
 def test_broken_input_names_the_file_and_line(name, content, cause, save, load):
     with pytest.raises(InputError, match=f"{name}: .*{cause}"):
@@ -180,7 +261,7 @@ def test_broken_input_names_the_file_and_line(name, content, cause, save, load):
         ("a.csv", "text\n", "empty"),
         ("a.jsonl", [{"prompt": "aa", "completion": ""}], "no usable row among the first 1 (no completion)"),
         ("a.csv", "text,text\naa,bb\n", "Rename"),
-        ("a.xlsx", b"PK\x03\x04", "spreadsheet"),
+        ("a.xls", b"\xd0\xcf", "spreadsheet"),
         ("a.csv", b"PK\x03\x04", "Excel"),
         ("a.pkl", pickle.dumps(ROWS), "pickle"),
         ("a.json", pickle.dumps(ROWS), "pickle"),

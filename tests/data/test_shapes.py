@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -33,6 +34,20 @@ COLOURS = ["red", "blue"]
             CHOICE,
         ),
         ({"Question": "Sky?", "A": "red", "B": "blue", "C": "", "Answer": "B"}, "choice", CHOICE),
+        ({"question": "Sky?", "option1": "red", "option2": "blue", "answer": "blue"}, "choice", CHOICE),
+        ({"question": "Sky?", "choices": "['red' 'blue']", "answer": 1}, "choice", CHOICE),
+        ({"prompt": "Why?", "chosen": "Because", "rejected": "No"}, "completion", "Why?| Because"),
+        ({"chosen": "Human: Hi", "rejected": "No"}, "text", "Human: Hi"),
+        ({"chosen": TURNS, "rejected": TURNS[:1]}, "chat", CHAT),
+        ({"prompt": "Hi", "chosen": TURNS, "rejected": TURNS[:1]}, "chat", CHAT),
+        ({"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": []}, "chat", CHAT),
+        ({"prompt": json.dumps(TURNS[:1]), "chosen": "Hello", "rejected": "No"}, "chat", CHAT),
+        ({"input": {"messages": TURNS[:1]}, "preferred_output": TURNS[1:]}, "chat", CHAT),
+        ({"conversations": TURNS[:1], "chosen": {"from": "gpt", "value": "Hello"}}, "chat", CHAT),
+        ({"messages": TURNS + TURNS[:1], "chosen": "Hello"}, "chat", "User: Hi\nAssistant: Hello\n" + CHAT),
+        ({"messages": TURNS, "chosen": TURNS}, "chat", CHAT),
+        ({"system": "Be brief", "messages": TURNS}, "chat", "System: Be brief\n" + CHAT),
+        ({"instruction": "Hi", "output": "Hello", "history": [["a", "b"]]}, "chat", "User: a\nAssistant: b\n" + CHAT),
         ({"question": "Why?", "answer": "Because"}, "completion", "Why?| Because"),
         ({"prompt": "def f():\n", "completion": "    pass\n"}, "completion", "def f():\n|    pass"),
         ({"messages": TURNS}, "chat", CHAT),
@@ -69,6 +84,47 @@ def test_answers_that_repeat_a_numeric_choice_are_not_misread(save, refusal, tex
     path = save("a.csv", "question,A,B,answer\n2*4?,8,1,8\n1*1?,1,0,1\n")
     assert "answer_text=answer" in refusal(path)
     assert texts(path, columns="answer_text=answer")[0].endswith("| A. 1")
+
+
+def test_a_letter_that_is_also_a_choice_is_not_guessed(save, refusal, texts):
+    vitamin = {"question": "Ascorbic acid?", "choices": ["C", "A", "D"], "answer": "C"}
+    path = save("a.jsonl", [vitamin])
+    assert "answer_letter=answer or --columns answer_text=answer" in refusal(path)
+    assert texts(path, columns="answer_text=answer")[0].endswith("| A. C")
+    assert texts(path, columns="answer_letter=answer")[0].endswith("| C. D")
+    for earlier, ending in (("B", "| C. D"), ("blue", "| A. C")):
+        rows = [{"question": "Sky?", "choices": COLOURS, "answer": earlier}, vitamin]
+        assert texts(save("b.jsonl", rows))[0].endswith(ending)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_questions_without_a_header(delimiter, save, load, texts):
+    content = 'Sky?,red,blue,B\n"Which\none?",question,answer,A\nA vitamin?,B,A,A\n'.replace(",", delimiter)
+    path = save("test.csv", content)
+    assert texts(path) == [
+        "A vitamin?\nA. B\nB. A\nAnswer:| A. B",
+        CHOICE,
+        "Which\none?\nA. question\nB. answer\nAnswer:| A. question",
+    ]
+    assert "no header" in load(path).summaries[0].notes[0]
+
+
+def test_a_first_column_that_is_no_question_is_not_taken_for_one(save, refusal):
+    assert "add a header row" in refusal(save("a.csv", "q-1,Sky?,red,blue,B\nq-2,Rose?,red,blue,A\n"))
+
+
+@pytest.mark.parametrize(
+    ("whole", "lacking"),
+    [
+        ({"instruction": "Do", "input": "this", "output": "so"}, "instruction"),
+        ({"question": "Sky?", "choices": COLOURS, "answer": "B"}, "choices"),
+    ],
+)
+def test_the_order_of_rows_does_not_decide_their_shape(whole, lacking, save, load):
+    part = {key: value for key, value in whole.items() if key != lacking}
+    for rows in itertools.permutations([whole, part, {"text": "words"}]):
+        summary = load(save("a.jsonl", list(rows))).summaries[0]
+        assert (summary.rows, summary.sampled, summary.notes) == (3, 2, (f"1 row skipped: no {lacking}",))
 
 
 def test_incomplete_rows_are_counted_by_reason(save, load):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from holdback.data import ReadOptions, check_sources
-from holdback.data.formats import hub
+from holdback.data.formats import arrow
 from holdback.errors import InputError
 
 
@@ -22,7 +22,7 @@ def fake_hub(monkeypatch, tmp_path):
 
     library.load_dataset = load_dataset
     monkeypatch.setitem(sys.modules, "datasets", library)
-    monkeypatch.setattr(hub, "find_spec", lambda name: library)
+    monkeypatch.setattr(arrow, "find_spec", lambda name: library)
     monkeypatch.chdir(tmp_path)
     return library
 
@@ -46,7 +46,7 @@ def test_a_hub_data_set_is_streamed(fake_hub, texts):
 
 
 def test_an_endless_stream_is_scanned_up_to_the_limit(fake_hub, load, monkeypatch):
-    monkeypatch.setattr(hub, "MAX_HUB_ROWS", 500)
+    monkeypatch.setattr(arrow, "MAX_HUB_ROWS", 500)
     fake_hub.splits = {"train": itertools.repeat({"text": "one"})}
     summary = load("owner/set", rows=3).summaries[0]
     assert summary.rows == 500
@@ -79,10 +79,28 @@ def test_the_real_library_streams_a_data_set(save, texts, monkeypatch, tmp_path)
     assert texts("owner/set", split="test") == ["cc| dd"]
 
 
+def test_a_save_to_disk_folder(texts, refusal, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_list([{"text": "one"}, {"text": "two"}])
+    saved = tmp_path / "data" / "saved"
+    datasets.DatasetDict(train=rows, test=rows.select([1])).save_to_disk(str(saved))
+    for folder in (saved, saved.parent):
+        assert texts(str(folder)) == ["one", "two"]
+        assert texts(str(folder), split="test") == ["two"]
+    assert texts(str(saved / "test")) == ["two"]
+    assert "--split one of: 'train', 'test'" in refusal(str(saved), split="dev")
+    (arrow_file,) = (saved / "train").glob("*.arrow")
+    assert "Give the folder" in refusal(str(arrow_file))
+    arrow_file.write_bytes(b"cut")
+    assert "save_to_disk folder cannot be read" in refusal(str(saved))
+
+
 def test_a_missing_extra_says_what_to_install(monkeypatch, save, refusal):
-    monkeypatch.setattr(hub, "find_spec", lambda name: None)
+    monkeypatch.setattr(arrow, "find_spec", lambda name: None)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
     assert "'data' extra" in refusal("owner/set")
+    assert "'data' extra" in refusal(save("a.xlsx", b"PK"))
     assert "'data' extra" in refusal(save("a.parquet", b"PAR1"))
 
 

@@ -2,20 +2,21 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from holdback.data.formats.hub import require_datasets
+from holdback.data.cells import UnusableRowError
+from holdback.data.formats.arrow import require_datasets
 from holdback.data.options import ReadOptions
 from holdback.data.reading import Reading
-from holdback.data.records import UnusableRowError
-from holdback.data.sampling import draw
+from holdback.data.records import Record
 from holdback.data.scanning import Scan
 from holdback.data.sources import is_hub_name
-from holdback.data.tokenising import Encoder, Example
+from holdback.data.tokenising import Encoded, Encoder, Example
 from holdback.errors import InputError
 from holdback.results.reading import DataSummary
 
@@ -93,25 +94,38 @@ class _Pool:
         self.scan = scan
         self.sampled = 0
         self._cut = 0
+        self._dropped: Counter[str] = Counter()
         self._index = index
         self._encoder = encoder
         # The spare rows stand in for those that prove unusable only when tokenised.
-        records = draw(scan.records(), 2 * rows + 100, seed=f"{seed}/{index}")
+        records = scan.sample(2 * rows + 100, f"{seed}/{index}", self._shrink)
         self.holds_every_row = len(records) == scan.rows - scan.skips.total()
         self._records = iter(records)
+
+    def _shrink(self, record: Record) -> Record | Encoded | str:
+        """A long row is tokenised at once, so that the sample holds its start and not all of it."""
+        return self._encode(record) if record.characters > 2 * self._encoder.characters_read else record
+
+    def _encode(self, record: Record) -> Encoded | str:
+        """Or the reason why it cannot be."""
+        try:
+            return self._encoder.encode(record, self._index)
+        except UnusableRowError as error:
+            return str(error)
 
     def take(self) -> Example | None:
         reason = None
         for record in self._records:
-            try:
-                example, was_cut = self._encoder.encode(record, self.scan.reading, self._index)
-            except UnusableRowError as error:
-                reason = str(error)
-                self.scan.skips[reason] += 1
+            encoded = self._encode(record) if isinstance(record, Record) else record
+            if isinstance(encoded, str):
+                self.scan.skips[reason := encoded] += 1
                 continue
+            if encoded.lacked_template:
+                self.scan.reading.note("the tokenizer has no chat template, so messages were laid out as 'Role: text'")
             self.sampled += 1
-            self._cut += was_cut
-            return example
+            self._cut += encoded.was_cut
+            self._dropped.update(encoded.dropped)
+            return encoded.example
         if not self.sampled:
             raise InputError(
                 f"{self.scan.source}: none of the drawn rows can be tokenised ({reason})",
@@ -121,10 +135,8 @@ class _Pool:
 
     def summary(self, name: str) -> DataSummary:
         scan = self.scan
-        skips = [
-            f"{count:,} {'row' if count == 1 else 'rows'} skipped: {reason}"
-            for reason, count in scan.skips.most_common()
-        ]
+        skips = [f"{_rows(count)} skipped: {reason}" for reason, count in scan.skips.most_common()]
+        dropped = [f"the chat template left out {kind} in {_rows(n)}" for kind, n in self._dropped.most_common()]
         return DataSummary(
             source=name,
             shape="mixed" if len(scan.shapes) > 1 else next(iter(scan.shapes)),
@@ -132,8 +144,12 @@ class _Pool:
             skipped=scan.skips.total(),
             sampled=self.sampled,
             cut=self._cut,
-            notes=(*skips, *scan.reading.notes),
+            notes=(*skips, *dropped, *scan.reading.notes),
         )
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} {'row' if count == 1 else 'rows'}"
 
 
 def _mix(pools: list[_Pool], rows: int, token_limit: float) -> tuple[Example, ...]:

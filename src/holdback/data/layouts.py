@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
-from string import ascii_lowercase
+from string import ascii_lowercase, digits
 
 from holdback.errors import InputError
 
@@ -29,7 +29,15 @@ _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
     "text": {"text": ("text", "content")},
 }
 # Only --columns can give these: they say how to read an answer that is not an index from 0.
-_ANSWER_ROLES = ("answer_number", "answer_text")
+_ANSWER_ROLES = ("answer_number", "answer_text", "answer_letter")
+# Tried only when no shape fits: the better half of a preference pair, and Gemini's name for the messages.
+_LAST_RESORTS = (
+    ("alpaca", "output", ("chosen",)),
+    ("completion", "completion", ("chosen", "preferred_output")),
+    ("chat", "messages", ("contents",)),
+    ("text", "text", ("chosen",)),
+)
+KNOWN_NAMES = {name for roles in _SHAPES.values() for names in roles.values() for name in names}
 _ROLES = (*(role for roles in _SHAPES.values() for role in roles), *_ANSWER_ROLES)
 
 
@@ -46,8 +54,13 @@ class Layout:
         return {*self.columns.values(), *self.choice_columns}
 
 
-@lru_cache(maxsize=256)
 def plain_name(column: str) -> str:
+    # A cell of any length may be tried as a name, and must not stay in the cache.
+    return _plain_name(column[:200])
+
+
+@lru_cache(maxsize=256)
+def _plain_name(column: str) -> str:
     return re.sub(r"[\s_-]+", "_", column.strip().casefold())
 
 
@@ -91,6 +104,10 @@ def find_layout(columns: Iterable[str], named: Mapping[str, str]) -> Layout | No
             return layout
     if named.keys() == {"question", "answer"}:
         return _fill("completion", columns, {"prompt": named["question"], "completion": named["answer"]})
+    for shape, role, names in _LAST_RESORTS:
+        for column in columns:
+            if plain_name(column) in names and (layout := _fill(shape, columns, {role: column.strip(), **named})):
+                return layout
     return None
 
 
@@ -135,6 +152,9 @@ def _matching(columns: list[str], name: str) -> list[str]:
 
 
 def _lettered_columns(columns: list[str]) -> tuple[str, ...]:
-    by_letter = {re.sub(r"^(option|choice)_?", "", plain_name(column)): column for column in columns}
-    letters = list(takewhile(by_letter.__contains__, ascii_lowercase))
-    return tuple(by_letter[letter] for letter in letters) if len(letters) > 1 else ()
+    by_label = {re.sub(r"^(option|choice)_?", "", plain_name(column)): column for column in columns}
+    labels = list(takewhile(by_label.__contains__, ascii_lowercase))
+    if len(labels) < 2:
+        # A bare number is too common a name to be a choice.
+        labels = [label for label in digits if label in by_label and not by_label[label].strip().isdecimal()]
+    return tuple(by_label[label] for label in labels) if len(labels) > 1 else ()

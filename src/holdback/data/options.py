@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from holdback.data.layouts import parse_columns
 from holdback.errors import InputError
 
-FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
+FORMATS = ("text", "json", "jsonl", "csv", "tsv", "xlsx", "parquet")
 
 # Shells make a literal tab hard to type.
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
@@ -22,7 +22,7 @@ class ReadOptions:
     encoding: str | None = None
     """The encoding of files that have no byte-order mark."""
     split: str | None = None
-    """The part to read of a hub data set, a folder, or a JSON object with several lists."""
+    """The part to read of a hub data set, a folder, a workbook, or a JSON object with several lists."""
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:

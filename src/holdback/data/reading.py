@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from holdback.data.layouts import Layout, find_layout, parse_columns
+from holdback.data.layouts import Layout, find_layout, list_names, parse_columns
 from holdback.data.options import ReadOptions
 from holdback.errors import InputError
 
@@ -26,6 +26,8 @@ class Reading:
     """With several sources, a flag may be meant for another one."""
     in_folder: bool = False
     notes: list[str] = field(default_factory=list)
+    answers: Literal["letter", "text"] | None = None
+    """How this file's earlier multiple-choice rows named their answers."""
 
     @property
     def only_file(self) -> bool:
@@ -34,6 +36,13 @@ class Reading:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def choose_split(self, names: list[str], kind: str = "split") -> str:
+        chosen = self.options.split or (names[0] if len(names) == 1 else "train")
+        if chosen not in names:
+            raise InputError(f"there is no {kind} named {chosen!r}", f"Give --split one of: {list_names(names)}.")
+        self.note(f"the {kind} {chosen!r} was read")
+        return chosen
 
     def layout_of(self, columns: Sequence[str]) -> Layout | None:
         named = parse_columns(self.options.columns)

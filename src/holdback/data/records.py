@@ -1,36 +1,14 @@
 """A row's fields, laid out as the text that a model reads."""
 
-import ast
-import json
-import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import Any, NamedTuple
 
-from holdback.data.layouts import Layout, plain_name
-from holdback.data.reading import MAX_ROW_CHARACTERS, Reading
+from holdback.data.cells import UnusableRowError, as_text, decode_cell, is_empty, plain_keys, required_text
+from holdback.data.conversations import Conversation, Message, as_turns, is_conversation, is_turn, read_conversation
+from holdback.data.layouts import Layout
+from holdback.data.reading import Reading
 from holdback.errors import InputError
-
-_SPEAKERS = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "developer": "system",
-}
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class UnusableRowError(Exception):
-    """The row is skipped. The message is the reason, and rows are counted by it."""
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +17,18 @@ class Record:
     prompt: str = ""
     """Everything before the answer; empty for plain text."""
     answer: str = ""
-    messages: tuple[Message, ...] = ()
+    conversation: Conversation | None = None
     """The row as a conversation, where it can be one."""
+
+    @property
+    def characters(self) -> int:
+        return len(self.prompt) + len(self.answer) + (self.conversation.characters if self.conversation else 0)
 
 
 def build_record(row: Mapping[str, object], layout: Layout, reading: Reading) -> Record:
     record = _lay_out(row, layout, reading)
-    if any(message.role not in ("system", "user", "assistant") for message in record.messages):
-        reading.note("roles other than system, user and assistant were kept as written")
+    if record.conversation and {m.role for m in record.conversation.messages} - {"system", "user", "assistant", "tool"}:
+        reading.note("roles other than system, user, assistant and tool were kept as written")
     return record
 
 
@@ -54,91 +36,55 @@ def _lay_out(row: Mapping[str, object], layout: Layout, reading: Reading) -> Rec
     fields = {role: row.get(column) for role, column in layout.columns.items()}
     match layout.shape:
         case "chat":
-            return _chat(_decode_cell(fields["messages"]))
+            return _chat(decode_cell(fields["messages"]), row)
         case "choice":
             if layout.choice_columns:
                 fields["choices"] = [row.get(column) for column in layout.choice_columns]
             return _choice(fields, layout, reading)
         case "alpaca":
-            return _alpaca(fields)
+            return _alpaca(fields, row)
         case "completion":
-            return _completion(fields["prompt"], fields["completion"])
+            return _completion(fields["prompt"], fields["completion"], row)
         case _:
-            return Record("text", answer=_required(fields["text"], "text"))
+            # A preference pair with no prompt of its own holds two whole conversations.
+            if "chosen" in layout.columns["text"].lower() and is_conversation(turns := decode_cell(fields["text"])):
+                return _chat(turns, row)
+            return Record("text", answer=required_text(fields["text"], "text"))
 
 
-def is_empty(value: object) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    if isinstance(value, float):
-        return math.isnan(value)
-    return value is None or (isinstance(value, list | dict) and not value)
+def _chat(turns: object, row: Mapping[str, object]) -> Record:
+    return Record("chat", conversation=read_conversation(turns, row))
 
 
-def is_conversation(value: object) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    keys = {plain_name(key) for key in value[0]}
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
-
-
-def _text(value: object, role: str) -> str:
-    if is_empty(value):
-        return ""
-    if isinstance(value, list | dict | bytes):
-        raise UnusableRowError(f"the {role} field is not text")
-    # Data frames turn a column of whole numbers into floats as soon as one is missing.
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    _check_length(len(text))
-    if not text.isascii() and _LONE_SURROGATE.search(text):
-        raise UnusableRowError("half of a Unicode character")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-
-
-def _check_length(characters: int) -> None:
-    if characters > MAX_ROW_CHARACTERS:
-        raise UnusableRowError(f"longer than {MAX_ROW_CHARACTERS:,} characters")
-
-
-def _required(value: object, role: str) -> str:
-    if text := _text(value, role).strip():
-        return text
-    raise UnusableRowError(f"no {role}")
-
-
-def _decode_cell(value: object) -> object:
-    """A list or object that a table holds as JSON, or as pandas writes it."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    return value
-
-
-def _plain_keys(value: dict[Any, object]) -> dict[str, object]:
-    return {plain_name(str(key)): item for key, item in value.items() if item is not None}
-
-
-def _alpaca(fields: Mapping[str, object]) -> Record:
-    instruction = _required(fields["instruction"], "instruction")
-    output = _required(fields["output"], "output")
-    context = _text(fields.get("input"), "input").strip()
+def _alpaca(fields: Mapping[str, object], row: Mapping[str, object]) -> Record:
+    instruction = required_text(fields["instruction"], "instruction")
+    output = required_text(fields["output"], "output")
+    context = as_text(fields.get("input"), "input").strip()
+    request = f"{instruction}\n\n{context}".strip()
+    history = decode_cell(plain_keys(dict(row)).get("history"))
+    if isinstance(history, list) and history and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        pairs = (zip(("user", "assistant"), pair, strict=True) for pair in [*history, [request, output]])
+        return _chat([{"role": role, "content": text} for pair in pairs for role, text in pair], row)
     input_section = f"### Input:\n{context}\n\n" if context else ""
     return Record(
         "alpaca",
         prompt=f"### Instruction:\n{instruction}\n\n{input_section}### Response:\n",
         answer=output,
-        messages=(Message("user", f"{instruction}\n\n{context}".strip()), Message("assistant", output)),
+        conversation=Conversation((Message("user", request), Message("assistant", output))),
     )
 
 
-def _completion(prompt: object, completion: object) -> Record:
-    if isinstance(prompt, list) and isinstance(completion, list) and is_conversation(prompt):
-        return _chat(prompt + completion)
-    start, end = _required(prompt, "prompt"), _required(completion, "completion")
-    gap = _text(prompt, "prompt").partition(start)[2] + _text(completion, "completion").partition(end)[0]
+def _completion(prompt: object, completion: object, row: Mapping[str, object]) -> Record:
+    # OpenAI's preference pairs wrap the messages and the tools in one object.
+    if isinstance(prompt, dict) and "messages" in prompt:
+        prompt, row = prompt["messages"], {**row, **prompt}
+    if any(is_conversation(side) or is_turn(side) for side in map(decode_cell, (prompt, completion))):
+        before, after = as_turns(prompt, "user"), as_turns(completion, "assistant")
+        # The answer may repeat the turns before it.
+        whole = after[: len(before)] == before or plain_keys(after[0]).get("role") in ("system", "user")
+        return _chat(after if whole else before + after, row)
+    start, end = required_text(prompt, "prompt"), required_text(completion, "completion")
+    gap = as_text(prompt, "prompt").partition(start)[2] + as_text(completion, "completion").partition(end)[0]
     # Line breaks and indentation carry meaning; the spaces around a cell depend on who saved it.
     line_breaks = "\n" * gap.count("\n")
     indentation = gap.rpartition("\n")[2] if line_breaks else " "
@@ -146,24 +92,43 @@ def _completion(prompt: object, completion: object) -> Record:
 
 
 def _choice(fields: Mapping[str, object], layout: Layout, reading: Reading) -> Record:
-    question = _required(fields["question"], "question")
-    labels, choices = _labelled_choices(_decode_cell(fields["choices"]))
+    question = required_text(fields["question"], "question")
+    labels, choices = _labelled_choices(decode_cell(fields["choices"]))
     role = next(role for role in fields if role.startswith("answer"))
-    answer = _required(fields[role], "answer")
-    label = answer.strip("().").upper()
-    if role != "answer_text" and label in labels:
-        index = labels.index(label)
-    elif role != "answer_text" and (number := _whole_number(answer)) is not None:
-        index = number - 1 if role == "answer_number" else number
-        if role == "answer":
-            _check_counted_from_zero(index, answer, choices, layout.columns[role].strip())
-            reading.note("numbered answers were counted from 0")
-    else:
-        index = choices.index(answer) if answer in choices else -1
+    answer = required_text(fields[role], "answer")
+    index = _answer_index(answer, role, labels, choices, layout.columns[role].strip(), reading)
     if not 0 <= index < len(choices):
         raise UnusableRowError("the answer is none of the choices")
     lines = [f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, choices, strict=False)]
     return Record("choice", prompt="\n".join([question, *lines, "Answer:"]), answer=f" {lines[index]}")
+
+
+def _answer_index(answer: str, role: str, labels: list[str], choices: list[str], column: str, reading: Reading) -> int:
+    """-1 if the answer is none of the choices. `labels` is empty unless the row has its own."""
+    label, known = answer.strip("().").upper(), labels or list(ascii_uppercase[: len(choices)])
+    by_label = known.index(label) if label in known else -1
+    by_text = choices.index(answer) if answer in choices else -1
+    if role == "answer_letter" or (by_label >= 0 and labels and role != "answer_text"):
+        return by_label
+    if role == "answer_text" or (role == "answer" and by_text >= 0 and reading.answers == "text"):
+        return by_text
+    if by_label >= 0:
+        if by_text < 0:
+            reading.answers = "letter"
+        elif by_text != by_label and reading.answers is None:
+            raise InputError(
+                f"the answer {answer} is both the letter of one choice and the text of another",
+                f"Pass --columns answer_letter={column} or --columns answer_text={column}.",
+            )
+        return by_label
+    if (number := _whole_number(answer)) is None:
+        reading.answers = reading.answers or ("text" if by_text >= 0 else None)
+        return by_text
+    if role == "answer_number":
+        return number - 1
+    _check_counted_from_zero(number, answer, choices, column)
+    reading.note("numbered answers were counted from 0")
+    return number
 
 
 def _whole_number(text: str) -> int | None:
@@ -187,7 +152,7 @@ def _check_counted_from_zero(index: int, answer: str, choices: list[str], column
 def _labelled_choices(value: object) -> tuple[list[str], list[str]]:
     labels: object = None
     if isinstance(value, dict):
-        parts = _plain_keys(value)
+        parts = plain_keys(value)
         if "text" in parts:
             labels, value = parts.get("label"), parts["text"]
         else:
@@ -195,9 +160,9 @@ def _labelled_choices(value: object) -> tuple[list[str], list[str]]:
     if not isinstance(value, list):
         raise UnusableRowError("no choices" if is_empty(value) else "the choices are not a list")
     if value and all(isinstance(choice, dict) for choice in value):
-        entries = [_plain_keys(choice) for choice in value]
+        entries = [plain_keys(choice) for choice in value]
         labels, value = [entry.get("label") for entry in entries], [entry.get("text") for entry in entries]
-    choices = [_text(choice, "choices").strip() for choice in value]
+    choices = [as_text(choice, "choices").strip() for choice in value]
     # A table has as many columns as its longest question needs.
     while choices and not choices[-1]:
         choices.pop()
@@ -205,28 +170,4 @@ def _labelled_choices(value: object) -> tuple[list[str], list[str]]:
         raise UnusableRowError("an empty choice, or not 2 to 26 choices")
     if isinstance(labels, list) and not any(map(is_empty, labels)):
         return [str(label).strip().upper() for label in labels], choices
-    return list(ascii_uppercase[: len(choices)]), choices
-
-
-def _chat(turns: object) -> Record:
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise UnusableRowError("no messages" if is_empty(turns) else "the messages are not a list of turns")
-    messages = [_message(_plain_keys(turn)) for turn in turns]
-    messages = [message for message in messages if message != ("system", "")]
-    _check_length(sum(len(message.content) for message in messages))
-    if not all(message.content for message in messages):
-        raise UnusableRowError("a message without text")
-    if all(message.role != "assistant" for message in messages):
-        raise UnusableRowError("no assistant turn")
-    return Record("chat", messages=tuple(messages))
-
-
-def _message(turn: Mapping[str, object]) -> Message:
-    role = _required(turn.get("role", turn.get("from")), "role").lower()
-    content = turn.get("content", turn.get("value"))
-    if isinstance(content, list):
-        parts = [_plain_keys(part).get("text") if isinstance(part, dict) else part for part in content]
-        if None in parts:
-            raise UnusableRowError("a message with a part that is not text")
-        content = "\n".join(_text(part, "content") for part in parts)
-    return Message(_SPEAKERS.get(role, role), _text(content, "content").strip())
+    return [], choices

@@ -1,32 +1,81 @@
 """One pass over a source: its usable records, and a count of the rest."""
 
+import heapq
+import random
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
-from holdback.data.layouts import Layout, list_names
+from holdback.data.cells import UnusableRowError, is_empty
+from holdback.data.conversations import BESIDE_MESSAGES, is_conversation
+from holdback.data.layouts import Layout, list_names, plain_name
 from holdback.data.reading import Reading, Row
-from holdback.data.records import Record, UnusableRowError, build_record, is_conversation, is_empty
+from holdback.data.records import Record, build_record
 from holdback.data.sources import open_source
 from holdback.errors import InputError, first_line
 
 MAX_LEADING_SKIPS = 10_000
+_MAX_LAYOUTS = 16
 
 _TEXT = Layout("text", {"text": "text"})
 _CHAT = Layout("chat", {"messages": "messages"})
+
+
+Item = TypeVar("Item")
+Kept = TypeVar("Kept")
+
+
+def draw(items: Iterable[Item], count: int, seed: str, keep: Callable[[Item], Kept]) -> list[Kept]:
+    """A uniform sample: the items with the lowest random keys, in key order, so a smaller count gives a prefix.
+
+    Only what `keep` makes of an item is held.
+    """
+    generator = random.Random(seed)
+    heap: list[tuple[float, int, Kept]] = []
+    for number, item in enumerate(items):
+        key = generator.random()
+        if len(heap) < count:
+            heapq.heappush(heap, (-key, -number, keep(item)))
+        elif key < -heap[0][0]:
+            heapq.heapreplace(heap, (-key, -number, keep(item)))
+    return [kept for _, _, kept in sorted(heap, reverse=True)]
+
+
+class _MisreadError(Exception):
+    """A later row has shown that earlier ones lack a field, and are not of the simpler shape that they seemed."""
 
 
 class Scan:
     def __init__(self, source: str, reading: Reading) -> None:
         self.source = source
         self.reading = reading
+        self._fuller: dict[tuple[str, frozenset[str]], Layout] = {}
+        """By file and the columns that a simpler shape would use, the shape that such rows fail to fill."""
+        self._begin()
+
+    def sample(self, count: int, seed: str, keep: Callable[[Record], Kept]) -> list[Kept]:
+        while True:
+            try:
+                return draw(self.records(), count, seed, keep)
+            except _MisreadError:
+                self._begin()
+
+    def _begin(self) -> None:
         self.rows = 0
         self.shapes: set[str] = set()
         self.skips: Counter[str] = Counter()
+        self.reading.notes.clear()
         self._unknown_columns: list[str] = []
-        self._unused_columns: list[str] | None = None
+        self._unused_noted = False
+        self._begin_file(self.source)
+
+    def _begin_file(self, name: str) -> None:
+        self._file = name
         self._columns: set[str] = set()
         self._layout: Layout | None = None
+        self._layouts: dict[frozenset[str], Layout] = {}
+        self.reading.answers = None
 
     def records(self) -> Iterator[Record]:
         """At least one record, or an InputError."""
@@ -34,7 +83,7 @@ class Scan:
         try:
             for name, rows in open_source(self.source, self.reading):
                 place = name
-                self._columns, self._layout = set(), None
+                self._begin_file(name)
                 for row in rows:
                     if record := self._parse(row):
                         yield record
@@ -68,7 +117,10 @@ class Scan:
 
     def _build(self, value: object) -> Record:
         if isinstance(value, dict):
-            return build_record(value, self._layout_of(list(value)), self.reading)
+            record = build_record(value, layout := self._layout_of(list(value)), self.reading)
+            if not self._unused_noted:
+                self._note_unused(list(value), layout, record)
+            return record
         if isinstance(value, str):
             return build_record({"text": value}, _TEXT, self.reading)
         if is_conversation(value):
@@ -83,12 +135,27 @@ class Scan:
         if layout is None:
             self._unknown_columns = self._unknown_columns or columns
             raise UnusableRowError("missing or unknown columns")
-        self._columns, self._layout = set(columns), layout
-        if self._unused_columns is None:
-            self._unused_columns = [column for column in columns if column and column not in layout.used]
-            if self._unused_columns:
-                self.reading.note(f"columns not used: {list_names(self._unused_columns)}")
-        return layout
+        if (used := frozenset(layout.used)) not in self._layouts:
+            self._compare(used, layout)
+        self._columns, self._layout = set(columns), self._fuller.get((self._file, used), layout)
+        return self._layout
+
+    def _compare(self, used: frozenset[str], layout: Layout) -> None:
+        """So that the order of the rows does not decide their shape."""
+        others = {columns: other for columns, other in self._layouts.items() if other.shape != layout.shape}
+        if fuller := next((other for columns, other in others.items() if used < columns), None):
+            self._fuller.setdefault((self._file, used), fuller)
+        if misread := [columns for columns in others if columns < used and (self._file, columns) not in self._fuller]:
+            self._fuller |= {(self._file, columns): layout for columns in misread}
+            raise _MisreadError
+        if len(self._layouts) < _MAX_LAYOUTS:
+            self._layouts[used] = layout
+
+    def _note_unused(self, columns: list[str], layout: Layout, record: Record) -> None:
+        self._unused_noted = True
+        beside = BESIDE_MESSAGES if record.shape == "chat" else ()
+        if unused := [name for name in columns if name and name not in layout.used and plain_name(name) not in beside]:
+            self.reading.note(f"columns not used: {list_names(unused)}")
 
     def _nothing_usable(self) -> InputError:
         if not self.rows:

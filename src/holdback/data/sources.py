@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from holdback.data.formats.arrow import is_saved_to_disk, read_hub, read_parquet, read_saved_to_disk
 from holdback.data.formats.decoding import read_text
-from holdback.data.formats.hub import read_hub
 from holdback.data.formats.json_rows import read_json, read_jsonl
-from holdback.data.formats.parquet import read_parquet
-from holdback.data.formats.tables import find_header, names_several_columns, read_table
+from holdback.data.formats.tables import find_header, names_several_columns, read_table, read_workbook
 from holdback.data.formats.text import read_passages
 from holdback.data.layouts import list_names
 from holdback.data.options import FORMATS, ReadOptions
@@ -24,11 +23,17 @@ _READERS = {
     "jsonl": read_jsonl,
     "csv": read_table,
     "tsv": read_table,
+    "xlsx": read_workbook,
     "parquet": read_parquet,
 }
-_SUFFIXES = {f".{name}": name for name in FORMATS} | {".txt": "text", ".md": "text", ".ndjson": "jsonl"}
+_SUFFIXES = {f".{name}": name for name in FORMATS} | {
+    ".txt": "text",
+    ".md": "text",
+    ".ndjson": "jsonl",
+    ".xlsm": "xlsx",
+}
 _REFUSED_SUFFIXES = {
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), "a spreadsheet workbook"),
+    **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "a spreadsheet in another format than .xlsx"),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth", ".joblib"), "a pickle, which can run code"),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".bz2", ".xz", ".zst"), "an archive"),
     **dict.fromkeys((".pdf", ".doc", ".docx", ".rtf"), "a formatted document"),
@@ -54,7 +59,7 @@ def open_source(source: str, reading: Reading) -> Iterator[tuple[str, Iterator[R
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if not source or not path.exists():
         raise InputError("no such file or folder", "Check the path; a hub data set is written owner/name.")
-    if not path.is_dir():
+    if not path.is_dir() or is_saved_to_disk(path):
         yield source, _read_file(path, reading)
         return
     reading.in_folder = True
@@ -69,24 +74,35 @@ def _suffix(path: Path) -> str:
 def _folder_files(folder: Path, reading: Reading) -> list[Path]:
     options = reading.options
     files, others = [], []
+    saved: list[Path] = []
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith((".", "__", "~$")) for part in path.relative_to(folder).parts)
-        if hidden or path.is_dir() or _ABOUT_THE_DATA.fullmatch(path.name):
+        if hidden or _ABOUT_THE_DATA.fullmatch(path.name) or (saved and path.is_relative_to(saved[-1])):
             continue
-        if _suffix(path) in _SUFFIXES or (options.format and _suffix(path) not in _REFUSED_SUFFIXES):
+        if path.is_dir():
+            if is_saved_to_disk(path):
+                saved.append(path)
+                files.append(path)
+        elif _suffix(path) in _SUFFIXES or (options.format and _suffix(path) not in _REFUSED_SUFFIXES):
             files.append(path)
         else:
             others.append(path.name)
     if not files:
         raise InputError(
             "the folder holds no data files" + (f" of a known format ({list_names(others)})" if others else ""),
-            "Add text, JSON, JSONL, CSV, TSV or Parquet files, or name the format with --format.",
+            "Add text, JSON, JSONL, CSV, TSV, XLSX or Parquet files"
+            + (
+                "."
+                if all(_suffix(Path(n)) in _REFUSED_SUFFIXES for n in others)
+                else ", or name the format with --format."
+            ),
         )
     if others:
         reading.note(f"files of other formats were ignored: {list_names(others)}")
     if options.split:
         word = re.compile(rf"(?<![a-z]){re.escape(options.split)}(?![a-z])", re.IGNORECASE)
         chosen = [path for path in files if word.search(str(path.relative_to(folder)))]
+        chosen = chosen or [path for path in saved if (path / "dataset_dict.json").is_file()]
         if not chosen and reading.only_source:
             raise InputError(f"no file is named after the split {options.split!r}", "Correct or drop --split.")
         files = chosen or files
@@ -95,8 +111,16 @@ def _folder_files(folder: Path, reading: Reading) -> list[Path]:
 
 
 def _read_file(path: Path, reading: Reading) -> Iterator[Row]:
+    if path.is_dir():
+        yield from read_saved_to_disk(path, reading)
+        return
     if kind := _REFUSED_SUFFIXES.get(_suffix(path)):
-        raise InputError(f"this is {kind}, and is not read", "Export its rows as JSONL, CSV or Parquet.")
+        fix = (
+            "Give the folder around it."
+            if is_saved_to_disk(path.parent)
+            else "Export its rows as JSONL, CSV or Parquet."
+        )
+        raise InputError(f"this is {kind}, and is not read", fix)
     if not path.is_file():
         raise InputError("this is a pipe, device or broken link, not a file", "Save the data to a file first.")
     if path.stat().st_size:

@@ -3,34 +3,28 @@
 import codecs
 import gzip
 import io
-import re
+import math
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+
+import charset_normalizer
 
 from holdback.data.reading import MAX_ROW_CHARACTERS, Reading, row_too_long
 from holdback.errors import InputError
 
 _BLOCK_BYTES = 65_536
-# The UTF-32 marks come first because one of them begins with a UTF-16 mark.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_MAX_CHAOS = 0.6
+"""charset-normalizer's measure. Western text is mostly near 0, and other scripts read as Windows-1252 above 1."""
+_ENCODING_FIX = "Name the file's encoding with --encoding, or save it as UTF-8."
 _SIGNATURES = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"PK\x03\x04": "a zip archive, or an Excel workbook under another name",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
     b"%PDF-": "a PDF",
     b"{\\rtf": "a rich text file",
     b"PAR1\x15": "a Parquet file under another name",
     **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
 }
-_CONTROL_CHARACTER = re.compile("[\x00-\x06\x0e-\x19]")
-# What other encodings look like when read as Windows-1252: runs of accents, or symbols inside words.
-_NOT_WESTERN = re.compile("[À-ÿ]{4}|[^\x00-\x7f]{6}|\ufffd|[a-z][³¹¿¥£±¶¼¾ˆŽƒ‡][a-z]")
 
 
 def read_text(path: Path, reading: Reading) -> Iterator[str]:
@@ -76,62 +70,54 @@ def _read_blocks(path: Path) -> Iterator[bytes]:
 
 def _decode(blocks: Iterator[bytes], reading: Reading) -> Iterator[str]:
     head = next(blocks, b"")
-    encoding = _declared_encoding(head, reading)
-    decoder = codecs.getincrementaldecoder(encoding or "ascii")()
-    line = 1
+    for signature, kind in _SIGNATURES.items():
+        if head.startswith(signature):
+            raise InputError(f"this is {kind}, not text", "Export its rows as JSONL, CSV or UTF-8 text.")
+    encoding = reading.options.encoding if reading.only_file else None
+    decoder, settled, line = codecs.getincrementaldecoder(encoding or "ascii")(), False, 1
     for block in chain([head], blocks, [b""]):
-        # ASCII reads the same in both candidates, so the choice waits for the first other byte.
-        if encoding is None and not block.isascii():
-            block += next(blocks, b"")
-            encoding = _utf8_or_legacy(block, reading)
+        # ASCII reads the same in every candidate, so the choice waits for the first other byte.
+        if not settled and (not block.isascii() or (block is head and b"\0" in block)):
+            block += (more := next(blocks, b""))
+            encoding, settled = (
+                _encoding_of(_whole_characters(block) if len(more) == _BLOCK_BYTES else block, reading),
+                True,
+            )
             decoder = codecs.getincrementaldecoder(encoding)()
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].decode(encoding or "ascii", "replace").count("\n")
-            raise InputError(
-                f"line {line} is not valid {encoding}",
-                "Name the file's encoding with --encoding, or save it as UTF-8.",
-            ) from None
+            raise InputError(f"line {line} is not valid {encoding}", _ENCODING_FIX) from None
         line += text.count("\n")
         yield text
 
 
-def _declared_encoding(head: bytes, reading: Reading) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for signature, kind in _SIGNATURES.items():
-        if head.startswith(signature):
-            raise InputError(f"this is {kind}, not text", "Export its rows as JSONL, CSV or UTF-8 text.")
-    if reading.options.encoding and (reading.only_file or b"\x00" in head):
-        return reading.options.encoding
-    # In UTF-16 every space, digit and line end has a zero byte, always on the same side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(1, 4 * min(even, odd)):
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        text = head.decode(encoding, "replace")[:-1]
-        if "\ufffd" not in text and not _CONTROL_CHARACTER.search(text):
-            return encoding
-    if even + odd + len(_CONTROL_CHARACTER.findall(head.decode("latin-1"))) > len(head) / 20:
-        raise InputError(
-            "this is a binary file, not text",
-            "Export its rows as JSONL, CSV or UTF-8 text, or pass --encoding if it is text.",
-        )
-    return None
+def _whole_characters(block: bytes) -> bytes:
+    """Without the last character, which the block's end may have cut."""
+    if b"\0" not in block:
+        return block.rstrip(bytes(range(0x80, 0xC0)))[:-1]
+    # UTF-16 has pairs, whose first half has one of these bytes. UTF-32 has none, and is cut by fours.
+    end = len(block) // 4 * 4
+    while end > 4 and any(0xD8 <= byte <= 0xDB for byte in block[end - 2 : end]):
+        end -= 4
+    return block[:end]
 
 
-def _utf8_or_legacy(block: bytes, reading: Reading) -> str:
-    if reading.options.encoding:
-        # Among several files, the flag is for those that are not UTF-8.
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(block)
-        except UnicodeDecodeError:
-            return reading.options.encoding
-        return "utf-8"
-    # One valid sequence shows UTF-8 with damage in it, which must be reported and not reinterpreted.
-    if not block.decode("utf-8", "ignore").isascii() or _NOT_WESTERN.search(block.decode("cp1252", "replace")):
-        return "utf-8"
-    reading.note("not UTF-8, so read as Windows-1252 (--encoding overrides this)")
-    return "cp1252"
+def _encoding_of(sample: bytes, reading: Reading) -> str:
+    wide, flag = b"\0" in sample, reading.options.encoding
+    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if wide else ["cp1252"])]
+    # With a threshold it would take odd but valid UTF-8, such as formulas, for Windows-1252.
+    fits = charset_normalizer.from_bytes(
+        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+    )
+    best = next((fit for fit in fits if fit.bom or (fit.encoding == "utf_8" and not wide)), fits.best())
+    # Among several files, the flag is for those that are not UTF-8.
+    if flag and not (best and (best.bom or (best.encoding == "utf_8" and not wide and not reading.only_file))):
+        return flag
+    if best is None or (best.encoding == "cp1252" and best.chaos > _MAX_CHAOS):
+        raise InputError("this is binary, or text in another encoding than UTF or Windows-1252", _ENCODING_FIX)
+    if best.encoding == "cp1252":
+        reading.note("not UTF-8, so read as Windows-1252 (--encoding overrides this)")
+    return codecs.lookup(best.encoding).name

@@ -1,15 +1,18 @@
 """Rows from JSON and JSONL. People give either name to both, so the content decides."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 
+from holdback.data.conversations import is_conversation
 from holdback.data.formats.decoding import read_text, split_lines
-from holdback.data.formats.json_scanner import JsonScanner, broken_json
+from holdback.data.formats.json_scanner import TOO_LONG, JsonScanner, broken_json
 from holdback.data.layouts import list_names
 from holdback.data.reading import MAX_ROW_CHARACTERS, Reading, Row, row_too_long
-from holdback.data.records import is_conversation
 from holdback.errors import InputError
+
+_MAX_COLUMNS = 64
 
 
 def read_jsonl(path: Path, reading: Reading) -> Iterator[Row]:
@@ -27,8 +30,14 @@ def read_jsonl(path: Path, reading: Reading) -> Iterator[Row]:
 
 
 def read_json(path: Path, reading: Reading) -> Iterator[Row]:
-    scanner = JsonScanner(read_text(path, reading))
-    if scanner.peek() == "{" and _wraps_rows(JsonScanner(read_text(path, reading)), reading):
+    def restart() -> JsonScanner:
+        return JsonScanner(read_text(path, reading))
+
+    scanner = restart()
+    if scanner.peek() == "{" and (frame := _data_frame(restart, reading)):
+        yield from frame
+        return
+    if scanner.peek() == "{" and _wraps_rows(restart(), reading):
         yield from _wrapped_rows(scanner, reading)
         scanner.expect_end()
     arrays = 0
@@ -64,6 +73,67 @@ def _array_rows(scanner: JsonScanner) -> Iterator[Row]:
             yield from rows
 
 
+def _members(scanner: JsonScanner) -> Iterator[str]:
+    """The keys of an object, or the positions in an array. The caller reads each value."""
+    is_object = scanner.peek() == "{"
+    for position, _ in enumerate(scanner.items(*("{}" if is_object else "[]"))):
+        key = scanner.value() if is_object else position
+        if is_object:
+            scanner.expect(":")
+        yield str(key)
+
+
+def _data_frame(restart: Callable[[], JsonScanner], reading: Reading) -> Iterator[Row] | None:
+    """The rows of an object of columns, or of rows by their index, as pandas and datasets write them."""
+    scanner, kinds, first_inner = restart(), set(), ""
+    keys: list[str] = []
+    for key in _members(scanner):
+        kinds.add(scanner.peek())
+        if kinds not in ({"{"}, {"["}) or (kinds == {"["} and reading.options.split):
+            return None
+        keys += [key][: _MAX_COLUMNS - len(keys)]
+        for inner in _members(scanner):
+            if kinds == {"["} and scanner.peek() == "{" and len(keys) == 1:
+                return None
+            first_inner = first_inner or inner
+            if scanner.value_within_limit() is TOO_LONG:
+                return None
+    if scanner.peek() or not first_inner:
+        return None
+    if kinds == {"["} and {*keys} - {"index"} == {"columns", "data"}:
+        names = [str(name) for _, name in _column(restart(), "columns")]
+        cells = ((index, row if isinstance(row, list) else []) for index, row in _column(restart(), "data"))
+        return (Row(f"row {index}", dict(zip(names, row, strict=False))) for index, row in cells)
+    layout = reading.layout_of(keys)
+    if kinds == {"["} and not (layout and len(layout.used) > 1):
+        return None
+    if layout is None and not first_inner.isdecimal():
+        scanner = restart()
+        return (Row(f"the entry {key!r:.30}", scanner.value()) for key in _members(scanner))
+    return _rows_of_columns({key: _column(restart(), key) for key in keys})
+
+
+def _column(scanner: JsonScanner, name: str) -> Iterator[tuple[str, object]]:
+    for key in _members(scanner):
+        for index in _members(scanner):
+            value = scanner.value()
+            if key == name:
+                yield index, value
+        if key == name:
+            return
+
+
+def _rows_of_columns(columns: dict[str, Iterator[tuple[str, object]]]) -> Iterator[Row]:
+    """Each column is a pass of its own over the file, so that none is held."""
+    for cells in zip_longest(*columns.values(), fillvalue=(None, None)):
+        if len(indices := {index for index, _ in cells}) > 1:
+            raise InputError(
+                "the JSON object holds columns that do not have the same rows",
+                'Save one object per row, as to_json(orient="records") does.',
+            )
+        yield Row(f"row {indices.pop()}", dict(zip(columns, (value for _, value in cells), strict=True)))
+
+
 def _wraps_rows(scanner: JsonScanner, reading: Reading) -> bool:
     """Whether the opening object is a wrapper around the rows, and not itself the first row."""
     first = scanner.value_within_limit()
@@ -84,9 +154,7 @@ def _wraps_rows(scanner: JsonScanner, reading: Reading) -> bool:
 
 def _wrapped_rows(scanner: JsonScanner, reading: Reading) -> Iterator[Row]:
     lists: list[str] = []
-    for _ in scanner.items("{", "}"):
-        key = str(scanner.value())
-        scanner.expect(":")
+    for key in _members(scanner):
         if scanner.peek() != "[":
             scanner.value()
             continue

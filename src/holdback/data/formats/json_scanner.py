@@ -1,4 +1,7 @@
-"""JSON read one value at a time, so that an array need not fit in memory."""
+"""JSON read one value at a time, so that an array need not fit in memory.
+
+ijson would refuse the NaN that Python writes, and gives neither line numbers nor a limit on one value.
+"""
 
 import json
 import re
@@ -11,7 +14,7 @@ _NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
 # Longer than any number or keyword: a value that ends or fails this near the buffer's end may go on.
 _MARGIN = 64
-_TOO_LONG = object()
+TOO_LONG = object()
 
 
 def broken_json(line: int, error: Exception | str) -> InputError:
@@ -58,7 +61,7 @@ class JsonScanner:
 
     def value(self) -> object:
         value = self.value_within_limit()
-        if value is _TOO_LONG:
+        if value is TOO_LONG:
             raise row_too_long(self.line)
         return value
 
@@ -71,7 +74,7 @@ class JsonScanner:
             except json.JSONDecodeError as error:
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _MARGIN
                 if unfinished and len(self._buffer) - self._position > MAX_ROW_CHARACTERS:
-                    return _TOO_LONG
+                    return TOO_LONG
                 if not (unfinished and self._extend()):
                     self._advance(error.pos)
                     raise broken_json(self.line, error) from None
@@ -79,7 +82,7 @@ class JsonScanner:
                 raise broken_json(self.line, error) from None
             else:
                 if end - self._position > MAX_ROW_CHARACTERS:
-                    return _TOO_LONG
+                    return TOO_LONG
                 if end <= len(self._buffer) - _MARGIN or not self._extend():
                     self._advance(end)
                     return value

@@ -1,27 +1,40 @@
-"""Rows from CSV and TSV, as spreadsheets save them."""
+"""Rows from CSV, TSV and Excel workbooks, as people and spreadsheets save them."""
 
 import csv
+import datetime
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
 
 from holdback.data.formats.decoding import read_text, split_lines
-from holdback.data.layouts import list_names
+from holdback.data.layouts import KNOWN_NAMES, list_names, plain_name
 from holdback.data.reading import MAX_ROW_CHARACTERS, Reading, Row, row_too_long
-from holdback.errors import InputError
+from holdback.errors import InputError, first_line, missing_extra
 
+MAX_WORKBOOK_BYTES = 256 * 2**20
+"""Of a workbook's text and styles, unpacked, which openpyxl holds whole."""
 HEADER_SEARCH_LINES = 50
 _DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so commas in it are text. Decoding lets no NUL through.
 _NO_DELIMITER = "\x00"
 _DELIMITER_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_RULE = re.compile(r"[|+: ]*+[-=]{2,}+[-=|+: ]*+\n?")
+
+Cells = tuple[int, list[str]]
+"""A row's line and its cells."""
 
 
 @dataclass(frozen=True)
 class Header:
     line: int
+    """From 1, or 0 if the table has none."""
     columns: list[str]
     delimiter: str
     spaced: bool
@@ -29,25 +42,150 @@ class Header:
 
 
 def read_table(path: Path, reading: Reading) -> Iterator[Row]:
-    lines = split_lines(read_text(path, reading))
-    head = list(islice(lines, HEADER_SEARCH_LINES))
-    if not "".join(head).strip() and not any(map(str.strip, lines)):
+    # The limit is global, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines, head, length = split_lines(read_text(path, reading)), [], 0
+    for line in lines:
+        head.append(line)
+        if len(head) == HEADER_SEARCH_LINES or (length := length + len(line)) > 4 * MAX_ROW_CHARACTERS:
+            break
+    if not any(map(str.strip, chain(head, lines))):
         return
-    header = find_header(head, reading)
-    if header is None:
+    if (header := _header_of(head, reading)) is None:
         raise _no_header(head, reading)
-    if any(line.strip(f'{_DELIMITERS}" \n') for line in head[: header.line - 1] if not _hint([line])):
+    below = chain(head[header.line or bool(_hint(head)) :], lines)
+    is_drawn = header.delimiter == "|" and any(map(_RULE.fullmatch, head[header.line : header.line + 1]))
+    rows = _split_drawn_rows(below, header) if is_drawn else _split_rows(below, header, reading)
+    yield from _name_cells(rows, header, head, reading)
+
+
+def read_workbook(path: Path, reading: Reading) -> Iterator[Row]:
+    try:
+        import openpyxl
+    except ImportError:
+        raise missing_extra("data", "Reading a workbook") from None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            held = sum(part.file_size for part in archive.infolist() if re.fullmatch(r"(xl/)?[^/]*", part.filename))
+        if held > MAX_WORKBOOK_BYTES:
+            raise InputError(f"the workbook's text is over {MAX_WORKBOOK_BYTES >> 20} MiB", "Export it as CSV.")
+        with path.open("rb") as file:
+            # It warns of styles and extensions that it leaves out.
+            with warnings.catch_warnings(action="ignore"):
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            with closing(book):
+                yield from _read_sheet(book.worksheets, reading)
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, the XML parser and openpyxl each raise their own.
+        raise InputError(
+            f"this is not a readable .xlsx workbook ({first_line(error, 80)})",
+            "Save it again as .xlsx with no password, or export it as CSV.",
+        ) from None
+
+
+def _read_sheet(sheets: Sequence[Any], reading: Reading) -> Iterator[Row]:
+    """Sheets with no table of a known shape, such as a cover, are passed over."""
+    heads, wanted = {}, reading.options.split
+    named = [sheet for sheet in sheets if sheet.title == wanted]
+    for sheet in named or [sheet for sheet in sheets if sheet.sheet_state == "visible"]:
+        rows = (cells for _, cells in islice(_sheet_rows(sheet), HEADER_SEARCH_LINES))
+        lines = ["\t".join(re.sub(r'[\s"]+', " ", cell[:200]) for cell in cells) + "\n" for cells in rows]
+        heads[sheet.title] = sheet, lines, _header_of(["sep=\t\n", *lines], reading)
+    if not (tables := [title for title, (_, _, header) in heads.items() if header]):
+        if head := next((lines for _, lines, _ in heads.values() if any(map(str.strip, lines))), None):
+            raise _no_header(["sep=\t\n", *head], reading)
+        return
+    # In a folder or among several sources, --split may be meant for another file.
+    alone = len(tables) == 1 and (len(sheets) == 1 or (wanted and not named)) and not (wanted and reading.only_file)
+    if len(tables) > 1 and not wanted and "train" not in tables:
+        raise InputError("the workbook holds several tables", f"Give --split one of: {list_names(tables)}.")
+    sheet, lines, header = heads[tables[0] if alone else reading.choose_split(tables, "sheet")]
+    assert header is not None
+    header = Header(max(header.line - 1, 0), header.columns, "\t", spaced=False)
+    yield from _name_cells(islice(_sheet_rows(sheet), header.line, None), header, lines, reading, beside=True)
+
+
+def _sheet_rows(sheet: Any) -> Iterator[Cells]:
+    from openpyxl.utils.escape import unescape
+
+    def text(cell: Any) -> str:
+        value = None if cell.data_type == "e" else cell.value
+        if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+            value = value.date()
+        return "" if value is None else unescape(str(value).removesuffix(".0") if type(value) is float else str(value))
+
+    # Some writers state too small a range.
+    sheet.reset_dimensions()
+    return ((number, [text(cell) for cell in row]) for number, row in enumerate(sheet.iter_rows(), start=1))
+
+
+def _name_cells(
+    rows: Iterable[Cells], header: Header, head: Sequence[str], reading: Reading, *, beside: bool = False
+) -> Iterator[Row]:
+    """`beside` allows cells right of the table, which in a text file would mean a missing quote."""
+    if header.line == 0:
+        reading.note("no header, so the columns were taken as the question, its choices and the answer's letter")
+        reading.answers = "letter"
+    elif any(line.strip(f'{_DELIMITERS}"-=+ \n') for line in head[: header.line - 1] if not _hint([line])):
         reading.note(f"the header is line {header.line}; the lines above it were ignored")
-    width = len(header.columns)
-    for line, cells in _split_rows(chain(head[header.line :], lines), header):
-        if any(map(str.strip, cells[width:])):
-            raise InputError(
-                f"line {line} has {len(cells)} cells, but the header has {width}",
-                f"Put quotes around cells that contain {header.delimiter!r}, or pass --delimiter.",
-            )
-        # Joined exports repeat their header, and a table pasted from a chat ends in a code fence.
-        if [cell.strip() for cell in cells] not in (header.columns, ["```"]):
-            yield Row(f"line {line}", dict(zip(header.columns, chain(cells, [""] * width), strict=False)))
+    columns, words = header.columns, KNOWN_NAMES | {name[:40].lower() for name in header.columns if name}
+    for line, cells in rows:
+        names = [cell.strip() for cell in cells]
+        # Few rows have any cell that could be a name, and the full test is slow.
+        if not words.isdisjoint([name[:40].lower() for name in names]) and _is_another_header(names, columns, reading):
+            if names != columns:
+                reading.note("a later header names other columns, and was followed from there")
+            columns = names
+        # A table pasted from a chat ends in a code fence.
+        elif any(names) and names != ["```"]:
+            if any(names[len(columns) :]) and not beside:
+                raise InputError(
+                    f"line {line} has {len(cells)} cells, but the header has {len(columns)}",
+                    f"Put quotes around cells that contain {header.delimiter!r}, or pass --delimiter.",
+                )
+            yield Row(f"line {line}", dict(zip(columns, chain(cells, [""] * len(columns)), strict=False)))
+
+
+def _is_another_header(names: list[str], columns: list[str], reading: Reading) -> bool:
+    """Joined exports repeat their header, not always in the same order or words."""
+    if names == columns:
+        return True
+    if not 1 < _filled(names) <= 64 or any(len(name) > 40 for name in names):
+        return False
+    if {*map(plain_name, names), ""} == {*map(plain_name, columns), ""}:
+        return True
+    if sum(plain_name(name) in KNOWN_NAMES for name in names) < 2:
+        return False
+    try:
+        layout = reading.layout_of(names)
+    except InputError:
+        return False
+    # A question's choices may well be "input" and "output".
+    return layout is not None and 2 * len(layout.used) > _filled(names)
+
+
+def _header_of(head: Sequence[str], reading: Reading) -> Header | None:
+    return (None if reading.options.columns else _bare_questions(head, reading)) or find_header(head, reading)
+
+
+def _bare_questions(head: Sequence[str], reading: Reading) -> Header | None:
+    """MMLU and its translations have no header: each row is a question, its choices and a letter."""
+    lines = head[bool(_hint(head)) :]
+    for delimiter in _delimiters(head, reading):
+        try:
+            rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))]
+        except csv.Error:
+            continue
+        # The last may be cut, as a question can have many lines.
+        rows = rows[:-1] if len(rows) > 1 and len(rows[-1]) < len(rows[0]) else rows
+        letters = list(ascii_uppercase[: len(rows[0]) - 2]) if rows else []
+        if len(letters) > 1 and all(len(row) == len(letters) + 2 and row[-1].strip() in letters for row in rows):
+            # A first column of numbers or subjects would pass the question off as a choice.
+            worded = sum(not re.fullmatch(r"[\w.-]*", row[0].strip(), re.ASCII) for row in rows)
+            if 2 * worded > len(rows) and 2 * len({row[0] for row in rows}) > min(len(rows), 3):
+                return Header(0, ["question", *letters, "answer"], delimiter, spaced=False)
+    return None
 
 
 def find_header(lines: Sequence[str], reading: Reading) -> Header | None:
@@ -117,41 +255,58 @@ def _no_header(lines: Sequence[str], reading: Reading) -> InputError:
     )
 
 
-def _split_rows(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    # The limit is global, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+def _split_drawn_rows(lines: Iterator[str], header: Header) -> Iterator[Cells]:
+    """Markdown and database shells rule their tables, and quote nothing."""
+    for number, line in enumerate(lines, start=header.line + 1):
+        if not _RULE.fullmatch(line):
+            yield number, [cell.replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", line.rstrip("\n"))]
+
+
+def _split_rows(lines: Iterator[str], header: Header, reading: Reading) -> Iterator[Cells]:
     row_lines: list[str] = []
-    start = header.line + 1
+    start, length = header.line + 1, 0
 
     def watched_lines() -> Iterator[str]:
-        length = 0
-        for line in lines:
-            length = len(line) + (length if row_lines else 0)
-            if length > MAX_ROW_CHARACTERS:
-                raise row_too_long(start)
+        nonlocal length
+        while length <= MAX_ROW_CHARACTERS and (line := next(lines, None)) is not None:
             row_lines.append(line)
+            length += len(line)
             yield line
 
-    reader = csv.reader(watched_lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    def new_reader() -> Iterator[list[str]]:
+        return csv.reader(watched_lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+
+    reader = new_reader()
     while True:
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
+            cells = next(reader, None)
         except csv.Error:
-            cells = _unquoted_cells(row_lines, header, start)
-        yield start, cells
-        start += len(row_lines)
+            cells = None
+        if not row_lines:
+            return
+        if (cells is None or len(row_lines) > 1) and (rows := _unquoted_rows(row_lines, header)):
+            if len(rows) > 1:
+                reading.note("a cell opens a quote, but each line is a whole row, so quotes were read as text")
+            yield from enumerate(rows, start)
+            reader = new_reader()
+        elif length > MAX_ROW_CHARACTERS:
+            raise row_too_long(start)
+        elif cells is None:
+            raise InputError(
+                f"the row at line {start} has a quote that is not closed, or text after a closing quote",
+                'Put quotes around the whole cell, and write each quote inside it as "".',
+            )
+        else:
+            yield start, cells
+        start, length = start + len(row_lines), 0
         row_lines.clear()
 
 
-def _unquoted_cells(row_lines: list[str], header: Header, line: int) -> list[str]:
+def _unquoted_rows(row_lines: list[str], header: Header) -> list[list[str]] | None:
     """Scripts write tab-separated files with no quoting at all, so a cell may begin with a quotation."""
-    cells = row_lines[0].rstrip("\n").split(header.delimiter)
-    unquoted = header.delimiter in ("\t", _NO_DELIMITER) and len(row_lines) == 1
-    if unquoted and len(cells) == len(header.columns):
-        return cells
-    raise InputError(
-        f"the row at line {line} has a quote that is not closed, or text after a closing quote",
-        'Put quotes around the whole cell, and write each quote inside it as "".',
-    )
+    rows = [line.rstrip("\n").split(header.delimiter) for line in row_lines]
+    if header.delimiter not in ("\t", _NO_DELIMITER) or (len(rows) > 1 and header.delimiter != "\t"):
+        return None
+    # A quoted cell of code has tabs too, but at the start of its lines.
+    whole = (len(row) == len(header.columns) and row[0].strip() for row in rows[1:] if row != [""])
+    return rows if len(rows[0]) == len(header.columns) and all(whole) else None

@@ -1,0 +1,199 @@
+"""Chats in OpenAI's, ShareGPT's, Anthropic's and Gemini's forms, as one kind of message."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from holdback.data.cells import (
+    UnusableRowError,
+    as_json,
+    as_text,
+    check_length,
+    decode_cell,
+    is_empty,
+    plain_keys,
+    required_text,
+)
+from holdback.data.layouts import plain_name
+
+_SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
+BESIDE_MESSAGES = {*_SYSTEM, "tools", "functions", "chosen", "history"}
+"""Columns that belong to a row's conversation."""
+_ROLES = {
+    "human": "user",
+    "developer": "system",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "tool_result"), "tool"),
+    **dict.fromkeys(("function_call_output", "ipython"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),
+}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
+    """JSON, unless the file had something else."""
+    id: str = ""
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    name: str = ""
+    """Of the speaker, or of the tool that answers."""
+    call_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: str = ""
+    """A JSON list in OpenAI's form."""
+
+    @property
+    def characters(self) -> int:
+        texts = (text for m in self.messages for text in (m.role, m.content, m.reasoning, m.name, m.call_id))
+        calls = (text for message in self.messages for call in message.calls for text in call)
+        return sum(map(len, texts)) + sum(map(len, calls)) + len(self.tools)
+
+    def before_answer(self) -> "Conversation":
+        last = max(index for index, message in enumerate(self.messages) if message.role == "assistant")
+        return replace(self, messages=self.messages[:last])
+
+
+def is_turn(value: object) -> bool:
+    keys = {plain_name(str(key)) for key in value} if isinstance(value, dict) else set()
+    return keys >= {"from", "value"} or ("role" in keys and not keys.isdisjoint(("content", "parts", "tool_calls")))
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and is_turn(value[0])
+
+
+def as_turns(value: object, role: str) -> list[Any]:
+    """A field that holds several turns, one turn, or the text that `role` says."""
+    decoded = decode_cell(value)
+    if is_conversation(decoded):
+        return list(decoded)
+    return [decoded] if is_turn(decoded) else [{"role": role, "content": required_text(value, role + " text")}]
+
+
+def read_conversation(turns: object, row: Mapping[str, object]) -> Conversation:
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise UnusableRowError("no messages" if is_empty(turns) else "the messages are not a list of turns")
+    beside = {key: value for key, value in plain_keys(dict(row)).items() if not is_empty(value)}
+    messages = _messages(turns)
+    if "chosen" in beside and messages and messages[-1].role != "assistant":
+        chosen = _messages(as_turns(beside["chosen"], "assistant"))
+        messages = chosen if chosen[: len(messages)] == messages else messages + chosen
+    if (system := next(filter(None, map(beside.get, _SYSTEM)), None)) and all(m.role != "system" for m in messages):
+        messages[:0] = _messages([{**(system if isinstance(system, dict) else {"content": system}), "role": "system"}])
+    if not all(message.content or message.calls or message.reasoning or message.role == "tool" for message in messages):
+        raise UnusableRowError("a message without text")
+    if all(message.role != "assistant" for message in messages):
+        raise UnusableRowError("no assistant turn")
+    # Some servers' logs keep the tools in the system message.
+    inside = (plain_keys(turn).get(key) for turn in turns[:1] for key in ("tools", "functions"))
+    tools = beside.get("tools") or beside.get("functions") or next(filter(None, inside), None)
+    conversation = Conversation(tuple(messages), _tools(tools))
+    check_length(conversation.characters)
+    return conversation
+
+
+def _messages(turns: list[Any]) -> list[Message]:
+    messages: list[Message] = []
+    for message in (message for turn in turns for message in _read_turn(turn)):
+        last = messages[-1] if messages else Message("", "")
+        # Some forms give the reasoning, the text and each call of one answer a turn of their own.
+        goes_on = message.role == "call" or (message.role == "assistant" and not (last.content or last.calls))
+        if last.role == "assistant" and goes_on and (message.role == "call" or last.reasoning):
+            content, calls = last.content or message.content, last.calls + message.calls
+            messages[-1] = last._replace(content=content, reasoning=last.reasoning + message.reasoning, calls=calls)
+        elif message.role != "system" or message.content:
+            messages.append(message._replace(role="assistant") if message.role == "call" else message)
+    return messages
+
+
+def _read_turn(raw: object) -> Iterator[Message]:
+    if not isinstance(raw, dict):
+        raise UnusableRowError("the messages are not a list of turns")
+    turn = plain_keys(raw)
+    written = required_text(turn.get("role", turn.get("from", turn.get("type"))), "role").lower()
+    role = _ROLES.get(plain_name(written), written)
+    content = next((turn[key] for key in ("content", "value", "parts", "output", "refusal") if key in turn), None)
+    reasoning = next((_joined(turn[key]) for key in _REASONING if not is_empty(turn.get(key))), "")
+    if role == "reasoning":
+        yield Message("assistant", "", _joined(content or turn.get("summary")))
+    elif role == "call":
+        thought, _, rest = content.rpartition("</think>") if isinstance(content, str) else ("", "", content or turn)
+        thought = as_text(thought, "reasoning").strip().removeprefix("<think>").strip()
+        try:
+            yield Message("call", "", thought or reasoning, _calls(rest))
+        except UnusableRowError:
+            yield Message("assistant", required_text(content, "content"))
+    elif role == "tool":
+        yield _result(turn, content)
+    else:
+        texts, calls, results = [], _calls(turn.get("tool_calls") or turn.get("function_call")), []
+        for part in content if isinstance(content, list) else [content]:
+            fields = plain_keys(part) if isinstance(part, dict) else {"text": part}
+            kind = fields.get("type")
+            if kind in ("thinking", "reasoning") or fields.get("thought") is True:
+                reasoning += _joined(fields.get("thinking") or fields.get("reasoning") or fields.get("text"))
+            elif kind in ("tool_use", "tool_call") or "functioncall" in fields:
+                calls += _calls(fields.get("functioncall") or fields)
+            elif kind == "tool_result" or isinstance(fields.get("functionresponse"), dict):
+                result = fields.get("functionresponse") or fields
+                results.append(_result(result, result.get("content", result.get("response"))))
+            elif "text" in fields or "refusal" in fields:
+                texts.append(as_text(fields.get("text", fields.get("refusal")), "content"))
+            else:
+                raise UnusableRowError("a message with a part that is not text")
+        yield from results
+        if texts or not results:
+            yield Message(role, "\n".join(texts).strip(), reasoning, calls, as_text(turn.get("name"), "name"))
+
+
+def _joined(value: object) -> str:
+    parts = value if isinstance(value, list) else [value]
+    return "\n".join(as_text(p.get("text") if isinstance(p, dict) else p, "reasoning") for p in parts).strip()
+
+
+def _result(fields: Mapping[str, Any], content: object) -> Message:
+    if isinstance(content, list) and content and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
+        content = _joined(content)
+    text = as_json(content) if isinstance(content, list | dict) else as_text(content, "content").strip()
+    call_id = fields.get("tool_call_id") or fields.get("tool_use_id") or fields.get("call_id")
+    return Message("tool", text, name=as_text(fields.get("name"), "name"), call_id=as_text(call_id, "call id"))
+
+
+def _objects(value: object, what: str) -> list[dict[str, Any]]:
+    decoded = decode_cell(value)
+    items = [] if is_empty(decoded) else decoded if isinstance(decoded, list) else [decoded]
+    objects = [decode_cell(item) for item in items]
+    if not all(isinstance(item, dict) for item in objects):
+        raise UnusableRowError(f"{what} that are not JSON objects")
+    return [{key: field for key, field in item.items() if field is not None} for item in objects]
+
+
+def _calls(value: object) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in _objects(value, "tool calls"):
+        function = next(iter(_objects(call.get("function"), "tool calls")), call)
+        given = next((function[key] for key in ("arguments", "input", "args", "parameters") if key in function), {})
+        arguments = as_text(given, "arguments") if isinstance(given, str) else as_json(given)
+        name = required_text(function.get("name"), "name in a tool call")
+        calls.append(ToolCall(name, arguments, as_text(call.get("call_id") or call.get("id"), "call id")))
+    return tuple(calls)
+
+
+def _tools(value: object) -> str:
+    tools = []
+    for tool in _objects(value, "tools"):
+        for function in _objects(tool.get("function") or tool.get("functionDeclarations") or tool, "tools"):
+            described = {"parameters" if k == "input_schema" else k: v for k, v in function.items() if k != "type"}
+            tools.append({"type": "function", "function": described} if "name" in function else tool)
+    return as_json(tools) if tools else ""
