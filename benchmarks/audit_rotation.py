@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.audit_states import GOAL, error_of, solve, states_of
 from benchmarks.common import parser, step, timed
-from holdback.geometry.judge import Judge
+from holdback.geometry.held_out import HeldOut
 from holdback.geometry.whitening import SAMPLES_PER_DIMENSION, whiten
 
 
@@ -28,7 +28,7 @@ def rival(model, path, most_seconds):
     rows = np.concatenate([frame.equations(shard, torch.float32)[0].numpy() for shard in samples])
     rows /= rows[:, -1:].copy()
     np.random.default_rng(0).shuffle(rows)
-    judge, forms = Judge(rows[:0], rows[:0], frame.backward()), runpy.run_path(path)["fit"](rows, 10**6)
+    judge, forms = HeldOut(rows[:0], rows[:0], frame.backward()), runpy.run_path(path)["fit"](rows, 10**6)
     total, passes, error = 0.0, 0, None
     while total < most_seconds and (error is None or error > GOAL):
         seconds, form = timed(lambda: next(forms))

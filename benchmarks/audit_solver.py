@@ -11,7 +11,7 @@ from benchmarks.audit_states import error_of, solve, states_of
 from benchmarks.common import PYTHIA_14M, parser, step, timed
 from holdback.geometry.costs import rotation_samples
 from holdback.geometry.direct import design_matrix, form_of
-from holdback.geometry.judge import Judge
+from holdback.geometry.held_out import HeldOut
 from holdback.geometry.matmul import evaluate, weighted_outer
 from holdback.geometry.samples import Samples
 from holdback.geometry.whitening import whiten
@@ -41,7 +41,7 @@ def dense(patience):
     frame = whiten(points, torch.device("cpu"))
     rows, targets = (tensor.numpy() for tensor in frame.equations(points, torch.float64))
     cholesky_seconds, solution = timed(lambda: by_cholesky(rows, targets))
-    axes = Judge(rows, targets, frame.backward()).axes(form_of(solution, rows.shape[1]))
+    axes = HeldOut(rows, targets, frame.backward()).axes(form_of(solution, rows.shape[1]))
     child = multiprocessing.get_context("fork").Process(
         target=by_lstsq, args=(rows, targets, round(patience * ours["seconds"]))
     )

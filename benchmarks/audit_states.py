@@ -4,7 +4,7 @@ import time
 
 from benchmarks.common import WORK, timed
 from holdback.geometry.alignment import align_orthogonal
-from holdback.geometry.ellipsoid import Method, fit_ellipsoid
+from holdback.geometry.ellipsoid import SolverOptions, fit_ellipsoid
 from holdback.last_layer.black_box import BlackBox
 from holdback.last_layer.probing import probe_rank
 from holdback.last_layer.rotation import collect, lasting_basis
@@ -35,7 +35,7 @@ def error_of(axes, truth):
 
 def solve(samples, truth, device="cpu"):
     """Whitening included, and stopped by the solver's own estimate, at half the goal."""
-    method = Method(tolerance=GOAL / 2, largest_direct_rank=0, device=device)
+    method = SolverOptions(tolerance=GOAL / 2, largest_direct_rank=0, device=device)
     start = time.monotonic()
     seconds, fit = timed(lambda: fit_ellipsoid(samples, method, progress=Progress(shown=True)))
     return {

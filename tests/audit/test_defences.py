@@ -6,7 +6,7 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import entropy
 
 import holdback
-from holdback.last_layer.defences import defend, divergence, recommend
+from holdback.last_layer.output_defences import defend, divergence, recommend
 from holdback.reporting.terminal import print_summary
 
 
@@ -19,7 +19,7 @@ def trials_of(result, defence):
     return {trial.setting: trial for trial in result.model_findings.defences if trial.defence == defence}
 
 
-def test_noise_stops_a_plain_copier_and_not_one_who_averages(audited):
+def test_noise_stops_a_plain_attacker_and_not_one_who_averages(audited):
     trials = trials_of(audited, "noise")
     assert trials[0.01].attempts[0].linear_error == pytest.approx(10 * trials[0.001].attempts[0].linear_error, rel=0.1)
     plain, *_, patient = trials[1].attempts
@@ -29,7 +29,8 @@ def test_noise_stops_a_plain_copier_and_not_one_who_averages(audited):
 
 
 def test_small_noise_costs_half_its_variance(audited):
-    assert trials_of(audited, "noise")[0.1].divergence == pytest.approx(0.1**2 / 2, rel=0.05)
+    """The guard rounds to steps of σ before it adds noise, which adds a twelfth."""
+    assert trials_of(audited, "noise")[0.1].divergence == pytest.approx(0.1**2 * (1 + 1 / 12) / 2, rel=0.05)
 
 
 def test_rounding_yields_to_more_prompts(audited):
@@ -68,7 +69,7 @@ def test_noise_holds_only_well_past_the_budget(audited, tiny_folder):
 @pytest.mark.parametrize(("defence", "setting"), [("noise", 0.5), ("rounding", 1), ("top-k", 5), ("top-k", 1000)])
 def test_the_divergence_is_scipys(defence, setting):
     own = log_softmax(np.random.default_rng(0).normal(0, 2, (20, 50)), axis=1)
-    served = defend(own, defence, setting, np.random.default_rng(1))
+    served = defend(own, defence, setting, 1)
     assert np.isfinite(served).sum(1).max() == (5 if setting == 5 else 50)
     assert divergence(served, own) == pytest.approx(
         entropy(softmax(served, axis=1), np.exp(own), axis=1).mean(), abs=1e-12

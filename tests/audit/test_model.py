@@ -214,3 +214,19 @@ def test_pythia_leaks_up_to_a_rotation(device, tmp_path):
     truth = truth.astype(float) - truth.mean(0, dtype=float)
     error = error_after_rotation(stored_layer(tmp_path)[0] / 128**0.5, truth - truth.mean(1, keepdims=True))
     assert result.rotation_error <= error + 1e-5 < 1e-2
+
+
+def test_a_head_that_the_public_base_has_is_no_loss(tiny_folder, tmp_path, command):
+    tiny.save_lora(tiny_folder(), tmp_path / "adapter", target_modules=["q_proj"])
+    tuned = saved(tmp_path, change=lambda network: network.model.layers[1].mlp.up_proj.weight.mul_(1.1))
+    for line in ("audit adapter", f"audit {tuned} --base {tiny_folder()}"):
+        done = command(line)
+        assert done.code == 0
+        assert "no loss" in done.out
+    assert holdback.audit(tuned).verdict == "leaks"
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.norm.weight"])
+def test_one_changed_value_in_the_last_layer_is_a_loss(tiny_folder, tmp_path, name):
+    tuned = saved(tmp_path, change=lambda network: network.get_parameter(name).view(-1)[3].add_(1e-3))
+    assert holdback.audit(tuned, base=tiny_folder()).verdict == "leaks"

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from holdback.geometry.dimension import intrinsic_dimension
-from holdback.papers.fibers import FIBERS, Fiber
-from holdback.papers.polar import polar_cosine
-from holdback.papers.toys import TwoLayers
+from holdback.papers.geometry_method import polar_cosine
+from holdback.papers.toys import FIBERS, Fiber, TwoLayers
 
 
 def curved(count, dimension, span=24):

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from holdback.errors import InputError
-from holdback.geometry import convergence, kaczmarz
+from holdback.geometry import kaczmarz, matmul
 from holdback.geometry.alignment import align_orthogonal
 from holdback.geometry.direct import design_matrix, form_of, solve_direct
-from holdback.geometry.ellipsoid import Method, fit_ellipsoid
+from holdback.geometry.ellipsoid import SolverOptions, fit_ellipsoid
 from holdback.geometry.first_guess import first_guess
 from holdback.geometry.linear import recover_linear, undo_soft_cap
 from holdback.geometry.matmul import evaluate, weighted_outer
@@ -15,7 +15,7 @@ from holdback.geometry.whitening import whiten
 from tests.geometry.outputs import RECOVERABLE, WIDTH, bfloat16, log_probabilities, plant
 
 ENOUGH = 1800
-DIRECT, ITERATIVE = Method(), Method(largest_direct_rank=0, tolerance=1e-5)
+DIRECT, ITERATIVE = SolverOptions(), SolverOptions(largest_direct_rank=0, tolerance=1e-5)
 BOTH = pytest.mark.parametrize("method", [DIRECT, ITERATIVE], ids=["direct", "iterative"])
 
 
@@ -146,7 +146,7 @@ def test_equations_on_disk_give_the_same_answer(tmp_path):
     stored = Samples(tmp_path)
     for shard in np.array_split(points, 5):
         stored.append(shard)
-    spilling = Method(largest_direct_rank=0, tolerance=1e-5, room=400_000)
+    spilling = SolverOptions(largest_direct_rank=0, tolerance=1e-5, room=400_000)
     from_disk = fit_ellipsoid(Samples(tmp_path), spilling, state=tmp_path)
     assert np.array_equal(from_disk.axes, fit_ellipsoid(stored, ITERATIVE).axes)
     assert not list(tmp_path.rglob("block-*"))
@@ -162,7 +162,7 @@ def test_an_interrupted_solve_resumes_to_the_same_answer(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         run_pass(solver)
 
-    monkeypatch.setattr(convergence, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(kaczmarz, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(kaczmarz.Kaczmarz, "run_pass", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit_ellipsoid(samples, ITERATIVE, state=tmp_path)
@@ -181,7 +181,7 @@ def test_too_much_momentum_backs_off(monkeypatch):
 
 
 def test_a_solve_that_runs_out_of_passes_says_so(monkeypatch):
-    monkeypatch.setattr(convergence, "MOST_PASSES", 2)
+    monkeypatch.setattr(kaczmarz, "MOST_PASSES", 2)
     fit = fit_ellipsoid(Samples.of(on_an_ellipsoid()[0]), ITERATIVE)
     assert (fit.rotation.status, fit.axes) == ("not converged", None)
 
@@ -212,3 +212,13 @@ def test_the_direct_solver_is_least_squares():
     expected = np.linalg.lstsq(outer, targets, rcond=None)[0].reshape(5, 5)
     assert np.allclose(solve_direct(rows, targets, zero_corner=False).form, expected)
     assert solve_direct(rows[:12], targets[:12], zero_corner=False).design_rank == 12
+
+
+def test_the_bfloat16_products_are_near_the_exact_ones():
+    generator = torch.Generator().manual_seed(0)
+    rows, half = torch.randn(300, 321, generator=generator), torch.randn(321, 321, generator=generator).tril()
+    weights, form = torch.randn(300, generator=generator), (half + half.T).double()
+    exact = (rows.double() @ form * rows).sum(1)
+    assert (matmul.evaluate_roughly(half.bfloat16(), rows.bfloat16()) - exact).norm() < 0.01 * exact.norm()
+    step, exact = matmul.weighted_outer_roughly(rows.bfloat16(), weights), rows.T @ (rows * weights[:, None])
+    assert (step + step.T - exact).norm() < 0.01 * exact.norm()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from holdback.inputs import open_victim, read_corpus
-from holdback.papers import collapse_real
-from holdback.papers.collapse_model import BOUND, HEAD_WIDTH, TOKENS, WIDTH, Layer, construct, spread, spreads
+from holdback.papers import collapse
+from holdback.papers.collapse_theorem import BOUND, HEAD_WIDTH, TOKENS, WIDTH, Layer, construct, spread, spreads
 from holdback.run.progress import SILENT
 from holdback.settings.common import VictimSettings
 from holdback.settings.reproduce import ReproductionSettings
@@ -40,7 +40,7 @@ def test_uniform_attention_halves_the_differences_between_tokens():
 
 def test_a_trained_models_curves_are_those_of_the_whole_model(tiny_folder):
     folder = str(tiny_folder())
-    outcome = collapse_real.measure(ReproductionSettings(name="collapse", model=folder), SILENT)
+    outcome = collapse.measure(ReproductionSettings(name="collapse", model=folder), SILENT)
     model = open_victim(source := VictimSettings(model=folder, max_tokens=40), SILENT)
     rows = [example.ids for example in read_corpus(source, model, rows=6).examples]
 

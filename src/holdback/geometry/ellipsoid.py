@@ -11,12 +11,11 @@ import torch
 
 from holdback.geometry import costs
 from holdback.geometry.blocks import Blocks, in_blocks
-from holdback.geometry.convergence import Fit, converge
 from holdback.geometry.direct import solve_direct
 from holdback.geometry.first_guess import first_guess
-from holdback.geometry.judge import Judge
+from holdback.geometry.held_out import HeldOut, Unseen
+from holdback.geometry.kaczmarz import Fit, converge
 from holdback.geometry.samples import Samples
-from holdback.geometry.unseen import Unseen
 from holdback.geometry.whitening import SAMPLES_PER_DIMENSION, Equations, whiten
 from holdback.model.options import free_bytes
 from holdback.results.recovery import LEAK_ERROR, EllipsoidStatus, Rotation
@@ -31,7 +30,7 @@ _NO_FIT = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method:
+class SolverOptions:
     tolerance: float = 3e-3
     """The iterative solver stops at this estimated error of the layer, or at the noise floor."""
     largest_direct_rank: int = 64
@@ -48,10 +47,10 @@ class Ellipsoid:
 
 
 def fit_ellipsoid(
-    samples: Samples, method: Method | None = None, *, state: Path | None = None, progress: Progress = SILENT
+    samples: Samples, method: SolverOptions | None = None, *, state: Path | None = None, progress: Progress = SILENT
 ) -> Ellipsoid:
     """`samples` hold `Subspace.coordinates`. With `state`, a folder for these samples alone, solving resumes."""
-    method, rank = method or Method(), samples.rank
+    method, rank = method or SolverOptions(), samples.rank
     direct, held_out = rank <= method.largest_direct_rank, min(costs.HELD_OUT, len(samples) // 10)
     failed = Rotation(status="too few samples", samples=len(samples), unknowns=costs.unknowns(rank))
     least = _LEAST_SAMPLES_PER_UNKNOWN["direct" if direct else "iterative"] * failed.unknowns
@@ -87,7 +86,7 @@ def _fit_iteratively(
     equations: Iterable[Equations],
     start: torch.Tensor,
     unseen: Unseen,
-    method: Method,
+    method: SolverOptions,
     state: Path | None,
     progress: Progress,
 ) -> Fit | None:
@@ -106,7 +105,7 @@ def _fit_iteratively(
         )
 
 
-def _conclude(fit: Fit, judge: Judge, counts: Rotation) -> Ellipsoid:
+def _conclude(fit: Fit, judge: HeldOut, counts: Rotation) -> Ellipsoid:
     residual, axes = judge.residual(fit.form), judge.axes(fit.form)
     rotation = replace(counts, passes=fit.passes, held_out_residual=residual)
     if axes is None or fit.estimated_error is None or fit.estimated_error > LEAK_ERROR or residual > _NO_FIT:

@@ -1,6 +1,11 @@
-"""Block Kaczmarz with momentum. A pass costs O(h⁴) time, and the design matrix is never formed."""
+"""Block Kaczmarz with momentum. A pass costs O(h⁴) time, and the design matrix is never formed.
+
+Where bfloat16 is fast, this is iterative refinement: the residuals of an anchor form are worked out in float32 now
+and then, and each step needs only the change since then, for which bfloat16 is exact enough.
+"""
 
 import math
+import time
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -8,7 +13,16 @@ import numpy as np
 import torch
 
 from holdback.geometry.blocks import Blocks
-from holdback.geometry.matmul import evaluate, weighted_outer
+from holdback.geometry.held_out import HeldOut
+from holdback.geometry.matmul import (
+    evaluate,
+    evaluate_roughly,
+    has_fast_bfloat16,
+    threads_left_to_blas,
+    weighted_outer,
+    weighted_outer_roughly,
+)
+from holdback.run.progress import Progress
 from holdback.run.tensor_files import read_arrays, write_tensors
 from holdback.stats import Floats
 
@@ -16,6 +30,7 @@ _KEPT_MEANS = 4
 _MOST_BACK_OFFS = 10
 _CALM_GAIN = 0.5
 _FORMS_IN_A_MEAN = 16
+_PASSES_PER_ANCHOR = 8
 
 
 @dataclass
@@ -44,6 +59,8 @@ class Kaczmarz:
         self._momentum = torch.zeros_like(self._half)
         self._means = [self._half.clone()]
         self._misses: list[float] = []
+        self._mixed = has_fast_bfloat16(first.rows)
+        self._anchor_at(start)
 
     @property
     def passes(self) -> int:
@@ -61,6 +78,8 @@ class Kaczmarz:
 
     def run_pass(self) -> None:
         order, tuning = np.random.default_rng(self.passes).permutation(len(self._blocks)).tolist(), self._tuning
+        if self.passes % _PASSES_PER_ANCHOR == 1:
+            self._anchor_at(self._half)
         for _ in range(_MOST_BACK_OFFS):
             mean, miss = self._sweep(order)
             if miss <= 4 * tuning.least_miss:
@@ -80,7 +99,12 @@ class Kaczmarz:
         return True
 
     def save(self, path: Path) -> None:
-        tensors = {"half": self._half, "momentum": self._momentum, "means": torch.stack(self._means)}
+        tensors = {
+            "half": self._half,
+            "momentum": self._momentum,
+            "means": torch.stack(self._means),
+            "anchor": self._anchor,
+        }
         arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
         write_tensors(path, {**arrays, "tuning": np.array(astuple(self._tuning)), "misses": np.array(self._misses)})
 
@@ -91,6 +115,11 @@ class Kaczmarz:
         )
         self._means, self._tuning = list(means), Tuning(*arrays["tuning"].tolist())
         self._misses = arrays["misses"].tolist()
+        self._anchor_at(torch.tensor(arrays.get("anchor", arrays["half"]), device=self._half.device))
+
+    def _anchor_at(self, half: torch.Tensor) -> None:
+        self._anchor = half.clone()
+        self._anchor_residuals: dict[int, torch.Tensor] = {}
 
     def _sweep(self, order: list[int]) -> tuple[torch.Tensor, float]:
         """The mean of the form's half on the way, and the summed squares of the steps."""
@@ -105,9 +134,15 @@ class Kaczmarz:
     def _step(self, index: int) -> torch.Tensor:
         """Projects onto one block's equations, and returns the squared length of the projection."""
         block, count = self._blocks[index], len(self._blocks)
-        residuals = block.targets - evaluate(self._half, block.rows)
+        if self._mixed:
+            if index not in self._anchor_residuals:
+                self._anchor_residuals[index] = block.targets - evaluate(self._anchor, block.rows)
+            rows, change = block.rows.bfloat16(), (self._half - self._anchor).bfloat16()
+            residuals = self._anchor_residuals[index] - evaluate_roughly(change, rows)
+        else:
+            rows, residuals = block.rows, block.targets - evaluate(self._half, block.rows)
         weights = block.weights(residuals)
-        step = weighted_outer(block.rows, weights)
+        step = (weighted_outer_roughly if self._mixed else weighted_outer)(rows, weights)
         step[-1, -1] = 0
         self._momentum.add_(step).mul_(math.exp(-self._tuning.damping / count))
         self._half.add_(step).add_(self._momentum, alpha=self._tuning.gain / count)
@@ -118,3 +153,47 @@ class Kaczmarz:
         self._half, self._momentum = self._means[-1].clone(), torch.zeros_like(self._momentum)
         self._tuning.lower_gain(2)
         self._tuning.least_miss *= 2
+
+
+MOST_PASSES = 1000
+_SECONDS_BETWEEN_SAVES = 20.0
+
+
+@dataclass(frozen=True)
+class Fit:
+    form: Floats
+    estimated_error: float | None
+    passes: int = 0
+    settled: bool = True
+
+
+def converge(
+    blocks: Blocks,
+    start: torch.Tensor,
+    judge: HeldOut,
+    *,
+    tolerance: float,
+    checkpoint: Path | None,
+    progress: Progress,
+) -> Fit:
+    solver, saved = Kaczmarz(blocks, start), time.monotonic()
+    if checkpoint and checkpoint.exists():
+        solver.restore(checkpoint)
+    with threads_left_to_blas():
+        while True:
+            # Judging is done on the CPU, and takes as long as several passes on a GPU.
+            for _ in range(1 if start.is_cpu else 4):
+                solver.run_pass()
+            forms = solver.forms()
+            # At the noise floor the passes wander about the answer, and their mean is the better.
+            form = min(forms[-1], np.mean(forms, axis=0), key=judge.residual)
+            error = judge.estimated_error(form, forms[0]) if solver.passes > len(forms) else None
+            settled = (error is not None and error <= tolerance) or (solver.stalled and not solver.calm())
+            if settled or solver.passes >= MOST_PASSES:
+                return Fit(form, error, solver.passes, settled)
+            if time.monotonic() - saved >= _SECONDS_BETWEEN_SAVES:
+                if checkpoint:
+                    solver.save(checkpoint)
+                saved = time.monotonic()
+                estimate = "there is no ellipsoid yet" if error is None else f"the layer's error is about {error:.1e}"
+                progress.note(f"Pass {solver.passes}: {estimate}")

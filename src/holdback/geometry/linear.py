@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from holdback.geometry import cleaning
 from holdback.geometry.arrays import AnyFloats, Indices, centred, svd
 from holdback.geometry.soft_cap import fit_soft_cap
 from holdback.geometry.spectrum import LEAST_RANK, LEAST_TAIL, Gap, find_gap
@@ -53,10 +52,10 @@ def recover_linear(
     of an entry; it matters only above about 0.1, where noise could not otherwise be told from signal.
     """
     table = np.asarray(vectors, np.float64)
-    rows, columns = cleaning.finite_part(table)
+    rows, columns = finite_part(table)
     if min(len(rows), len(columns)) < LEAST_SIZE <= min(table.shape):
         return LinearRecovery(status="not finite", rows=rows, columns=columns, spectrum=np.empty(0))
-    rows = rows[cleaning.first_occurrences(table[np.ix_(rows, columns)])]
+    rows = rows[first_occurrences(table[np.ix_(rows, columns)])]
     return _recover(table, rows, columns, noise, logits, device, retries=3)
 
 
@@ -75,7 +74,7 @@ def _recover(
     gap = find_gap(left, found.spectrum, right, noise=noise, floor=floor)
     if gap is None:
         return found
-    kept_rows, kept_columns = cleaning.shared(left[:, : gap.rank]), cleaning.shared(right[:, : gap.rank])
+    kept_rows, kept_columns = shared(left[:, : gap.rank]), shared(right[:, : gap.rank])
     if retries and (len(kept_rows) < len(rows) or len(kept_columns) < len(columns)):
         # One misread entry isolates both its row and its column, and the row is the cheaper to lose.
         if len(kept_rows) < len(rows):
@@ -119,3 +118,32 @@ def extend_layer(coordinates: Floats, chunks: Iterable[AnyFloats]) -> Iterator[F
     """
     inverse = np.linalg.pinv(centred(coordinates, 0))
     return ((inverse @ centred(chunk.astype(np.float64), 0)).T for chunk in chunks)
+
+
+def finite_part(vectors: Floats) -> tuple[Indices, Indices]:
+    """Rows and columns with no NaN or infinity between them. A bad entry costs its row or its column."""
+    bad = ~np.isfinite(vectors)
+    rows, columns = np.ones(len(bad), bool), np.ones(bad.shape[1], bool)
+    in_row, in_column = bad.sum(1), bad.sum(0)
+    while in_row.any():
+        row, column = in_row.argmax(), in_column.argmax()
+        if in_row[row] / columns.sum() >= in_column[column] / rows.sum():
+            in_column -= bad[row] & columns
+            rows[row], in_row[row] = False, 0
+        else:
+            in_row -= bad[:, column] & rows
+            columns[column], in_column[column] = False, 0
+    return np.flatnonzero(rows), np.flatnonzero(columns)
+
+
+def first_occurrences(vectors: Floats) -> Indices:
+    first: dict[bytes, int] = {}
+    for index, row in enumerate(vectors):
+        first.setdefault(row.tobytes(), index)
+    return np.fromiter(first.values(), np.intp)
+
+
+def shared(coordinates: Floats) -> Indices:
+    """The points that do not hold up a direction on their own, as a misread entry does."""
+    spare = 1 - np.square(coordinates).sum(1) - 1 / len(coordinates)
+    return np.flatnonzero(spare > 0.02 * np.median(spare))

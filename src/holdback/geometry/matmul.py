@@ -3,11 +3,16 @@
 A form S is kept as its half H, with S = H + Hᵀ. On a CPU, H is triangular, which halves the arithmetic of both.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from scipy.linalg import blas
+
+from holdback.model.options import has_native_bfloat16
+
+_PANEL = 128
 
 
 def evaluate(half: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -32,6 +37,34 @@ def weighted_outer(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
             blas.ssyrk(sign, part.T, beta=1.0, c=half.numpy().T, overwrite_c=True)
     half.diagonal().mul_(0.5)
     return half
+
+
+def has_fast_bfloat16(rows: torch.Tensor) -> bool:
+    return rows.is_cpu and rows.shape[1] >= 2 * _PANEL and has_native_bfloat16(rows.device)
+
+
+def evaluate_roughly(half: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """`evaluate` on bfloat16. Its error is in proportion to the form, so it suits a small change to one."""
+    total = torch.zeros(len(rows))
+    for panel in _panels(len(half)):
+        mapped = rows[:, panel.start :] @ half[panel.start :, panel]
+        total += mapped.float().mul_(rows[:, panel]).sum(1)
+    return total.mul_(2)
+
+
+def weighted_outer_roughly(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """`weighted_outer` of bfloat16 rows, in float32."""
+    half, weighted = torch.zeros(rows.shape[1], rows.shape[1]), rows * weights.bfloat16()[:, None]
+    for panel in _panels(len(half)):
+        half[panel, : panel.stop] = weighted[:, panel].T @ rows[:, : panel.stop]
+    half.tril_().diagonal().mul_(0.5)
+    return half
+
+
+def _panels(width: int) -> list[slice]:
+    """There is no triangular product in bfloat16, but one panel at a time leaves most of the zeros out."""
+    edges = [*range(0, width - _PANEL // 2, _PANEL), width]
+    return [slice(*ends) for ends in itertools.pairwise(edges)]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """One audit of a local model, from settings to result."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,14 +13,13 @@ from holdback.geometry.ellipsoid import Ellipsoid
 from holdback.geometry.subspace import Subspace
 from holdback.last_layer import rotation
 from holdback.last_layer.black_box import BlackBox
-from holdback.last_layer.defence_copiers import Copiers
-from holdback.last_layer.defences import recommend, try_defences
 from holdback.last_layer.layer_file import check_replaceable, save_layer
+from holdback.last_layer.output_defences import LayerAttacks, recommend, try_defences
 from holdback.last_layer.probing import Probe, probe_rank
 from holdback.last_layer.records import regularity_of, span_of
-from holdback.last_layer.truth import confirm, describe_layer, true_rows
+from holdback.last_layer.truth import confirm, describe_layer, same_layer, true_rows
 from holdback.model.last_layer import LastLayer, read_last_layer
-from holdback.model.opening import Model, open_model
+from holdback.model.opening import Model, open_model, open_relative
 from holdback.model.options import LoadOptions
 from holdback.results.audit import AuditResult, Channel
 from holdback.results.common import Verdict, Versions
@@ -56,12 +55,15 @@ def audit_model(settings: AuditSettings, run: Run) -> AuditResult:
         run.make_private()
     model = _open(settings, progress)
     layer = read_last_layer(model)
+    public = _base_with_this_layer(model, layer, settings, progress)
     true, box = describe_layer(model, layer), BlackBox(model, layer.head, seed=settings.seed, logits=settings.logits)
     probe = probe_rank(box, width=true.width, capped=true.soft_cap is not None, progress=progress)
     subspace, span = probe.linear.subspace, span_of(probe.linear)
     reading = confirm(probe.linear, true, true_rows(layer, probe.tokens, logits=settings.logits))
     found = _Auditor(settings, model, layer, box, probe, subspace, run).run() if subspace else _Recovery()
     verdict, doubts = _judge(found.linear_error, len(probe.table), settings.adversary_budget)
+    if public:
+        verdict, doubts = "holds", ()
     fitted = found.ellipsoid.rotation if found.ellipsoid else None
     channel = Channel(name="whole vectors", route="local", open=True, requests=span.rows if subspace else None)
     if settings.full:
@@ -82,6 +84,7 @@ def audit_model(settings: AuditSettings, run: Run) -> AuditResult:
         regularity=regularity_of(span, fitted, true_rank=true.rank),
         rotation=fitted,
         model_findings=ModelFindings(
+            public_in=public,
             true_layer=true,
             queries=len(probe.table),
             checked_tokens=found.checked_tokens,
@@ -142,25 +145,29 @@ class _Auditor:
         model.check_rows(prompts)
         honest = self.box.continuing(prompts).at(np.sort(self.box.tokens)).astype(np.float64)
         truth = true_rows(self.layer, self.probe.tokens[subspace.columns], logits=subspace.logits)
-        copiers = Copiers(self.box, self.probe, subspace, truth, self.settings.adversary_budget, seed)
-        return try_defences(copiers, honest[~np.isnan(honest).any(1)], seed, self.job.progress)
+        attacks = LayerAttacks(self.box, self.probe, subspace, truth, self.settings.adversary_budget, seed)
+        return try_defences(attacks, honest[~np.isnan(honest).any(1)], seed, self.job.progress)
 
 
 def _open(settings: AuditSettings, progress: Progress) -> Model:
     progress.note(f"Opening {settings.target}")
-    options = LoadOptions(
-        device=settings.device,
-        # The most exact outputs are the worst case for the owner.
-        dtype="float32" if settings.dtype == "auto" else settings.dtype,
-        tokenizer=settings.tokenizer,
-        trust_remote_code=settings.trust_remote_code,
-        allow_pickle=settings.allow_pickle,
-    )
+    # The most exact outputs are the worst case for the owner.
+    options = replace(LoadOptions.of(settings), dtype="float32" if settings.dtype == "auto" else settings.dtype)
     return open_model(settings.target, options)
 
 
+def _base_with_this_layer(model: Model, layer: LastLayer, settings: AuditSettings, progress: Progress) -> str | None:
+    """The public base's name, if its head and final norm are the model's own. An adapter's base is at hand already."""
+    name = settings.base or (model.weights_source.name if model.weights_source is not model.source else None)
+    if name is None:
+        return None
+    progress.note(f"Opening the public base {name}")
+    base = open_relative(model, name, named_by_user=bool(settings.base))
+    return name if same_layer(layer, read_last_layer(base)) else None
+
+
 def _judge(error: float | None, requests: int, budget: int) -> tuple[Verdict, tuple[str, ...]]:
-    """Never "holds": a model that gives whole vectors is not made safe by our failing to read them."""
+    """Not "holds": a model that gives whole vectors is not made safe by our failing to read them."""
     if error is None:
         return "inconclusive", ()
     if error > LEAK_ERROR:
@@ -179,5 +186,5 @@ def _not_tried(settings: AuditSettings, *, found_subspace: bool) -> Iterator[str
     if settings.save_layer and not found_subspace:
         yield "saving the layer: none was recovered"
     if settings.defences:
-        yield "ranking: no copier learns from which tokens come first, or from sampled text"
+        yield "ranking: no attacker learns from which tokens come first, or from sampled text"
     yield "server: no deployment was probed"

@@ -10,8 +10,7 @@ from holdback.geometry.costs import linear_size
 from holdback.geometry.linear import LinearRecovery, extend_layer, recover_linear, undo_soft_cap
 from holdback.geometry.spectrum import CLEAR_RATIO
 from holdback.geometry.subspace import Subspace
-from holdback.last_layer.black_box import BlackBox
-from holdback.last_layer.vectors import Vectors
+from holdback.last_layer.black_box import BlackBox, Vectors
 from holdback.run.progress import Progress
 from holdback.stats import Floats
 

@@ -10,7 +10,7 @@ import numpy as np
 from holdback.errors import RunError
 from holdback.geometry import costs
 from holdback.geometry.arrays import Indices
-from holdback.geometry.ellipsoid import Ellipsoid, Method, fit_ellipsoid
+from holdback.geometry.ellipsoid import Ellipsoid, SolverOptions, fit_ellipsoid
 from holdback.geometry.samples import Samples
 from holdback.geometry.subspace import Subspace
 from holdback.last_layer.black_box import BlackBox
@@ -38,7 +38,7 @@ def fit_rotation(box: BlackBox, probe: Probe, subspace: Subspace, run: Run) -> E
     lasting = lasting_basis(subspace, state)
     samples = collect(box, probe.tokens, lasting, state, progress)
     progress.note(f"Fitting an ellipsoid of {costs.unknowns(subspace.rank):,} unknowns")
-    fitted = fit_ellipsoid(samples, Method(device=box.device), state=state, progress=progress)
+    fitted = fit_ellipsoid(samples, SolverOptions(device=box.device), state=state, progress=progress)
     return fitted if fitted.axes is None else replace(fitted, axes=subspace.basis.T @ lasting.basis @ fitted.axes)
 
 

@@ -23,7 +23,7 @@ _NO_RANK: dict[SpanStatus, str] = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class Shape:
     """The width and the norm that the outputs gave. What the weights contradict is None, with a reason."""
 
     hidden_size: int | None
@@ -53,18 +53,31 @@ def true_rows(layer: LastLayer, tokens: Indices, *, logits: bool) -> Floats:
     return visible_layer(weight * layer.head.scale, gain=gain, norm=layer.norm, logits=logits)
 
 
-def confirm(linear: LinearRecovery, true: TrueLayer, rows: Floats) -> Reading:
+def same_layer(first: LastLayer, second: LastLayer) -> bool:
+    """Value for value, in all that outputs can show."""
+    pairs = zip(*((each.head.weight, each.head.bias, each.gain, each.shift) for each in (first, second)), strict=True)
+    # The gain and the shift are measured by running the norm, so they carry its rounding.
+    tolerances = (0, 0, 1e-6, 1e-6)
+    return (first.norm, first.head.scale, first.head.cap) == (second.norm, second.head.scale, second.head.cap) and all(
+        one is other
+        if one is None or other is None
+        else one.shape == other.shape and torch.allclose(one, other, rtol=tolerance, atol=tolerance)
+        for (one, other), tolerance in zip(pairs, tolerances, strict=True)
+    )
+
+
+def confirm(linear: LinearRecovery, true: TrueLayer, rows: Floats) -> Shape:
     if linear.rank is None:
         crowded = linear.status == "no gap" and true.vocabulary < true.width * 1.1 + 10
         why = f"A gap needs more tokens than dimensions, and there are {true.vocabulary:,} for {true.width:,}."
-        return Reading(None, None, (_NO_RANK[linear.status], *([why] if crowded else [])))
+        return Shape(None, None, (_NO_RANK[linear.status], *([why] if crowded else [])))
     if linear.rank != true.rank:
-        return Reading(None, None, (_explain_rank(linear.rank, true.rank, rows),))
+        return Shape(None, None, (_explain_rank(linear.rank, true.rank, rows),))
     if true.norm is None:
-        return Reading(linear.rank, None, ("No norm comes directly before the head, so there is no ellipsoid.",))
+        return Shape(linear.rank, None, ("No norm comes directly before the head, so there is no ellipsoid.",))
     if linear.hidden_size != true.width:
-        return Reading(None, None, (f"The width, {true.width}, is odd, so the rank does not tell it or the norm.",))
-    return Reading(linear.hidden_size, linear.norm)
+        return Shape(None, None, (f"The width, {true.width}, is odd, so the rank does not tell it or the norm.",))
+    return Shape(linear.hidden_size, linear.norm)
 
 
 def _explain_rank(found: int, allowed: int, rows: Floats) -> str:

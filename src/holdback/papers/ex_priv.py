@@ -5,7 +5,7 @@ from pathlib import Path
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
 from holdback.papers.ex_priv_claims import claims_of
-from holdback.papers.ex_priv_evidence import Evidence
+from holdback.papers.ex_priv_evidence import ModelRuns
 from holdback.papers.ex_priv_figures import figures_of, tables_of
 from holdback.papers.ex_priv_pieces import VICTIMS, Piece, Victim, pieces_of
 from holdback.papers.outcome import Outcome
@@ -27,7 +27,7 @@ def reproduce(settings: ReproductionSettings, run: Run) -> Outcome:
             remaining.pop(0).run(progress=progress.shown)
     outcome = Outcome(not_tried=_to_do(remaining))
     for name, group in pieces.items():
-        evidence = Evidence.of(Path(name).name, [result for piece in group if (result := piece.finished())])
+        evidence = ModelRuns.of(Path(name).name, [result for piece in group if (result := piece.finished())])
         outcome += Outcome(
             claims=tuple(claims_of(evidence)),
             tables=tuple(tables_of(evidence)),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Evidence, Measure, arr, delta_arr, recovery
+from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Measure, ModelRuns, arr, delta_arr, recovery
 from holdback.reporting.attacks import advantage_with_interval
 from holdback.reporting.formats import number, percent
 from holdback.results.attacks import AttackResult
@@ -18,7 +18,7 @@ Finding = tuple[str, bool | None] | None
 """What was measured, and whether it agrees."""
 
 
-def claims_of(evidence: Evidence) -> Iterator[Claim]:
+def claims_of(evidence: ModelRuns) -> Iterator[Claim]:
     for name, (statement, paper, test) in _CLAIMS.items():
         measured, agrees = test(evidence) or (None, None)
         yield Claim(
@@ -39,7 +39,7 @@ def _by_advantage(copier: AttackResult | None) -> Finding:
     return (f"advantage {advantage_with_interval(copier)}", _like_full_privacy(copier)) if copier else None
 
 
-def _early_beats_late(evidence: Evidence) -> Finding:
+def _early_beats_late(evidence: ModelRuns) -> Finding:
     if len(layers := list(evidence.single_layers().values())) < 2:
         return None
     first, late = layers[0], layers[-1]
@@ -48,21 +48,21 @@ def _early_beats_late(evidence: Evidence) -> Finding:
     return f"recovery {percent(first.recovery)}, {percent(late.recovery)}", gap > 0 if abs(gap) > error else None
 
 
-def _one_layer(evidence: Evidence) -> Finding:
+def _one_layer(evidence: ModelRuns) -> Finding:
     if (plan := evidence.plan) is None or plan.private_layers is None:
         return ("no prefix passes", False) if plan else None
     one = len(plan.private_layers) == 1 if plan.decision == "clear" else None
     return f"{name_layers(plan.private_layers)}, {percent(plan.private_share)}", one
 
 
-def _by_arr(evidence: Evidence) -> Finding:
+def _by_arr(evidence: ModelRuns) -> Finding:
     if not (compared := evidence.chosen and evidence.chosen.benchmarks) or compared.arr is None:
         return None
     agrees = {"holds": True, "leaks": False}.get(compared.verdict)
     return f"{percent(compared.arr)} against {percent(compared.baseline_arr)}", agrees
 
 
-def _transition(evidence: Evidence) -> Finding:
+def _transition(evidence: ModelRuns) -> Finding:
     if len(layers := evidence.single_layers()) < 3:
         return None
     protects = [_like_full_privacy(copier) for copier in layers.values()]
@@ -74,13 +74,13 @@ def _transition(evidence: Evidence) -> Finding:
     return f"layer {list(layers)[turn]} is the first to fail", True not in protects[turn:]
 
 
-def _score_predicts(measure: Measure, evidence: Evidence) -> Finding:
+def _score_predicts(measure: Measure, evidence: ModelRuns) -> Finding:
     if found := evidence.correlate(evidence.scores, PAPERS_COPIER, measure, single_layers=True):
         return f"Spearman {number(found[0])}, Pearson {number(found[1])}", found[0] <= _STRONG_CORRELATION
     return None
 
 
-def _guessing_inflates(evidence: Evidence) -> Finding:
+def _guessing_inflates(evidence: ModelRuns) -> Finding:
     scores = evidence.chosen.benchmarks.scores if evidence.chosen and evidence.chosen.benchmarks else ()
     piqa = next((score for score in scores if score.name == "piqa"), None)
     if piqa is None or piqa.ratio is None:
@@ -88,7 +88,7 @@ def _guessing_inflates(evidence: Evidence) -> Finding:
     return f"{percent(piqa.ratio)}, or {percent(piqa.corrected_ratio)} above chance", piqa.ratio > 0.7
 
 
-def _insensitive(evidence: Evidence) -> Finding:
+def _insensitive(evidence: ModelRuns) -> Finding:
     copiers = [evidence.finetune(choice.private_layers) for choice in evidence.plan.choices] if evidence.plan else []
     deltas = [delta for copier in copiers if copier and (delta := delta_arr(copier)) is not None]
     if not deltas:
@@ -97,7 +97,7 @@ def _insensitive(evidence: Evidence) -> Finding:
     return f"ΔARR {percent(min(deltas))} to {percent(max(deltas))}", stable if len(deltas) == len(copiers) else None
 
 
-_CLAIMS: dict[str, tuple[str, str, Callable[[Evidence], Finding]]] = {
+_CLAIMS: dict[str, tuple[str, str, Callable[[ModelRuns], Finding]]] = {
     "first-layer": (
         "the first layer protects like the whole model (figure 1)",
         "comparable",

@@ -15,7 +15,7 @@ PAPERS_COPIER = "finetune"
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ModelRuns:
     name: str
     models: tuple[ModelSummary, ...]
     plan: PlanResult | None
@@ -25,7 +25,7 @@ class Evidence:
     """The resilience scores."""
 
     @classmethod
-    def of(cls, name: str, results: Sequence[PlanResult | SweepResult]) -> "Evidence":
+    def of(cls, name: str, results: Sequence[PlanResult | SweepResult]) -> "ModelRuns":
         trials = [trial for result in results if isinstance(result, SweepResult) for trial in result.sets]
         outcomes: dict[str, dict[Layers, AttackResult]] = {}
         for trial in trials:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Evidence, Measure, arr, delta_arr, recovery
+from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Measure, ModelRuns, arr, delta_arr, recovery
 from holdback.reporting.attacks import advantage_with_interval, tokens_to_copy
 from holdback.reporting.formats import UNKNOWN, number, percent
 from holdback.results.attacks import AttackResult
@@ -14,7 +14,7 @@ from holdback.results.reproduction import DataTable
 _MEASURES: dict[str, Measure] = {"Advantage": lambda copier: copier.advantage, "ΔARR": delta_arr}
 
 
-def figures_of(evidence: Evidence) -> Iterator[Chart]:
+def figures_of(evidence: ModelRuns) -> Iterator[Chart]:
     def figure(title: str, caption: str, x_label: str, series: Sequence[Series], **more: Any) -> Chart:
         shown = tuple(each for each in series if any(value is not None for value in each.y))
         return Chart(
@@ -59,7 +59,7 @@ def figures_of(evidence: Evidence) -> Iterator[Chart]:
         yield figure("the choice at each ε (figure 6)", "With the layers that the plan picks.", "ε", lines)
 
 
-def tables_of(evidence: Evidence) -> Iterator[DataTable]:
+def tables_of(evidence: ModelRuns) -> Iterator[DataTable]:
     tables = [_set_table(evidence), _cost_table(evidence), _predictor_table(evidence)]
     return (table for table in tables if table.rows)
 
@@ -73,7 +73,7 @@ def _baseline_arr(copier: AttackResult) -> float | None:
     return copier.benchmarks.baseline_arr if copier.benchmarks else None
 
 
-def _set_table(evidence: Evidence) -> DataTable:
+def _set_table(evidence: ModelRuns) -> DataTable:
     return DataTable(
         title=f"{evidence.name}: the paper's copier against each set (table 1)",
         header=("Private", "RS", "Recovery", "Advantage", "ARR", "Fully private ARR"),
@@ -91,7 +91,7 @@ def _set_table(evidence: Evidence) -> DataTable:
     )
 
 
-def _cost_table(evidence: Evidence) -> DataTable:
+def _cost_table(evidence: ModelRuns) -> DataTable:
     return DataTable(
         title=f"{evidence.name}: the cost to copy, by the number of private layers",
         header=("Copier", "Layers", "Recovery", "Advantage", "Tokens to 90%", "FLOPs to 90%"),
@@ -110,7 +110,7 @@ def _cost_table(evidence: Evidence) -> DataTable:
     )
 
 
-def _predictor_table(evidence: Evidence) -> DataTable:
+def _predictor_table(evidence: ModelRuns) -> DataTable:
     def cell(predictor: dict[tuple[int, ...], float], copier: str) -> str:
         found = evidence.correlate(predictor, copier, recovery)
         return " | ".join(map(number, found)) if found else UNKNOWN

@@ -4,9 +4,8 @@ import numpy as np
 
 from holdback.geometry.dimension import intrinsic_dimension
 from holdback.papers import geometry_method as method
-from holdback.papers.fibers import FIBERS, hidden_parameters
 from holdback.papers.outcome import Outcome, measured
-from holdback.papers.toys import CONTENT, WIDTH, OneLayer, TwoLayers
+from holdback.papers.toys import CONTENT, FIBERS, WIDTH, OneLayer, TwoLayers, hidden_parameters
 from holdback.results.chart import Chart, Series
 from holdback.results.recovery import IntrinsicDimension
 from holdback.results.reproduction import Claim, agreement

@@ -6,8 +6,8 @@ import numpy as np
 
 from holdback.geometry.alignment import align_affine, align_orthogonal
 from holdback.papers import geometry_method as method
+from holdback.papers.geometry_method import polar_cosine
 from holdback.papers.outcome import Outcome, measured
-from holdback.papers.polar import polar_cosine
 from holdback.papers.toys import WIDTH, OneLayer
 from holdback.results.chart import Chart, ReferenceLine, Series
 from holdback.results.reproduction import Claim, DataTable, agreement

@@ -1,5 +1,6 @@
-"""The paper's attack as it gives it: raw logits, the largest ratio, and a centred ellipsoid by least squares."""
+"""The paper's attack as it gives it: raw logits, the largest ratio, a centred ellipsoid, and its polar space."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,3 +46,15 @@ def layer_from(span: LinearSpan, fit: DirectFit) -> Floats:
 def _span(values: Floats, vectors: Floats) -> LinearSpan:
     rank, gap = largest_ratio(values)
     return LinearSpan(values, rank, gap, vectors[:, :rank])
+
+
+def polar_cosine(
+    form: Floats, surface: Callable[[Floats], Floats], start: Floats, direction: Floats, step: float = 1e-6
+) -> float:
+    """The cosine between the polar normal A·x and a tangent that is found without A, by a forward difference.
+
+    `surface` takes an input to its point x, in coordinates that are centred on the ellipsoid xᵀAx = 1.
+    """
+    point = surface(start)
+    tangent, normal = surface(start + step * direction) - point, form @ point
+    return float(abs(normal @ tangent) / (np.linalg.norm(normal) * np.linalg.norm(tangent)))

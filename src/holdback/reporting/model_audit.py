@@ -9,6 +9,7 @@ from holdback.reporting.report import TONES, Report, Table
 from holdback.results.audit import AuditResult
 from holdback.results.model_audit import ModelFindings
 from holdback.results.recovery import LEAK_ERROR, Condition, IntrinsicDimension, Norm
+from holdback.run.progress import duration
 
 CAVEAT = (
     "This is what the model gives away if whole output vectors are served. "
@@ -44,6 +45,8 @@ def regularity_table(conditions: tuple[Condition, ...]) -> Table:
 
 
 def _headline(result: AuditResult, findings: ModelFindings) -> str:
+    if findings.public_in:
+        return f"The last layer is that of the public base {findings.public_in}, so recovering it is no loss."
     if result.verdict != "leaks":
         return "The audit is inconclusive."
     up_to = "a linear map" if result.rotation_error is None or result.rotation_error > LEAK_ERROR else "a rotation"
@@ -52,6 +55,10 @@ def _headline(result: AuditResult, findings: ModelFindings) -> str:
 
 def _details(result: AuditResult, findings: ModelFindings) -> Iterator[str]:
     true, rotation, cost = findings.true_layer, result.rotation, findings.rotation_cost
+    if findings.public_in:
+        yield "This says nothing of the layers below it, which can be distilled from any server's answers."
+    elif result.verdict == "leaks" and not result.settings.base:
+        yield "If the model was tuned from a public one, give `--base`: a head that is public already is no loss."
     if result.verdict == "leaks" and true.tied:
         yield "The head is tied, so the input embedding leaks with it."
     if true.width != true.model_width:
@@ -63,17 +70,10 @@ def _details(result: AuditResult, findings: ModelFindings) -> Iterator[str]:
     if cost and not rotation:
         yield (
             f"To narrow it to a rotation takes {cost.samples:,} output vectors, {cost.storage_bytes / 2**20:,.0f} MiB "
-            f"and about {_duration(cost.operations / 1e11)} at 100 GFLOP/s. --full does that."
+            f"and about {duration(cost.operations / 1e11)} at 100 GFLOP/s. --full does that."
         )
     if findings.layer_file:
         yield f"The recovered layer is in {findings.layer_file}, in the run folder."
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.0f} {unit}"
-    return f"{max(2, seconds):.0f} seconds"
 
 
 def _recovery_table(result: AuditResult, findings: ModelFindings) -> Table:

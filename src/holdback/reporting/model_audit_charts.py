@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 from holdback.results.chart import Chart, ReferenceLine, Series
-from holdback.results.model_audit import Defence, DefenceTrial
+from holdback.results.model_audit import DefenceTrial, OutputDefence
 from holdback.results.recovery import LEAK_ERROR, Span
 
 
@@ -47,7 +47,7 @@ def _against_divergence(
     title: str, caption: str, y_label: str, points: Sequence[tuple[DefenceTrial, float]], limit: ReferenceLine
 ) -> Chart:
     series = []
-    for defence in get_args(Defence):
+    for defence in get_args(OutputDefence):
         own = [(trial, value) for trial, value in points if trial.defence == defence and trial.divergence > 0]
         x, labels = tuple(trial.divergence for trial, _ in own), tuple(f"{trial.setting:g}" for trial, _ in own)
         series.append(Series(label=defence, x=x, y=tuple(value for _, value in own), point_labels=labels))

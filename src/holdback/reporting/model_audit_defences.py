@@ -21,7 +21,7 @@ def recommendation(findings: ModelFindings, budget: int) -> Finding:
         f"{best.divergence:.2g} nats per token, and {percent(best.top1_changes)} of top tokens."
     ]
     if best.defence != "top-k":
-        evidence.append("It raises the copier's cost and no more, so it holds only while the budget does.")
+        evidence.append("It raises the attacker's cost and no more, so it holds only while the budget does.")
         return Finding(title=f"Recommended: {name_of(best)}", tone="neutral", evidence=evidence)
     evidence += [
         "That it holds is counted, not tried: a reply has fewer values than its hidden state has unknowns.",
@@ -55,10 +55,10 @@ def attempt_table(trials: tuple[DefenceTrial, ...]) -> Table:
         return attempt.copier, requests, str(attempt.effective_rank or UNKNOWN), error, attempt.verdict
 
     return Table(
-        title="Every copier against every defence",
-        header=("Defence", "Copier", "Requests", "Rank", "Error", "Verdict"),
+        title="Every attack against every defence",
+        header=("Defence", "Attack", "Requests", "Rank", "Error", "Verdict"),
         rows=[(name_of(trial), *cells(attempt)) for trial in trials for attempt in trial.attempts],
-        note="Where no gap showed, the copier was told the rank. * Counted, not tried.",
+        note="Where no gap showed, the attacker was told the rank. * Counted, not tried.",
     )
 
 

@@ -8,8 +8,8 @@ from holdback.results.recovery import LEAK_ERROR, IntrinsicDimension, Norm
 
 LAYER_FILE = "last-layer.safetensors"
 
-Defence = Literal["noise", "rounding", "top-k"]
-Copier = Literal["plain", "averaging", "more prompts", "logit bias"]
+OutputDefence = Literal["noise", "rounding", "top-k"]
+LayerAttack = Literal["plain", "averaging", "more prompts", "logit bias"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,14 +45,14 @@ class RotationCost:
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    """One copier against one defence."""
+    """One attack against one defence."""
 
-    copier: Copier
+    copier: LayerAttack
     verdict: Verdict
     requests: int | None
     effective_rank: int | None
     linear_error: float | None
-    """On the sampled tokens. Where no gap shows, the copier is told the rank."""
+    """On the sampled tokens. Where no gap shows, the attacker is told the rank."""
     projected: bool = False
     """Whether `requests` was counted and not tried."""
 
@@ -63,11 +63,11 @@ class Attempt:
 
 @dataclass(frozen=True, kw_only=True)
 class DefenceTrial:
-    defence: Defence
+    defence: OutputDefence
     setting: float
     """The standard deviation in nats, the number of decimals, or k."""
     verdict: Verdict
-    """Against the best copier, on a server that refuses logit_bias."""
+    """Against the best attacker, on a server that refuses logit_bias."""
     attempts: tuple[Attempt, ...]
     divergence: float
     """The KL divergence of what is served from the model's own distribution, in nats per token."""
@@ -75,7 +75,7 @@ class DefenceTrial:
 
     @property
     def leaking_requests(self) -> int | None:
-        """The fewest with which any copier gets the layer, within the budget or not."""
+        """The fewest with which any attacker gets the layer, within the budget or not."""
         return min(
             (attempt.requests for attempt in self.attempts if attempt.succeeds and attempt.requests), default=None
         )
@@ -98,3 +98,5 @@ class ModelFindings:
     recommended: DefenceTrial | None
     layer_file: str | None
     """Its name in the run folder."""
+    public_in: str | None = None
+    """The public base that has this very layer, so that recovering it is no loss."""

@@ -1,17 +1,20 @@
 """Judging a fitted form on samples that it never saw. A fit to too few has no residual, and is wrong."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy.linalg import solve_triangular
 
 from holdback.geometry.alignment import align_orthogonal
-from holdback.geometry.arrays import root_mean_square
+from holdback.geometry.arrays import AnyFloats, root_mean_square
+from holdback.geometry.whitening import Equations, Frame
 from holdback.stats import Floats
 
 
 @dataclass(frozen=True)
-class Judge:
+class HeldOut:
     rows: Floats
     targets: Floats
     backward: Floats
@@ -43,3 +46,35 @@ class Judge:
     def _misses(self, form: Floats) -> Floats:
         misses: Floats = (self.rows @ form * self.rows).sum(1) - self.targets
         return misses
+
+
+_SKETCH, _SAME_SKETCH = 32, 0.995
+"""Rows are near copies if the cosine of that many of their coordinates reaches this."""
+
+
+class Unseen:
+    """The held-out samples, less those that the fit does see because they are near copies of its own."""
+
+    def __init__(self, frame: Frame, coordinates: AnyFloats) -> None:
+        self._frame = frame
+        self._rows, self._targets = frame.equations(coordinates, torch.float64)
+        self._fresh = torch.ones(len(self._rows), dtype=torch.bool, device=self._rows.device)
+
+    def watching(self, equations: Iterable[Equations]) -> Iterator[Equations]:
+        own = self._sketch(self._rows)
+        for rows, targets in equations:
+            for some in rows.split(2048):
+                self._fresh &= (own @ self._sketch(some).T).amax(1) < _SAME_SKETCH
+            yield rows, targets
+
+    @property
+    def mostly_copies(self) -> bool:
+        return bool(2 * self._fresh.sum() < len(self._fresh))
+
+    def judge(self) -> HeldOut:
+        rows, targets = (tensor[self._fresh].cpu().numpy() for tensor in (self._rows, self._targets))
+        return HeldOut(rows, targets, self._frame.backward())
+
+    @staticmethod
+    def _sketch(rows: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.normalize(rows[:, -_SKETCH:].float(), dim=1)

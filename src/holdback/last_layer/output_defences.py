@@ -1,10 +1,11 @@
-"""The outsiders that a defence is tried against."""
+"""Noise, rounding and top-k: the attacks that each is tried against, and what it costs honest users."""
 
 import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import log_softmax
 
 from holdback.geometry.alignment import align_affine
 from holdback.geometry.arrays import centred, svd
@@ -13,18 +14,21 @@ from holdback.geometry.subspace import Subspace
 from holdback.last_layer.black_box import BlackBox
 from holdback.last_layer.probing import Probe
 from holdback.results.common import Verdict
-from holdback.results.model_audit import Attempt, Copier, Defence
+from holdback.results.model_audit import Attempt, DefenceTrial, LayerAttack, OutputDefence
 from holdback.results.recovery import LEAK_ERROR
+from holdback.run.progress import Progress
+from holdback.servers.dither import Dither
 from holdback.stats import Floats
 
 _MARGIN = 10
-"""A cost must pass the budget by this factor to hold, since a better copier than ours may exist."""
+"""A cost must pass the budget by this factor to hold, since a better attacker than ours may exist."""
 _MORE_PROMPTS = (4, 16)
 _MOST_AVERAGES = 6
+_NOISE_REACH = 8
 
 
 @dataclass(frozen=True)
-class Copiers:
+class LayerAttacks:
     box: BlackBox
     probe: Probe
     subspace: Subspace
@@ -33,16 +37,19 @@ class Copiers:
     budget: int
     seed: int
 
-    def against(self, defence: Defence, setting: float) -> tuple[Verdict, tuple[Attempt, ...]]:
+    def against(self, defence: OutputDefence, setting: float) -> tuple[Verdict, tuple[Attempt, ...]]:
         if defence == "top-k":
             return self._against_top(int(setting))
         attempts = self._against_noise(setting) if defence == "noise" else self._against_rounding(int(setting))
         return attempts[-1].verdict, tuple(attempts)
 
     def _against_noise(self, deviation: float) -> list[Attempt]:
-        """The mean of n noisy replies is drawn at once, as one reply with 1/√n of the noise."""
-        table = self.probe.table[self.probe.linear.rows]
-        noise, repeats = np.random.default_rng(self.seed).standard_normal(table.shape), 1
+        """The guard's noise repeats, but a caller who can move the values, as by the temperature, gets new draws.
+
+        The mean of n of those is drawn at once, as one reply with 1/√n of the noise.
+        """
+        table = self.probe.table[self.probe.linear.rows].astype(np.float64)
+        noise, repeats = np.nan_to_num(defend(table, "noise", deviation, self.seed) - table) / deviation, 1
         attempts = [self._attempt("plain", table + deviation * noise, deviation)]
         while not attempts[-1].succeeds and len(attempts) <= _MOST_AVERAGES:
             repeats *= max(2, math.ceil(((attempts[-1].linear_error or 1) / LEAK_ERROR) ** 2))
@@ -51,7 +58,7 @@ class Copiers:
         return attempts
 
     def _against_rounding(self, decimals: int) -> list[Attempt]:
-        """A repeated prompt is rounded the same way, so the copier asks new ones."""
+        """A repeated prompt is rounded the same way, so the attacker asks new ones."""
         table, deviation = self.probe.table[self.probe.linear.rows], 10.0**-decimals / 12**0.5
         attempts = [self._attempt("plain", table.round(decimals).astype(np.float64), deviation)]
         for factor in _MORE_PROMPTS:
@@ -87,7 +94,7 @@ class Copiers:
         table: Floats = self.box.ask("defences", 0, count).at(self.probe.tokens).astype(np.float64)
         return table[np.isfinite(table[:, self.subspace.columns]).all(1)]
 
-    def _attempt(self, copier: Copier, served: Floats, deviation: float, repeats: int = 1) -> Attempt:
+    def _attempt(self, copier: LayerAttack, served: Floats, deviation: float, repeats: int = 1) -> Attempt:
         subspace, requests = self.subspace, len(served) * repeats
         values = subspace.levelled(served)(served[:, subspace.columns])
         linear = recover_linear(values, noise=deviation, logits=subspace.logits, device=self.box.device)
@@ -103,3 +110,54 @@ class Copiers:
 
     def _verdict(self, requests: int) -> Verdict:
         return "leaks" if requests <= self.budget else "holds" if requests > _MARGIN * self.budget else "inconclusive"
+
+
+_SETTINGS: list[tuple[OutputDefence, float]] = [
+    *(("noise", deviation) for deviation in (0.001, 0.01, 0.1, 1.0)),
+    *(("rounding", decimals) for decimals in (3.0, 2.0, 1.0, 0.0)),
+    *(("top-k", count) for count in (100.0, 20.0, 5.0, 1.0)),
+]
+
+
+def try_defences(attacks: LayerAttacks, honest: Floats, seed: int, progress: Progress) -> tuple[DefenceTrial, ...]:
+    """`honest` are the model's whole output vectors on ordinary text."""
+    trials = []
+    with progress.bar("Trying defences", len(_SETTINGS)) as advance:
+        for defence, setting in _SETTINGS:
+            verdict, attempts = attacks.against(defence, setting)
+            served = defend(honest, defence, setting, seed)
+            trial = DefenceTrial(
+                defence=defence,
+                setting=setting,
+                verdict=verdict,
+                attempts=attempts,
+                divergence=divergence(served, honest),
+                top1_changes=float(np.mean(served.argmax(1) != honest.argmax(1))),
+            )
+            trials.append(trial)
+            advance(1)
+    return tuple(trials)
+
+
+def recommend(trials: tuple[DefenceTrial, ...]) -> DefenceTrial | None:
+    return min((trial for trial in trials if trial.verdict == "holds"), key=lambda t: t.divergence, default=None)
+
+
+def defend(vectors: Floats, defence: OutputDefence, setting: float, seed: int) -> Floats:
+    if defence == "noise":
+        # The guard's noise takes log-probabilities, which it keeps below zero.
+        offset = max(0.0, float(np.nanmax(vectors)))
+        offset += _NOISE_REACH * setting * bool(offset)
+        return Dither(setting, str(seed).encode()).array(vectors - offset) + offset
+    if defence == "rounding":
+        return vectors.round(int(setting))
+    kept = min(int(setting), vectors.shape[1])
+    least = np.partition(vectors, -kept, axis=1)[:, -kept, None]
+    return np.where(vectors >= least, vectors, -np.inf)
+
+
+def divergence(served: Floats, own: Floats) -> float:
+    """KL(served ‖ own), which stays finite when tokens are cut."""
+    shown = log_softmax(served, axis=1)
+    gaps = np.subtract(shown, log_softmax(own, axis=1), where=np.isfinite(shown), out=np.zeros_like(shown))
+    return max(0.0, float((np.exp(shown) * gaps).sum(1).mean()))
