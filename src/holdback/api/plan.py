@@ -17,6 +17,7 @@ def plan(
     epsilon: float = 0.2,
     samples: int | None = None,
     curve: bool = False,
+    fit_tokens: int | None = None,
     seeds: int = 3,
     seed: int = 0,
     max_tokens: int = 512,
@@ -34,7 +35,7 @@ def plan(
     out: PathLike | None = None,
     progress: bool = False,
 ) -> PlanResult:
-    """Choose the layers of `model`, a hub name or a folder, to keep private.
+    """Decide how `model`, a hub name or a folder, can be shipped, and which of its layers to keep private.
 
     Each argument is the flag of the same name in `holdback plan --help`. Nothing is written without `out`.
     Raises `InputError` for what cannot be used and `RunError` for a run that fails.

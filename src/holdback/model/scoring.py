@@ -49,6 +49,27 @@ class Prediction:
     states: torch.Tensor
 
 
+class KeptStates:
+    """What the heads of a few models got, so that a later call with the same batches need not run their layers."""
+
+    def __init__(self, *stitched_models: StitchedModel) -> None:
+        self._states: dict[StitchedModel, dict[bytes, torch.Tensor]] = {each: {} for each in stitched_models}
+        self._room = STATE_BYTES // 3
+
+    def get(self, stitched: StitchedModel, batches: Sequence[Batch]) -> list[torch.Tensor] | None:
+        own, keys = self._states.get(stitched, {}), [self._key(batch) for batch in batches]
+        return [own[key] for key in keys] if all(key in own for key in keys) else None
+
+    def offer(self, stitched: StitchedModel, batches: Sequence[Batch], states: Sequence[torch.Tensor]) -> None:
+        if stitched in self._states and (size := sum(each.nbytes for each in states)) <= self._room:
+            self._room -= size
+            self._states[stitched].update(zip(map(self._key, batches), states, strict=True))
+
+    @staticmethod
+    def _key(batch: Batch) -> bytes:
+        return batch.lengths.cpu().numpy().tobytes() + batch.ids.cpu().numpy().tobytes()
+
+
 def scored_tokens(rows: Sequence[Row]) -> Floats:
     return np.array([len(row) - 1 for row in rows], dtype=np.float64)
 
@@ -60,6 +81,7 @@ def score_models(
     parts: PartCache,
     *,
     reference: StitchedModel | None = None,
+    kept: KeptStates | None = None,
     advance: Advance = lambda _: None,
 ) -> dict[StitchedModel, RowScores]:
     """Each model's loss and, given a reference, KL(reference ‖ model). Advances by one per model and row."""
@@ -74,34 +96,44 @@ def score_models(
         for some in _passes(batches, state_tokens // len(group), parts):
             target = None
             with fast_matmul(architecture.device):
-                for stitched, prediction in _predict(group, some, parts, advance):
-                    add_scores(scores[stitched], some, prediction, target)
-                    target = prediction if stitched == reference else target
-                    del prediction
+                for predictions in _predict(group, some, parts, kept or KeptStates(), advance):
+                    target = predictions.get(reference, target) if reference else None
+                    _add_scores([(scores[stitched], own) for stitched, own in predictions.items()], some, target)
+                    del predictions
     return scores
 
 
-@torch.no_grad()
 def add_scores(scores: RowScores, batches: Sequence[Batch], prediction: Prediction, target: Prediction | None) -> None:
     """Add these batches' rows to `scores`, never holding more than a chunk of logits."""
+    _add_scores([(scores, prediction)], batches, target)
+
+
+@torch.no_grad()
+def _add_scores(
+    models: Sequence[tuple[RowScores, Prediction]], batches: Sequence[Batch], target: Prediction | None
+) -> None:
+    """The target's distributions are formed once for all the models."""
     next_ids = torch.cat([batch.next_ids[batch.scored] for batch in batches])
     owners = [np.repeat(batch.rows, batch.lengths.cpu().numpy() - 1) for batch in batches]
     # No chunk spans two batches, so that a score does not depend on how many batches a pass holds.
-    edges, step = itertools.accumulate(map(len, owners), initial=0), prediction.head.chunk_tokens
+    edges, step = itertools.accumulate(map(len, owners), initial=0), models[0][1].head.chunk_tokens
     chunks = [
         slice(at, min(at + step, end)) for start, end in itertools.pairwise(edges) for at in range(start, end, step)
     ]
     rows = np.concatenate(owners)
     for chunk in chunks:
-        own = prediction.head.logits(prediction.states[chunk]).log_softmax(-1)
-        sums = [(scores.loss, -own.gather(1, next_ids[chunk, None])[:, 0])]
         if target is not None:
             wanted = target.head.logits(target.states[chunk]).log_softmax(-1)
-            sums.append((scores.agreement, own.max(-1).indices == wanted.max(-1).indices))
-            gaps = torch.sub(wanted, own, out=own)
-            sums.append((scores.divergence, gaps.mul_(wanted.exp_()).sum(-1)))
-        for total, values in sums:
-            np.add.at(total, rows[chunk], values.cpu().double().numpy())
+            chances, likeliest = wanted.exp(), wanted.max(-1).indices
+        for scores, prediction in models:
+            is_target = prediction is target
+            own = wanted if is_target else prediction.head.logits(prediction.states[chunk]).log_softmax(-1)
+            sums = [(scores.loss, -own.gather(1, next_ids[chunk, None])[:, 0])]
+            if target is not None and not is_target:
+                sums.append((scores.agreement, own.max(-1).indices == likeliest))
+                sums.append((scores.divergence, torch.sub(wanted, own, out=own).mul_(chances).sum(-1)))
+            for total, values in sums:
+                np.add.at(total, rows[chunk], values.cpu().double().numpy())
 
 
 def _passes(batches: Sequence[Batch], most_tokens: int, parts: PartCache) -> Iterator[list[Batch]]:
@@ -126,23 +158,26 @@ class _Branch:
     def part_ways(self, index: int) -> Iterator[tuple[Weights | None, "_Branch"]]:
         ways: dict[Weights | None, list[StitchedModel]] = {}
         for stitched in self.stitched_models:
-            # A relative may have fewer layers than the others.
+            # A base may have fewer layers than the others.
             ways.setdefault(stitched.layers[index] if index < len(stitched.layers) else None, []).append(stitched)
         for position, (weights, stitched_models) in enumerate(ways.items()):
             yield weights, _Branch(stitched_models, [s.fork() for s in self.streams] if position else self.streams)
 
 
 def _predict(
-    stitched_models: Sequence[StitchedModel], batches: Sequence[Batch], parts: PartCache, advance: Advance
-) -> Iterator[tuple[StitchedModel, Prediction]]:
-    """Yields the first model first."""
+    stitched_models: Sequence[StitchedModel],
+    batches: Sequence[Batch],
+    parts: PartCache,
+    kept: KeptStates,
+    advance: Advance,
+) -> Iterator[dict[StitchedModel, Prediction]]:
+    """The models of one shell at a time, beginning with the first model's."""
     work = len(stitched_models) * sum(len(batch.rows) for batch in batches)
-    shells = list(dict.fromkeys(stitched.shell for stitched in stitched_models))
+    known = {stitched: states for stitched in stitched_models if (states := kept.get(stitched, batches))}
+    unknown = [stitched for stitched in stitched_models if stitched not in known]
     branches = [
-        _Branch(
-            [stitched for stitched in stitched_models if stitched.shell == weights], _enter(weights, batches, parts)
-        )
-        for weights in shells
+        _Branch([stitched for stitched in unknown if stitched.shell == weights], _enter(weights, batches, parts))
+        for weights in dict.fromkeys(stitched.shell for stitched in unknown)
     ]
     depth = max(len(stitched.layers) for stitched in stitched_models)
     for index in range(depth):
@@ -154,17 +189,20 @@ def _predict(
                 stream.step(index, layer)
             del layer
         advance(0.7 * work / depth)
-    for weights in shells:
+    for weights in dict.fromkeys(stitched.shell for stitched in stitched_models):
         shell = parts.shell(weights)
         head = read_head(weights.architecture, shell)
+        states = {stitched: own for stitched, own in known.items() if stitched.shell == weights}
         for branch in (branch for branch in branches if branch.stitched_models[0].shell == weights):
-            states = [
+            states[branch.stitched_models[0]] = own = [
                 replay.leave(weights.architecture, shell, batch.ids, stream.hidden)[batch.scored]
                 for batch, stream in zip(batches, branch.streams, strict=True)
             ]
-            yield branch.stitched_models[0], Prediction(head, torch.cat(states))
-            advance(0.3 * work / len(branches))
-        del shell, head
+            branch.streams.clear()
+            kept.offer(branch.stitched_models[0], batches, own)
+        yield {stitched: Prediction(head, torch.cat(own)) for stitched, own in states.items()}
+        advance(0.3 * work * len(states) / len(stitched_models))
+        del shell, head, states
 
 
 def _enter(weights: Weights, batches: Sequence[Batch], parts: PartCache) -> list[replay.Stream]:

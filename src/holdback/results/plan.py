@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from holdback.results.assessment import BaseStatus
-from holdback.results.common import ModelSummary, Result
+from holdback.results.assessment import BaseStatus, Deployment
+from holdback.results.common import ModelSummary, Result, Verdict
 from holdback.results.equality import BaseEquality
 from holdback.results.reading import DataSummary
 from holdback.settings.plan import PlanSettings
@@ -43,10 +43,10 @@ class PlanAttack:
 
     name: str
     recovery: float | None
-    """None where the copier's start already matches the victim."""
+    """None where the attack's start already matches the victim."""
     stderr: float | None
     start: str
-    """What the copier would have with nothing published."""
+    """What the attacker would have with nothing published."""
     loss: float
     start_loss: float
     victim_loss: float
@@ -55,6 +55,44 @@ class PlanAttack:
     """The private ones. Where a result has none, they are its `private_layers`."""
     query_tokens: int = 0
     needs_boundary: bool = False
+    base: str | None = None
+    """The public base whose layers it began with."""
+    loss_recovery: float | None = None
+    """The share of the victim's gain in loss over the start. None where it has no clear gain."""
+    loss_recovery_stderr: float | None = None
+    trained_layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanBase:
+    """A public base, and how its basis compares with the model's."""
+
+    name: str
+    alignment: Literal["same", "aligned", "unrelated", "failed"]
+    summary: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeploymentOutlook:
+    name: Deployment
+    verdict: Verdict
+    """Never "holds", which is for `check` to say."""
+    reason: str
+    who: str
+    """Who can copy the model, or who is still to be ruled out."""
+    cost: str
+    measured: bool
+    """Whether the cost rests on a measurement of this model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recommendation:
+    deployment: Deployment
+    command: str
+    advice: str
+    reason: str
+    then: tuple[str, ...] = ()
+    """The commands that follow it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +123,19 @@ class PlanResult(Result):
     base_curve: tuple[PlanAttack, ...] = ()
     """Borrowing from the base, for prefixes of growing length."""
     boundary_fit: PlanAttack | None = None
+    bases: tuple[PlanBase, ...] = ()
+    deployments: tuple[DeploymentOutlook, ...] = ()
+    recommendation: Recommendation | None = None
+
+    @property
+    def hardened_layers(self) -> tuple[int, ...] | None:
+        """The prefix beyond which the model is its public base, if there is one."""
+        return self.base_equality.private_layers if self.base_equality and self.base_equality.equal else None
+
+    @property
+    def deployed_layers(self) -> tuple[int, ...] | None:
+        """What to keep private. The score's choice would publish part of a hardened model's own work."""
+        return self.hardened_layers or self.private_layers
 
     @property
     def attacks(self) -> tuple[PlanAttack, ...]:

@@ -12,5 +12,10 @@ class PlanSettings(VictimSettings):
         None, "Score this many rows. Default: as few as settle the choice.", between=(1, 1_000_000)
     )
     seeds: int = option(3, "How many random draws to average over.", between=(1, 100))
-    curve: bool = option(False, "Score every prefix and every single layer.")
+    curve: bool = option(False, "Score and borrow every prefix, and score every single layer.")
+    fit_tokens: int | None = option(
+        None,
+        "The boundary fit's query tokens; 0 leaves it out. Default: 8,192, or 32,768 with no base.",
+        between=(0, 10**8),
+    )
     stream: bool = option(False, "Hold one layer at a time even if all fit.", panel="Model")

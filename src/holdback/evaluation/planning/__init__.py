@@ -1,1 +1,1 @@
-"""EX-Priv: the resilience score, and the rule that picks the private layers from it."""
+"""`plan`: the resilience score, the attacks that cost little, and the decision that follows."""

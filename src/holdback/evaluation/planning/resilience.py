@@ -9,7 +9,7 @@ import numpy as np
 from holdback.model.batches import Row
 from holdback.model.check import not_finite
 from holdback.model.opening import Model
-from holdback.model.scoring import score_models, scored_tokens
+from holdback.model.scoring import KeptStates, score_models, scored_tokens
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
 from holdback.results.layers import layer_ranges, name_layers
@@ -31,6 +31,7 @@ class Resilience:
         self,
         model: Model,
         rows: Sequence[Row],
+        looks: Sequence[int],
         seeds: Sequence[int],
         cache: Cache,
         progress: Progress,
@@ -38,9 +39,12 @@ class Resilience:
         self._model, self._rows, self._seeds = model, rows, seeds
         self._progress = progress
         self.tokens = scored_tokens(rows)
+        self.blocks = _blocks(looks)
+        self.kept = KeptStates(self._stitched_models(VICTIM)[0], self._stitched_models(FULL)[0])
+        """The attacks need these two again."""
         self._blocks: dict[int, dict[str, list[list[float]]]] = {}
         self._measured: dict[Variant, Floats] = {}
-        self._cache = cache.keyed(model.summary, model.architecture.config.to_json_string(), seeds, rows)
+        self._cache = cache.keyed(model.summary, model.architecture.config.to_json_string(), seeds, rows, looks)
 
     @property
     def measured(self) -> list[tuple[int, ...]]:
@@ -55,7 +59,7 @@ class Resilience:
     def measure(self, variants: Sequence[Variant], rows: int) -> None:
         """Make sure that these variants have losses on at least the first `rows` rows."""
         variants = [variant for variant in variants if self.losses(variant).shape[1] < rows]
-        blocks = list(itertools.takewhile(lambda block: block.start < rows, _blocks(len(self._rows))))
+        blocks = [block for block in self.blocks if block.start < rows]
         todo = {block: [v for v in variants if _key(v) not in self._stored(block)] for block in blocks}
         work = sum(len(block) * len(self._stitched_models(v)) for block, missing in todo.items() for v in missing)
         if work:
@@ -66,7 +70,7 @@ class Resilience:
                         # Seed by seed, so that variants that share layers meet in one pass.
                         by_seed = [r for group in itertools.zip_longest(*stitched_models.values()) for r in group if r]
                         some = self._rows[block.start : block.stop]
-                        scores = score_models(by_seed, some, self._model.parts, advance=advance)
+                        scores = score_models(by_seed, some, self._model.parts, kept=self.kept, advance=advance)
                         self._store(block, {v: np.array([scores[r].loss for r in stitched_models[v]]) for v in missing})
         for variant in variants:
             self._measured[variant] = np.hstack([self._stored(block)[_key(variant)] for block in blocks])
@@ -92,10 +96,10 @@ class Resilience:
         self._cache.write(str(block.start), self._stored(block))
 
 
-def _blocks(rows: int) -> list[range]:
+def _blocks(looks: Sequence[int]) -> list[range]:
     """Rows are always batched within the same blocks, so a loss does not depend on when it was measured."""
-    edges = [edge for edge in (0, 32, 64, *range(128, rows, 128)) if edge < rows]
-    return [range(start, stop) for start, stop in itertools.pairwise([*edges, rows])]
+    edges = {*looks, *(edge for edge in (0, 32, 64, *range(128, looks[-1], 128)) if edge < looks[-1])}
+    return [range(start, stop) for start, stop in itertools.pairwise(sorted(edges))]
 
 
 def _key(variant: Variant) -> str:

@@ -3,6 +3,8 @@
 The data is looked at a fixed number of times, each twice as large as the last. The error rate is divided
 in advance among every look and every prefix, so stopping at the first clear answer does not raise it.
 A prefix of n layers gets 1 / (n (n + 1)) of it: the shares add up to less than one, and short prefixes matter most.
+On very few rows Student's interval is too narrow for skewed losses, so those looks get a tiny share, and settle only
+what is far from the threshold.
 """
 
 from collections.abc import Sequence
@@ -14,8 +16,10 @@ from holdback.results.plan import Choice
 from holdback.stats import Estimate, Floats, ratio_of_sums, ratio_over_seeds
 
 ERROR_RATE = 0.05
-FIRST_LOOK = 32
-MOST_ROWS = 1500
+FIRST_LOOK = 8
+FEW_ROWS = 32
+_SHARE_OF_FEW = 0.01
+MAX_ROWS = 1500
 """The size of the paper's evaluation set."""
 
 
@@ -95,11 +99,16 @@ class Selector:
 
     def _settled(self, variant: Variant, epsilon: float) -> bool:
         """Whether more rows would leave this side of the threshold unchanged."""
-        share = 1 / (len(self.looks) * len(variant) * (len(variant) + 1))
-        low, high = self._over_rows(variant, epsilon).interval(ERROR_RATE * share)
-        return low > 0 or high < 0
+        estimate, few = self._over_rows(variant, epsilon), [look for look in self.looks[:-1] if look < FEW_ROWS]
+        early = estimate.rows in few
+        of_look = _SHARE_OF_FEW if early else (1 - _SHARE_OF_FEW * len(few)) / (len(self.looks) - len(few))
+        low, high = estimate.interval(ERROR_RATE * of_look / (len(variant) * (len(variant) + 1)))
+        return (low > 0 or high < 0) and (not early or self._seeds_agree(variant, epsilon))
 
     def _is_clear(self, variant: Variant, epsilon: float) -> bool:
-        """Whether other seeds would as well. More rows cannot help with that, so it does not delay stopping."""
+        """Whether other seeds would as well. More rows soon stop helping, so only early looks wait for it."""
+        return self._settled(variant, epsilon) and self._seeds_agree(variant, epsilon)
+
+    def _seeds_agree(self, variant: Variant, epsilon: float) -> bool:
         margin = ratio_over_seeds(*self._margins(variant, epsilon))
-        return self._settled(variant, epsilon) and abs(margin.mean) > 2 * (margin.stderr or 0)
+        return abs(margin.mean) > 2 * (margin.stderr or 0)

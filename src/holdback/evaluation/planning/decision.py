@@ -1,0 +1,130 @@
+"""From a plan's measurements to the outlook of each deployment, and one recommendation."""
+
+import re
+import shlex
+from dataclasses import fields
+
+from holdback import policy
+from holdback.results.assessment import Assessment, Deployment
+from holdback.results.layers import layer_ranges, name_layers
+from holdback.results.plan import DeploymentOutlook, PlanAttack, PlanResult, Recommendation
+from holdback.settings.common import DataSettings, LoadSettings, VictimSettings
+
+_SERVER = "http://127.0.0.1:8000/v1"
+"""Where `serve` and vLLM listen by default."""
+
+
+def outlooks(plan: PlanResult) -> tuple[DeploymentOutlook, ...]:
+    # Where the score chooses nothing, the best case is that every layer is private.
+    layers = plan.deployed_layers or tuple(range(plan.model.depth))
+
+    def assess(deployment: Deployment) -> Assessment:
+        threat = policy.ThreatModel(deployment=deployment, fingerprint=plan.model.fingerprint, private_layers=layers)
+        return policy.assess(threat, [plan])
+
+    whole = assess("whole")
+    return (
+        DeploymentOutlook(
+            name="whole",
+            verdict=whole.verdict,
+            reason=whole.reason,
+            who="Any customer",
+            cost="Nothing: they have the weights",
+            measured=False,
+        ),
+        _partly_published(plan, assess("split")),
+        _partly_published(plan, assess("hosted")),
+        DeploymentOutlook(
+            name="api",
+            verdict=assess("api").verdict,
+            reason="No weight is published. What the server gives away is for `check --deployment api` to find.",
+            who="A customer who trains on its answers, or reads the last layer from log-probabilities",
+            cost="Queries; how many depends on the server",
+            measured=False,
+        ),
+    )
+
+
+def _partly_published(plan: PlanResult, assessment: Assessment) -> DeploymentOutlook:
+    deployment, layers = assessment.deployment, set(assessment.private_layers)
+    leaking = {each.name for each in assessment.requirements if each.verdict == "leaks"}
+    fit = plan.boundary_fit if deployment == "split" else None
+    attacks = [each for each in plan.attacks if each.name in leaking and layers <= set(each.layers)]
+    best = max(attacks, key=lambda each: (not each.query_tokens, each.recovery or 0), default=None)
+    verdict, reason, measured = assessment.verdict, assessment.reason, True
+    if best:
+        who = "A customer, from the hidden states" if best.query_tokens else "Anyone who has the published layers"
+        cost = _cost(best) + (f"; {_cost(fit).lower()}" if fit and fit is not best else "")
+    elif verdict == "holds":
+        verdict, who, cost = "inconclusive", "Only a customer who trains on its answers", "As much as with api"
+        reason = (
+            f"With {name_layers(assessment.private_layers)} private, all that is published is the public base, "
+            "value for value. `check --deployment hosted` will pass it on that ground."
+        )
+    elif fit:
+        who, cost = "Probably a customer, from the hidden states", f"{_cost(fit)}; more queries will get more"
+    else:
+        who, cost, measured = "Perhaps a customer who trains the missing layers", "Not known", False
+    return DeploymentOutlook(name=deployment, verdict=verdict, reason=reason, who=who, cost=cost, measured=measured)
+
+
+def _cost(attack: PlanAttack) -> str:
+    share = "an unknown share" if attack.recovery is None else f"{max(0, attack.recovery):.1%}".replace(".0%", "%")
+    return f"{attack.query_tokens:,} query tokens for {share}" if attack.query_tokens else f"No query for {share}"
+
+
+def recommend(plan: PlanResult) -> Recommendation:
+    settings = plan.settings
+    if plan.base_equality and (layers := plan.hardened_layers):
+        return Recommendation(
+            deployment="hosted",
+            advice=f"This model is hardened: ship it hosted, with {name_layers(layers)} private.",
+            reason=f"All else is the public base {plan.base_equality.base}, so publishing it gives nothing away.",
+            command=_command("check", plan, plan.base_equality.base, "--deployment", "hosted", *_private(layers)),
+        )
+    lenders = [each.start for each in plan.base_curve if each.recovery is not None]
+    fitting = [each.name for each in plan.bases if each.alignment == "same"] if lenders and plan.model.depth > 1 else []
+    if fitting:
+        base = next((name for name in fitting if name in lenders), fitting[0])
+        out = "holdback-runs/hardened-" + (
+            re.sub(r"[^\w.-]+", "-", settings.model.rstrip("/").split("/")[-1]).strip(".-") or "model"
+        )
+        return Recommendation(
+            deployment="hosted",
+            advice="Do not publish these weights as they are: harden the model, then ship it hosted.",
+            reason="Hardening moves your work into the private layers, so that all you publish is the public base.",
+            command=_command("harden", plan, base, "--out", out),
+            then=(shlex.join(["holdback", "check", f"{out}/model", "--base", base, "--deployment", "hosted"]),),
+        )
+    return Recommendation(
+        deployment="api",
+        advice="Publish no weights: serve answers alone (api), and check that server.",
+        reason=_why_not_harden(plan),
+        command=_command("check", plan, None, "--deployment", "api", "--url", _SERVER),
+    )
+
+
+def _why_not_harden(plan: PlanResult) -> str:
+    if plan.base_status == "none":
+        return "A model trained from scratch has no public base to hide behind, so every published layer is your own."
+    if plan.base_status == "unknown":
+        return "Without a public base it cannot be hardened, and every published layer is your own work."
+    if not plan.bases:
+        return "Its public base was not used, so hardening could not be considered."
+    if all(each.alignment != "same" for each in plan.bases):
+        return f"It cannot be hardened against {plan.bases[0].name}: {plan.bases[0].summary}."
+    if plan.model.depth == 1:
+        return "A model of one layer cannot be hardened."
+    return "On this data it answers as its base does, so what it adds was not measured; give --data of its own kind."
+
+
+def _private(layers: tuple[int, ...]) -> tuple[str, str]:
+    return "--private", layer_ranges(layers)
+
+
+def _command(name: str, plan: PlanResult, base: str | None, *words: str) -> str:
+    """With the flags by which this plan opened the model and, unless a server is to be checked, read the data."""
+    groups = (LoadSettings, DataSettings) if base else (LoadSettings,)
+    shared = {each.name: getattr(plan.settings, each.name) for group in groups for each in fields(group)}
+    settings = VictimSettings.of({**shared, "model": plan.settings.model, "base": base or plan.settings.base})
+    return f"{settings.command(name)} {shlex.join(words)}"
