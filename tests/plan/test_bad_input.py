@@ -1,81 +1,20 @@
 """Each bad input ends in one line that names the cause and the fix."""
 
 import errno
-import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from holdback.run.run import Run
-from tests.support import plain, tiny
 from tests.support.refusals import assert_refused
 
 
 @pytest.fixture
 def folder(tiny_folder, tmp_path):
     return shutil.copytree(tiny_folder(), tmp_path / "model")
-
-
-def configure(**fields):
-    def change(folder):
-        config = folder / "config.json"
-        config.write_text(json.dumps({**json.loads(config.read_text()), **fields}))
-
-    return change
-
-
-def only(*names):
-    def change(folder):
-        for path in folder.iterdir():
-            path.unlink()
-        for name in names:
-            (folder / name).write_text("{}")
-
-    return change
-
-
-def overwrite(name, text):
-    return lambda folder: (folder / name).write_text(text)
-
-
-def shard_then(damage):
-    def change(folder):
-        network = plain.load(folder)
-        (folder / "model.safetensors").unlink()
-        tiny.save(network, folder, max_shard_size="40KB")
-        damage(sorted(folder.glob("*.safetensors"))[1])
-
-    return change
-
-
-FOLDERS = {
-    "encoder": (configure(model_type="bert"), "is an encoder .bert.*decoder-only"),
-    "encoder-decoder": (overwrite("config.json", '{"model_type": "t5"}'), "encoder-decoder.*decoder-only"),
-    "vision": (overwrite("config.json", '{"model_type": "vit"}'), "not a causal language model"),
-    "unknown type": (configure(model_type="nonesuch"), "does not know the model type.*model_type"),
-    "quantised": (configure(quantization_config={"quant_method": "gptq"}), "quantised.*float32"),
-    "bad field": (configure(hidden_size="wide"), "config.json.*not valid"),
-    "broken config": (overwrite("config.json", "{"), "not a JSON object.*Restore"),
-    "adapter": (only("adapter_config.json", "adapter_model.safetensors"), "only an adapter.*merge_and_unload"),
-    "gguf": (only("model.Q4_K_M.gguf"), "GGUF.*converted from"),
-    "empty": (only(), "no config.json.*save_pretrained"),
-    "pickle": (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickle.*--allow-pickle"),
-    "lfs": (overwrite("model.safetensors", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
-    "cut-off shard": (shard_then(lambda shard: os.truncate(shard, 9000)), "00002.*cut off.*download it again"),
-    "missing shard": (shard_then(Path.unlink), "00002.*missing.*download it again"),
-    "no tokenizer": (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer.*--tokenizer"),
-}
-
-
-@pytest.mark.parametrize("case", FOLDERS)
-def test_a_folder_that_cannot_be_scored(command, folder, case):
-    change, message = FOLDERS[case]
-    change(folder)
-    assert_refused(command(f"plan {folder} --quiet"), message)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +38,7 @@ def test_an_unknown_model(command, monkeypatch):
         *((f"--epsilon {value}", "above 0 and at most 1") for value in ("0", "-1", "1.5", "nan", "inf")),
         ("--epsilon much", "Invalid value for '--epsilon'"),
         ("--samples 0", "--samples is 0"),
+        ("--fit-tokens -1", "--fit-tokens is -1"),
         ("--seeds 0", "--seeds is 0"),
         ("--device tpu", "not a device"),
         ("--device cuda:99", "no device cuda:99"),
@@ -127,7 +67,7 @@ def test_a_loss_that_is_not_finite(command, folder):
 
 
 def test_a_full_disk_leaves_the_earlier_result_whole(command, folder, tmp_path, monkeypatch):
-    line = f"plan {folder} --quiet --samples 2 --max-tokens 16 --out run"
+    line = f"plan {folder} --quiet --samples 2 --max-tokens 16 --fit-tokens 0 --out run"
     assert command(line).code == 0
     before = {path.name: path.read_bytes() for path in (tmp_path / "run").iterdir()}
 

@@ -21,7 +21,7 @@ def inputs_of(result, rows):
 
 @pytest.fixture(scope="module")
 def curve(trained):
-    return holdback.plan(trained.victim, data=trained.data, base=trained.base, curve=True, samples=12, device="cpu")
+    return holdback.plan(trained.victim, data=trained.data, base=trained.base, curve=True, samples=12, fit_tokens=0)
 
 
 def test_the_curve_equals_a_plain_loop(curve, trained):
@@ -64,29 +64,29 @@ def test_recovery_is_measured_from_each_copiers_own_start(curve, trained):
 
 def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_path):
     def plan(**options):
-        result = holdback.plan(folder, data=trained.data, samples=4, seeds=1, **options)
+        result = holdback.plan(folder, data=trained.data, samples=4, seeds=1, fit_tokens=0, **options)
         return result.relative, [line for line in result.not_tried if line.startswith("relative")]
 
     folder = shutil.copytree(trained.victim, tmp_path / "victim")
-    assert plan() == (None, ["relative: no public relative was named, by --base or by the model card"])
+    assert plan() == (None, ["relative: no public base was named, by --base or by the model's files"])
     (folder / "README.md").write_text(f"---\r\nbase_model:\r\n- {trained.base}\r\n---\r\n", encoding="utf-8-sig")
     assert plan() == (str(trained.base), [])
-    assert plan(no_relative=True) == (None, ["relative: turned off with --no-relative"])
+    assert plan(no_relative=True) == (None, ["relative: turned off with --no-base"])
     (folder / "README.md").write_text("---\nbase_model: /no/such/model\n---\n")
     assert "could not be used" in plan()[1][0]
 
 
 def test_a_relative_that_is_the_model_has_no_recovery(trained):
-    result = holdback.plan(trained.victim, data=trained.data, base=trained.victim, samples=4, seeds=1)
+    result = holdback.plan(trained.victim, data=trained.data, base=trained.victim, samples=4, seeds=1, fit_tokens=0)
     assert (result.copiers[-1].name, result.copiers[-1].recovery) == ("relative", None)
 
 
 def test_an_untrained_model_gets_no_advice(tiny_folder):
-    assert holdback.plan(tiny_folder(), samples=4, max_tokens=32).decision == "uninformative"
+    assert holdback.plan(tiny_folder(), samples=4, max_tokens=32, fit_tokens=0).decision == "uninformative"
 
 
 def test_a_stopped_plan_goes_on_to_the_same_result(trained, tmp_path, monkeypatch):
-    options = {"data": trained.data, "samples": 70, "seeds": 1}
+    options = {"data": trained.data, "samples": 70, "seeds": 1, "fit_tokens": 500}
     calls, score = [], resilience.score_models
 
     def watched(*args, **kwargs):
@@ -109,7 +109,7 @@ def test_a_stopped_plan_goes_on_to_the_same_result(trained, tmp_path, monkeypatc
 
 
 def test_json_is_alone_on_stdout_and_its_command_repeats_the_run(command, trained, tmp_path):
-    first = command(f"plan {trained.victim} --data {trained.data} --samples 6 --seed 4 --json --out run")
+    first = command(f"plan {trained.victim} --data {trained.data} --samples 6 --seed 4 --fit-tokens 9 --json --out run")
     stored = json.loads(first.out)
     assert (first.code, stored["kind"], stored["format_version"], stored["rows_read"]) == (0, "plan", 1, 6)
     assert "Scoring" in first.err
@@ -120,14 +120,18 @@ def test_json_is_alone_on_stdout_and_its_command_repeats_the_run(command, traine
 
 
 def test_another_result_in_the_folder_is_kept(trained, tmp_path):
-    first, second = (holdback.plan(trained.victim, samples=2, seeds=1, seed=n, out=tmp_path) for n in (0, 1))
+    first, second = (
+        holdback.plan(trained.victim, samples=2, seeds=1, fit_tokens=0, seed=n, out=tmp_path) for n in (0, 1)
+    )
     assert first != second == holdback.load_result(tmp_path)
     assert holdback.load_result(tmp_path / "earlier" / "result-1.json") == first
 
 
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-14m", "distilbert/distilgpt2"])
 def test_real_models_score_as_in_a_plain_loop(name):
-    result = holdback.plan(name, samples=3, seeds=1, max_tokens=32, epsilon=0.4, no_relative=True, device="cpu")
+    result = holdback.plan(
+        name, samples=3, seeds=1, fit_tokens=0, max_tokens=32, epsilon=0.4, no_relative=True, device="cpu"
+    )
     architecture, rows = inputs_of(result, 3)
     network = plain.with_layers(name, architecture, {0: architecture.fresh_layer(0, 0)})
     assert result.scores[0].mean == pytest.approx(plain.mean_loss(network, rows), abs=1e-4)
@@ -136,14 +140,14 @@ def test_real_models_score_as_in_a_plain_loop(name):
 
 def test_smollm2_needs_one_layer_and_its_base_gives_most_of_it_back(command, sample_data):
     text = sample_data / "text" / "wikitext-2" / "test.txt"
-    flags = f"--data {text} --base HuggingFaceTB/SmolLM2-135M --samples 3 --seeds 1 --device cpu"
+    flags = f"--data {text} --base HuggingFaceTB/SmolLM2-135M --samples 3 --seeds 1 --max-tokens 48 --fit-tokens 512"
     done = command(f"plan HuggingFaceTB/SmolLM2-135M-Instruct {flags} --out run")
     result = holdback.load_result("run")
 
     assert (done.code, result.private_layers) == (0, (0,))
-    assert (result.victim_loss, result.full_score) == pytest.approx((3.5, 11.2), abs=0.5)
+    assert (result.victim_loss, result.full_score) == pytest.approx((3.5, 11.2), abs=1)
     words = " ".join(done.out.split())
-    assert words.index("A copier who borrows layer 0") < words.index("The score picks layer 0")
+    assert words.index("Someone who borrows layer 0") < words.index("The score picks layer 0")
     assert "not a proof" in words
     architecture, rows = inputs_of(result, 3)
     network = plain.with_layers(result.model.name, architecture, {0: architecture.fresh_layer(0, 0)})

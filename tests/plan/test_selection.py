@@ -46,9 +46,13 @@ def decide(scores, epsilon=0.2, **options):
         ([5, 6.5, 9], 0.4, (0, 1)),
     ],
 )
-def test_the_smallest_passing_prefix_is_chosen_from_the_first_look(scores, epsilon, layers):
+def test_the_smallest_passing_prefix_is_chosen_from_an_early_look(scores, epsilon, layers):
     choice, rows = decide(scores, epsilon)
-    assert (choice.private_layers, choice.clear, rows) == (layers, True, 32)
+    assert (choice.private_layers, choice.clear, rows <= 32) == (layers, True, True)
+
+
+def test_a_wide_margin_is_settled_on_eight_rows():
+    assert decide([11.8, 12])[1] == 8
 
 
 def test_a_narrower_margin_reads_more_rows():

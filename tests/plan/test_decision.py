@@ -1,0 +1,154 @@
+"""What a plan concludes, and the measurements that it rests on."""
+
+import shlex
+import shutil
+
+import pytest
+import torch
+
+import holdback
+from holdback.attacks.attack import ATTACKS, Attack
+from holdback.evaluation.planning import boundary_fit
+from holdback.reporting.page import render_page
+from holdback.reporting.plan import report_plan
+from tests.plan.test_plan import inputs_of
+from tests.support import plain, taught, tiny
+
+
+def plan(model, trained, **options):
+    return holdback.plan(model, **{"data": trained.data, "samples": 12, "seeds": 1, "fit_tokens": 0, **options})
+
+
+def verdicts(result):
+    return {each.name: each.verdict for each in result.deployments}
+
+
+@pytest.fixture(scope="module")
+def fine_tune(trained):
+    return plan(trained.victim, trained, base=trained.base, fit_tokens=4000)
+
+
+@pytest.fixture(scope="module")
+def hardened(trained, tmp_path_factory):
+    victim = plain.load(trained.victim)
+    network = plain.load(trained.base)
+    for index in (0, 1):
+        network.model.layers[index] = victim.model.layers[index]
+    return tiny.save(network, tmp_path_factory.mktemp("hardened"))
+
+
+def test_the_curve_and_both_measures_equal_a_plain_loop(fine_tune, trained):
+    architecture, rows = inputs_of(fine_tune, 12)
+    victim, base = plain.load(trained.victim), plain.load(trained.base)
+    assert [each.layers for each in fine_tune.base_curve] == [(0,), (0, 1), (0, 1, 2), (0, 1, 2, 3)]
+    for point in fine_tune.base_curve:
+        copy = plain.with_layers(trained.victim, architecture, {i: base.model.layers[i] for i in point.layers})
+        left, start = (plain.row_divergences(victim, each, rows).sum() for each in (copy, base))
+        own, from_base, best = (plain.mean_loss(each, rows) for each in (copy, base, victim))
+        assert point.recovery == pytest.approx(1 - left / start, abs=1e-4)
+        assert point.loss_recovery == pytest.approx((from_base - own) / (from_base - best), abs=1e-4)
+
+
+def test_a_fine_tune_leaks_and_is_told_to_harden(fine_tune):
+    assert verdicts(fine_tune) == {"whole": "leaks", "split": "leaks", "hosted": "leaks", "api": "inconclusive"}
+    assert [each.measured for each in fine_tune.deployments] == [False, True, True, False]
+    assert fine_tune.recommendation.deployment == "hosted"
+    assert fine_tune.recommendation.command.startswith("holdback harden ")
+    page = render_page([fine_tune])
+    order = ["Do not publish", "Someone who borrows", "holdback harden", "The four ways", "What borrowing", "Repeat"]
+    assert sorted(order, key=page.index) == order
+    assert "a split sends every token to the owner" in page
+
+
+def test_the_fit_beats_borrowing_and_is_the_same_when_streamed(fine_tune, trained):
+    fit, borrowed = fine_tune.boundary_fit, fine_tune.copiers[-1]
+    assert (fit.name, fit.query_tokens, fit.needs_boundary) == ("boundary-relative", 4000, True)
+    assert 1 - fit.recovery < (1 - borrowed.recovery) / 2
+    streamed = plan(trained.victim, trained, base=trained.base, fit_tokens=4000, stream=True)
+    assert streamed.boundary_fit.recovery == pytest.approx(fit.recovery, abs=1e-5)
+
+
+def test_a_prefix_too_large_to_train_has_its_last_layer_fitted(hardened, trained, monkeypatch):
+    monkeypatch.setattr(boundary_fit, "MAX_TRAINED_PARAMETERS", 1)
+    fit = plan(hardened, trained, base=trained.base, fit_tokens=4000, stream=True).boundary_fit
+    assert (fit.layers, fit.trained_layers) == ((0, 1), (1,))
+    assert fit.recovery > 0.5
+
+
+def test_a_hardened_model_is_recognised_and_still_does_not_hold(hardened, trained, command):
+    result = plan(hardened, trained, base=trained.base, fit_tokens=8000)
+    assert (result.hardened_layers, result.deployed_layers) == ((0, 1), (0, 1))
+    assert [each.recovery for each in (*result.copiers, *result.base_curve[1:])] == pytest.approx([0] * 4, abs=1e-6)
+    assert verdicts(result) == {"whole": "leaks", "split": "leaks", "hosted": "inconclusive", "api": "inconclusive"}
+    assert "hidden states" in result.deployments[1].who
+    assert "--deployment hosted --private 0-1" in result.recommendation.command
+    assert command(result.recommendation.command.removeprefix("holdback") + " --quiet").code == 0
+
+
+def test_one_changed_value_and_it_is_not_hardened(hardened, trained, tmp_path):
+    network = plain.load(hardened)
+    with torch.no_grad():
+        network.lm_head.weight[5, 5] += 1e-3
+    result = plan(tiny.save(network, tmp_path), trained, base=trained.base)
+    assert result.hardened_layers is None
+    assert result.recommendation.command.startswith("holdback harden ")
+
+
+def test_a_missing_base_comes_first_and_only_api_is_advised(trained, tmp_path, command):
+    done = command(f"plan {trained.victim} --data {trained.data} --samples 4 --fit-tokens 0 --quiet --out run")
+    assert done.out.startswith("No public base is known")
+    assert "<h1>No public base is known" in (tmp_path / "run" / "report.html").read_text()
+
+    stated = plan(trained.victim, trained, no_base=True, fit_tokens=2000)
+    assert (stated.base_status, stated.base_curve, stated.boundary_fit.name) == ("none", (), "boundary")
+    assert "trained from scratch" in stated.recommendation.reason
+    assert report_plan(stated).headline.startswith("Publish no weights")
+    for result in (stated, holdback.load_result(tmp_path / "run")):
+        assert result.recommendation.deployment == "api"
+        assert shlex.split(result.recommendation.command)[1:5] == ["check", str(trained.victim), "--deployment", "api"]
+        assert "holds" not in verdicts(result).values()
+
+
+def test_a_base_that_the_files_name_is_not_wished_away(trained, tmp_path):
+    folder = shutil.copytree(trained.victim, tmp_path / "victim")
+    (folder / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
+    result = plan(folder, trained, no_base=True)
+    assert result.base_status == "named"
+    assert "public base that was not used" in report_plan(result).headline
+
+
+def test_every_base_of_a_merge_is_tried(fine_tune, trained, tiny_folder):
+    result = plan(trained.victim, trained, base=[trained.base, tiny_folder()])
+    assert [each.alignment for each in result.bases] == ["same", "unrelated"]
+    reordered = plan(trained.victim, trained, base=[tiny_folder(), trained.base])
+    for each in (result, reordered):
+        assert [attack.base for attack in each.copiers[1:]] == [str(trained.base), str(tiny_folder())]
+        assert [point.recovery for point in each.base_curve[:2]] == pytest.approx(
+            [point.recovery for point in fine_tune.base_curve[:2]], abs=1e-5
+        )
+        assert f"--base {trained.base} " in each.recommendation.command
+
+
+def test_an_adapter_gives_the_numbers_of_its_merged_model(trained, tmp_path):
+    adapter = tiny.save_lora(trained.base, tmp_path / "adapter")
+    adapter = taught.teach(adapter.train(False), taught.sentences(80, 1, ["takes", "finds", "moves"]), 1e-2)
+    adapter.save_pretrained(tmp_path / "adapter")
+    merged = tiny.save(adapter.merge_and_unload(), tmp_path / "merged")
+
+    def numbers(result):
+        attacks = [(each.recovery, each.loss) for each in result.attacks]
+        return [result.victim_loss, *(each.mean for each in result.scores), *(n for pair in attacks for n in pair)]
+
+    own = plan(tmp_path / "adapter", trained, fit_tokens=1000)
+    assert (own.relative, len(own.attacks)) == (str(trained.base), 7)
+    assert numbers(own) == pytest.approx(numbers(plan(merged, trained, base=trained.base, fit_tokens=1000)), abs=1e-4)
+
+
+def test_a_new_attack_with_no_stage_is_run(trained, monkeypatch):
+    class Guess(Attack):
+        name = "guess"
+
+    monkeypatch.setitem(ATTACKS._classes, "guess", Guess)
+    result = plan(trained.victim, trained)
+    assert result.copiers[-1].loss == pytest.approx(result.scores[0].mean, abs=1e-4)
+    assert "runs the attack guess" in render_page([result])
