@@ -60,7 +60,7 @@ def fit_private_layers(
     """Starts from the base's layers, or else from random ones. Raises `DivergedError`."""
     architecture, access = victim.architecture, access_of(victim, layers, base, seed)
     hardware, source = Hardware(ProcessGroup(architecture.device)), access.base or access.random
-    oracle = Oracle(victim, queries, False, hardware, cache, progress)
+    oracle = Oracle(victim, queries, False, hardware.world, cache, progress)
     objective = match_boundary(oracle.behind(PrivateLayers(layers), gives_boundary=True))
     sizes = itertools.accumulate(architecture.layer_parameters[index] for index in layers[::-1])
     trained = layers[-max(1, sum(size <= MAX_TRAINED_PARAMETERS for size in sizes)) :]

@@ -19,7 +19,7 @@ from holdback.model.opening import Model, check_can_lend
 from holdback.model.scoring import KeptStates, RowScores, score_models, scored_tokens
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
-from holdback.results.copying import COPIED
+from holdback.results.attacks import COPIED
 from holdback.results.plan import PlanAttack
 from holdback.run.progress import Progress
 
