@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from holdback.evaluation.lm_eval import RowScores, Suite, models, squad
-from holdback.evaluation.lm_eval.chance import chance_level
+from holdback.evaluation.lm_eval.benchmark import chance_level
 
 Row = dict[str, Any]
 
@@ -32,7 +32,7 @@ class ScriptedModel(models.BlankModel):
 
 @pytest.fixture(autouse=True)
 def models_are_not_wrapped(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(models, "HarnessModel", lambda model, tokenizer: model)
+    monkeypatch.setattr(models, "HarnessModel", lambda model, *_: model)
 
 
 def score(suite: Suite, reply: Callable[[Row], str]) -> RowScores:

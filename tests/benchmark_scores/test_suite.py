@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import datasets
@@ -14,7 +15,8 @@ import pytest
 import torch
 
 from holdback.errors import InputError, RunError
-from holdback.evaluation.lm_eval import Suite
+from holdback.evaluation.lm_eval import Suite, models
+from holdback.run.cache import Cache
 
 
 def test_importing_the_package_leaves_the_harness_unloaded() -> None:
@@ -139,3 +141,24 @@ def test_a_missing_extra_is_named(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(InputError, match="'benchmarks' extra"):
         Suite(["piqa"], data=None, rows=1, run_code=False)
+
+
+def test_processes_share_the_rows_and_a_stopped_run_keeps_its_answers(benchmark_data, pythia, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "_PART_LIKELIHOODS", 4)
+    suite, cache = Suite(["piqa"], data=benchmark_data, rows=8, run_code=False), Cache(tmp_path, tmp_path)
+    passes: list[int] = []
+
+    def stop():
+        raise KeyboardInterrupt
+
+    def rank(number, barrier):
+        return SimpleNamespace(share_of=lambda parts: parts[number::2], barrier=barrier)
+
+    with pythia[0].get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(len(ids[0]))):
+        with pytest.raises(KeyboardInterrupt):
+            suite.score(*pythia, world=rank(1, stop), cache=cache)
+        assert passes == [4, 4]
+        shared = suite.score(*pythia, world=rank(0, lambda: None), cache=cache)
+        assert suite.score(*pythia, cache=cache) == shared
+        assert passes == [4] * 4
+    assert shared == suite.score(*pythia)

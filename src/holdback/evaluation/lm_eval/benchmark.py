@@ -11,12 +11,13 @@ import lm_eval
 import numpy as np
 
 from holdback.errors import InputError, RunError
-from holdback.evaluation.lm_eval.chance import chance_level
+from holdback.evaluation.lm_eval.comparison import RowScores, ScoredRows
 from holdback.evaluation.lm_eval.models import BlankModel
-from holdback.evaluation.lm_eval.randomness import HARNESS_SEED, harness_seeds
-from holdback.evaluation.lm_eval.rows import RowScores, ScoredRows
+from holdback.evaluation.lm_eval.patches import HARNESS_SEED, harness_seeds
 
 _SHARE_METRIC = re.compile(r"(^|_)(acc|accuracy|exact|em|f1|pass)($|[_@])")
+_LETTERED_OPTION = re.compile(r"^\([A-Z]\) ", re.MULTILINE)
+_TWO_WAY_ANSWERS = {"true", "false", "yes", "no", "valid", "invalid"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +71,19 @@ def usable_metrics(name: str, subtasks: dict[str, Any]) -> list[str]:
             f"Choose a task that has one; a recovery ratio cannot be taken of its {', '.join(samples[0]['metrics'])}.",
         )
     return usable
+
+
+def chance_level(subtask: Any, row: dict[str, Any]) -> float:
+    """What a uniform guess scores on one row."""
+    if subtask.OUTPUT_TYPE == "multiple_choice":
+        return 1 / len(subtask.doc_to_choice(row))
+    # Most of BBH is multiple choice in all but form: the options are in the question.
+    if subtask.task_name.startswith("bbh_"):
+        if options := _LETTERED_OPTION.findall(row["input"]):
+            return 1 / len(options)
+        if row["target"].lower() in _TWO_WAY_ANSWERS:
+            return 1 / 2
+    return 0.0
 
 
 def _run(subtasks: dict[str, Any], harness_model: Any, rows: int | None) -> list[tuple[Any, dict[str, Any]]]:

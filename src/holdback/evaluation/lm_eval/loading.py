@@ -13,7 +13,6 @@ from holdback.errors import HoldbackError, InputError, first_line
 from holdback.evaluation.lm_eval import patches, squad
 from holdback.evaluation.lm_eval.benchmark import Benchmark, usable_metrics
 from holdback.evaluation.lm_eval.catalogue import PAPER_TASKS
-from holdback.evaluation.lm_eval.randomness import harness_seeds
 from holdback.evaluation.lm_eval.sandbox import Sandbox
 
 _DEFINITIONS = Path(lm_eval.tasks.__file__).resolve().parent
@@ -36,7 +35,7 @@ def check_name(name: str) -> None:
 def load_benchmark(name: str, data: Path | None, sandbox: Sandbox | None) -> Benchmark | None:
     """None if the task runs generated code and there is no sandbox to run it in."""
     try:
-        with harness_seeds(), patches.local_datasets(data) if data else nullcontext():
+        with patches.harness_seeds(), patches.local_datasets(data) if data else nullcontext():
             subtasks = _load_subtasks(name, sandbox)
             metrics = usable_metrics(name, subtasks)
     except patches.CodeNotAllowedError:

@@ -4,6 +4,7 @@ The patches are process-wide while they last, and each is undone on the way out.
 """
 
 import logging
+import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -18,12 +19,16 @@ import evaluate
 import lm_eval.api.model
 import lm_eval.api.task
 import lm_eval.models.huggingface
+import numpy as np
+import torch
 from lm_eval.filters import build_filter_ensemble
 
 from holdback.errors import InputError
 from holdback.evaluation.lm_eval.catalogue import data_folder
 from holdback.evaluation.lm_eval.sandbox import Sandbox
 
+PYTHON_SEED = 0
+HARNESS_SEED = 1234
 # Each keeps, for the life of the process, the code_eval metric that it got when it was first imported.
 _CODE_MODULES = [f"lm_eval.tasks.{task}.utils" for task in ("humaneval", "humaneval_infilling", "mbpp")]
 
@@ -112,6 +117,24 @@ def quiet() -> Iterator[None]:
 def weights_left_alone(model: Any) -> Iterator[None]:
     """lm-eval ties the head to the embedding again, which would overwrite a head that was trained apart."""
     with mock.patch.object(model, "tie_weights"):
+        yield
+
+
+@contextmanager
+def harness_seeds(device: torch.device | None = None) -> Iterator[None]:
+    """The seeds of lm-eval's own command line, without disturbing the caller's generators."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(PYTHON_SEED)
+        np.random.seed(HARNESS_SEED)
+        # torch.manual_seed would also reseed accelerators that the model is not on.
+        torch.default_generator.manual_seed(HARNESS_SEED)
+        if device is not None and device.type != "cpu":
+            accelerator = torch.get_device_module(device)
+            stack.callback(accelerator.set_rng_state, accelerator.get_rng_state(device), device)
+            accelerator.set_rng_state(torch.Generator(device).manual_seed(HARNESS_SEED).get_state(), device)
         yield
 
 

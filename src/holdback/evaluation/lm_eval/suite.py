@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from holdback.errors import InputError, missing_extra
 from holdback.evaluation.lm_eval.catalogue import expand
-from holdback.evaluation.lm_eval.rows import RowScores
+from holdback.evaluation.lm_eval.comparison import RowScores
 from holdback.evaluation.lm_eval.sandbox import Sandbox
+from holdback.run.cache import Cache
+from holdback.settings.common import BenchmarkSettings
 
 if TYPE_CHECKING:
     from holdback.evaluation.lm_eval.benchmark import Benchmark
+    from holdback.run.process_group import ProcessGroup
 
 _EXTRA_PACKAGES = ("lm_eval", "datasets", "evaluate", "accelerate")
 
@@ -45,14 +48,26 @@ class Suite:
         self._rows = rows
         self.not_tried = _not_tried([name for name in tasks if loaded[name] is None], rows)
 
-    def score(self, model: Any, tokenizer: Any) -> RowScores:
-        """Score a transformers causal language model, whole and in eval mode, on the device that it is on."""
+    @classmethod
+    def of(cls, settings: BenchmarkSettings) -> "Suite | None":
+        data = Path(settings.benchmark_data).expanduser() if settings.benchmark_data else None
+        rows, run_code = settings.benchmark_rows, settings.run_generated_code
+        return cls(settings.benchmarks, data=data, rows=rows, run_code=run_code) if settings.benchmarks else None
+
+    def score(
+        self, model: Any, tokenizer: Any, *, world: "ProcessGroup | None" = None, cache: Cache | None = None
+    ) -> RowScores:
+        """Score a transformers causal language model, whole and in eval mode, on the device that it is on.
+
+        `cache`, which must be this model's own, keeps the answers so far. With it, the processes of `world` share the
+        work: all must call this, each with the whole model.
+        """
         from holdback.evaluation.lm_eval.models import HarnessModel
         from holdback.evaluation.lm_eval.patches import quiet
 
         scores: RowScores = {}
         with quiet():
-            harness_model = HarnessModel(model, tokenizer)
+            harness_model = HarnessModel(model, tokenizer, world, cache)
             for benchmark in self._benchmarks:
                 scores |= benchmark.score(harness_model, self._rows)
         return scores
