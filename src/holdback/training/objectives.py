@@ -42,9 +42,6 @@ class NextTokenLoss:
         return _through_head(trainee, batch, counted, batch.next_ids[counted])
 
 
-NextToken = NextTokenLoss
-
-
 @dataclass(frozen=True)
 class DistillationLoss:
     """Match a teacher's whole next-token distributions, after every token."""

@@ -1,5 +1,6 @@
 """A model made ready to train: float32 weights, the chosen precision for products, and shards under torchrun."""
 
+import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,11 +15,15 @@ from holdback.model.architecture import Architecture
 from holdback.model.assembly import new_layers
 from holdback.model.head import Head, read_head
 from holdback.model.internals import Network
-from holdback.model.matmul import fast_matmul
+from holdback.model.matmul import fast_matmul, matmul
 from holdback.model.stitching import StitchedModel
 from holdback.run.process_group import ProcessGroup
 
 Outcome = TypeVar("Outcome")
+_SHARE_OF_PEAK = 0.35
+"""What training reached of the bare rate of matrix products, on small models and a CPU."""
+_NUMBERS_PER_STATE = 30
+"""What a layer keeps for its gradient, per token and unit of width."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,33 @@ class Hardware:
     def recomputes(self) -> bool:
         """Otherwise the backward pass would keep a bfloat16 copy of every layer, whole, on each process."""
         return self.recompute or (self.bfloat16 and self.world.size > 1)
+
+    def seconds_for(self, flops: float) -> float:
+        """An estimate for all processes together, from a timed matrix product."""
+        side = 768 if self.world.device.type == "cpu" else 4096
+        matrix = torch.ones(side, side, device=self.world.device).to(torch.bfloat16 if self.bfloat16 else torch.float32)
+
+        def seconds() -> float:
+            began = time.perf_counter()
+            float(matmul(matrix, matrix)[0, 0])
+            return time.perf_counter() - began
+
+        return min(seconds() for _ in range(3)) * flops / (2 * side**3 * _SHARE_OF_PEAK * self.world.size)
+
+    def training_bytes(self, architecture: Architecture, step_tokens: int, trained: int) -> float:
+        """An estimate for one process, where `trained` parameters have a gradient and two moments."""
+        processes, vocabulary = self.world.size, architecture.vocabulary_size
+        shell = architecture.parameters - sum(architecture.layer_parameters)
+        shards = (4 * architecture.parameters + 12 * trained) / processes
+        # The shell and two layers are gathered, each with its gradient and a buffer for the exchange.
+        gathered = 12 * (shell + 2 * max(architecture.layer_parameters)) * (processes > 1)
+        # The teacher's head as a scorer and the loss hold it, its lowered copies, and the gradient of the student's.
+        heads = 16 * vocabulary * architecture.width
+        tokens = min(self.micro_batch_tokens, max(step_tokens / processes, 512))
+        kept_layers = 2 + architecture.depth / (_NUMBERS_PER_STATE if self.recomputes else 1)
+        activations = 4 * _NUMBERS_PER_STATE * tokens * architecture.width * kept_layers
+        logits = 16 * vocabulary * min(tokens, 128 if self.world.device.type == "cpu" else tokens)
+        return shards + gathered + heads + activations + logits
 
 
 class Trainee(nn.Module):

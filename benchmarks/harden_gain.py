@@ -1,0 +1,68 @@
+"""What `harden` keeps of real fine-tunes, what the published part then gives away, and what a customer can still gain.
+
+Each step resumes. `--data` is the file of instructions that `benchmarks/finetunes.py` takes.
+"""
+
+import dataclasses
+
+import holdback
+from benchmarks.common import SMOLLM2, WORK, parser, step, timed
+from benchmarks.finetunes import ROW_TOKENS, finetune
+
+RUNS = WORK / "harden"
+# Far below the defaults, to fit minutes on one core.
+SHORT = {"epochs": 1, "scoring_rows": 16, "batch_tokens": 256, "max_tokens": 128, "learning_rate": 3e-4}
+
+
+def harden(name, model, **flags):
+    def measure():
+        seconds, result = timed(lambda: holdback.harden(model, device="cpu", out=RUNS / name, progress=True, **flags))
+        curves = {key: list(map(dataclasses.asdict, getattr(result, key))) for key in ("curve", "untrained_curve")}
+        keys = ("measure", "scored_tokens", "base_loss", "tuned_loss", "learning_rate", "precision")
+        return {"seconds": seconds, **{key: getattr(result, key) for key in keys}, **curves}
+
+    step(f"harden-{name}", measure)
+    return RUNS / name / "model"
+
+
+def of_finetune(name, data, **flags):
+    folder = finetune(name, data)
+    return harden(name, folder / "model", **{"data": folder / "unseen.jsonl", "max_tokens": ROW_TOKENS, **flags})
+
+
+def pythia(data):
+    return of_finetune("pythia-14m-full", data, private="0-1", train_tokens=65_536, epochs=1)
+
+
+def smollm2(data):
+    of_finetune("smollm2-135m-full", data, private="0-6", train_tokens=12_288, **SHORT)
+
+
+def instruct(data):
+    flags = {"base": "HuggingFaceTB/SmolLM2-135M", "private": "0-6", "train_tokens": 8192, **SHORT}
+    harden("smollm2-135m-instruct", SMOLLM2, **flags)
+
+
+def customer(data, task):
+    def tune(name, model):
+        holdback.split(model, private="0-1", device="cpu", out=(halves := RUNS / f"halves-{name}"))
+        flags = {"data": task, "rows": 300, "batch_tokens": 512, "max_tokens": 128, "device": "cpu"}
+        result = holdback.tune(halves / "public", private_bundle=halves / "private", out=halves / "tuned", **flags)
+        return {"before": result.loss_before, "after": result.losses[-1], "tokens": result.training_tokens}
+
+    models = {"plain": finetune("pythia-14m-full", data) / "model", "hardened": pythia(data)}
+    plain, hardened = (step(f"harden-customer-{name}", lambda n=name: tune(n, models[n])) for name in models)
+    gains = [each["before"] - each["after"] for each in (plain, hardened)]
+    print(f"The customer gains {gains[1]:.3f} on the hardened split: {gains[1] / gains[0]:.1%} of the plain one's.")
+
+
+if __name__ == "__main__":
+    steps = {each.__name__: each for each in (pythia, smollm2, instruct)}
+    command = parser(__doc__)
+    command.add_argument("steps", nargs="*", default=list(steps), help=", ".join(steps))
+    command.add_argument("--task", help="also tune on this file as a customer, on the plain split and the hardened one")
+    arguments = command.parse_args()
+    for name in arguments.steps:
+        steps[name](arguments.data[0])
+    if arguments.task:
+        customer(arguments.data[0], arguments.task)

@@ -1,0 +1,245 @@
+"""One run of `harden`, from the two models to the written folder."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from holdback.data import check_sources
+from holdback.defences.hardened import compare_with_base
+from holdback.errors import InputError, RunError
+from holdback.evaluation.lm_eval import RowScores, Suite
+from holdback.hardening.gain import SAME_MODEL, Gain, HeldOutScorer, benchmark_gains
+from holdback.hardening.models import ModelPair
+from holdback.hardening.prefixes import PrefixTrainer, Texts, size, step_tokens
+from holdback.inputs import read_options
+from holdback.model.architecture import Architecture
+from holdback.model.assembly import assemble
+from holdback.model.folders import refuse_to_overwrite
+from holdback.model.internals import quiet
+from holdback.model.matmul import fast_matmul
+from holdback.model.opening import Model, open_model
+from holdback.model.options import choose_device, free_bytes, has_native_bfloat16
+from holdback.model.stitching import StitchedModel
+from holdback.model.weights import Checkpoint
+from holdback.results.common import Versions
+from holdback.results.harden import BenchmarkGain, HardenResult, PrefixGain
+from holdback.results.layers import name_layers, parse_layers
+from holdback.run.process_group import ProcessGroup
+from holdback.run.progress import duration
+from holdback.run.run import Run
+from holdback.settings.harden import HardenSettings
+from holdback.training.fidelity import FidelityScorer
+from holdback.training.trainee import Hardware
+
+MODEL_FOLDER = "model"
+_REVISION = 1
+_HARMLESS_ROUNDING = 0.005
+_SHAPES_TRAINING = ("from_base", "seed", "epochs", "learning_rate", "batch_tokens", "scoring_rows", "max_tokens")
+
+
+def harden_model(settings: HardenSettings, run: Run) -> HardenResult:
+    check_sources(settings.data, read_options(settings))
+    with run.distributed(choose_device(settings.device)) as world:
+        return _Hardening(settings, run, world).result()
+
+
+def shortest_prefix(depth: int, meets: Callable[[int], bool]) -> int | None:
+    """From a quarter of the layers, double until one meets the target and then bisect. One layer is left to publish."""
+    if depth < 2:
+        return None
+    fails, count = 0, max(1, depth // 4)
+    while not meets(count):
+        if count >= depth - 1:
+            return None
+        fails, count = count, min(2 * count, depth - 1)
+    while count - fails > 1:
+        middle = (fails + count) // 2
+        fails, count = (fails, middle) if meets(middle) else (middle, count)
+    return count
+
+
+class _Hardening:
+    def __init__(self, settings: HardenSettings, run: Run, world: ProcessGroup) -> None:
+        self._settings, self._world, self._progress = settings, world, run.progress
+        self._target, self._root = run.folder("harden") / MODEL_FOLDER, run.cache("hardening")
+        self._check_target(None)
+        self._pair = pair = ModelPair(settings, run.progress)
+        self._depth = pair.base.architecture.depth
+        self._fixed = None if settings.private is None else _prefix_length(settings.private, self._depth)
+        self._texts = texts = Texts.read(settings, pair)
+        self._suite = Suite.of(settings)
+        models = [
+            (model.summary.fingerprint, model.config_json, model.summary.dtype) for model in (pair.given, pair.base)
+        ]
+        flags = [getattr(settings, name) for name in (*_SHAPES_TRAINING, "precision")]
+        self._cache = self._root.keyed(_REVISION, models, texts.corpus.digest, texts.tokens, flags)
+        self._check_target(self._identity)
+
+        lowered = self._cache.once("bfloat16", bool, self._suits_bfloat16)
+        head = settings.precision == "auto" and has_native_bfloat16(world.device)
+        self._hardware = Hardware(world, lowered, settings.recompute, settings.micro_batch_tokens, head)
+        run.progress.note(_estimate(pair.base.architecture, settings, texts.tokens, self._fixed, self._hardware))
+        self._trainer = PrefixTrainer(settings, pair, texts, self._hardware, self._cache, run.progress)
+        teacher = pair.tuned and (pair.tuned.weights, pair.teacher_head())
+        self._scorer = HeldOutScorer(self._trainer.held_out, teacher, world, self._cache / "scores")
+        self._gain = self._measure_gain()
+        self._trained: dict[int, tuple[PrefixGain, Checkpoint]] = {}
+
+    def result(self) -> HardenResult:
+        settings, pair, gain, texts = self._settings, self._pair, self._gain, self._texts
+        count = self._fixed or shortest_prefix(self._depth, lambda n: (self._train(n).gain_kept or 0) >= settings.keep)
+        chosen = self._train(count) if count else None
+        for layers in (2**power for power in range((self._depth - 1).bit_length() * settings.curve)):
+            self._train(layers)
+        counts = {*self._trained, *(max(1, self._depth * quarters // 4) for quarters in (1, 2, 3))}
+        untrained = [] if settings.from_base else [self._untrained(layers)[0] for layers in sorted(counts)]
+        hardened = self._write(count) if count else None
+        self._trainer.forget_teacher()
+        rate = self._trainer.learning_rate
+        return HardenResult(
+            command=settings.command("harden"),
+            versions=Versions.installed(),
+            not_tried=self._not_tried(),
+            settings=settings,
+            model=pair.given.summary,
+            base=pair.base.summary,
+            hardened=hardened and hardened.summary,
+            equality=compare_with_base(hardened, pair.base, range(count)) if hardened and count else None,
+            private_layers=tuple(range(count)) if count else None,
+            gain_kept=chosen and chosen.gain_kept,
+            gain_kept_interval=chosen and chosen.interval,
+            measure=gain.measure,
+            scored_tokens=gain.tokens,
+            base_loss=gain.loss(gain.base),
+            tuned_loss=gain.tuned and gain.loss(gain.tuned),
+            scoring_rows=len(gain.examples),
+            curve=tuple(self._trained[layers][0] for layers in sorted(self._trained)),
+            untrained_curve=tuple(untrained),
+            learning_rate=rate,
+            training_tokens=texts.tokens if rate else 0,
+            sampled_tokens=texts.tokens - size(texts.training if settings.data else ()) if rate else 0,
+            precision="bfloat16" if self._hardware.bfloat16 else "float32",
+            left_behind=tuple(pair.left_behind()),
+            benchmarks=self._benchmarks(hardened) if hardened else (),
+            data=texts.corpus.summaries,
+        )
+
+    @property
+    def _identity(self) -> str:
+        return f"{self._cache.path.name} {self._fixed or self._settings.keep}"
+
+    def _check_target(self, identity: str | None) -> None:
+        """A model that this very run wrote before it was stopped is kept. Any other is in the way."""
+        written = self._root.read("written", str)
+        if written is None or identity not in (None, written):
+            refuse_to_overwrite(self._target)
+
+    def _suits_bfloat16(self) -> bool:
+        precision, model = self._settings.precision, self._pair.given
+        if precision != "auto" or not has_native_bfloat16(self._world.device):
+            return precision == "bfloat16"
+        rows = [example.ids[:128] for example in self._texts.training[:4]]
+        return FidelityScorer(model, rows).bfloat16_divergence() < _HARMLESS_ROUNDING
+
+    def _measure_gain(self) -> Gain:
+        pair, scorer = self._pair, self._scorer
+        self._progress.note(f"Scoring {len(scorer.examples):,} held-out rows")
+        base, tuned = scorer.score("base", pair.base.weights), pair.tuned and scorer.score("tuned", pair.tuned.weights)
+        if tuned is None and self._fixed is None:
+            # The search needs a gain to keep a share of.
+            tuned = scorer.score("every-layer", self._trainer.prefix(self._depth))
+            if sum(tuned.answers.loss) >= sum(base.answers.loss):
+                raise RunError(
+                    "Training every layer on this data does not lower the held-out loss, so there is no gain to keep",
+                    "Give --data more rows, or name the layers with --private.",
+                )
+        return Gain(scorer.examples, base, tuned, sampled=not self._settings.data)
+
+    def _untrained(self, count: int) -> tuple[PrefixGain, float]:
+        scores = self._scorer.score(f"{count}-untrained", self._trainer.start(count))
+        return self._gain.of_prefix(count, scores), self._gain.divergence(scores)
+
+    def _train(self, count: int) -> PrefixGain:
+        """The fine-tune's own layers are kept where they are all of it, or where training moved them further off."""
+        if count not in self._trained:
+            start = math.inf if self._settings.from_base else self._untrained(count)[1]
+            for train in (True, False)[start < SAME_MODEL :]:
+                weights = self._trainer.prefix(count, train=train)
+                scores = self._scorer.score(f"{count}-{'trained' if train else 'rounded'}", weights)
+                if self._gain.divergence(scores) <= start:
+                    break
+            self._trained[count] = (point := self._gain.of_prefix(count, scores), weights)
+            if point.gain_kept is not None:
+                self._progress.note(
+                    f"With {name_layers(range(count))} private, {point.gain_kept:.1%} of the gain is kept"
+                )
+        return self._trained[count][0]
+
+    def _write(self, count: int) -> Model:
+        weights, world, options = self._trained[count][1], self._world, self._pair.base.options
+        if world.is_main and not self._target.exists():
+            self._progress.note(f"Writing {self._target}")
+            self._root.write("written", self._identity)
+            self._pair.write(weights, count, self._target, self._settings.shard_mib * 2**20)
+        world.barrier()
+        written = open_model(str(self._target), replace(options, tokenizer=None))
+        if written.summary.fingerprint != weights.files.digest():
+            refuse_to_overwrite(self._target)
+        return written
+
+    def _benchmarks(self, hardened: Model) -> tuple[BenchmarkGain, ...]:
+        if (suite := self._suite) is None:
+            return ()
+
+        def score(model: Model) -> RowScores:
+            self._progress.note(f"Running the benchmarks on {model.source.name}")
+            network = assemble(StitchedModel.whole(model.weights)).to(self._world.device)
+            cache = (self._cache / "benchmarks").keyed(model.summary.fingerprint)
+            with torch.no_grad(), fast_matmul(self._world.device), quiet():
+                return suite.score(network, model.tokenizer, world=self._world, cache=cache)
+
+        pair = self._pair
+        return tuple(benchmark_gains(score(pair.base), pair.tuned and score(pair.tuned), score(hardened)))
+
+    def _not_tried(self) -> tuple[str, ...]:
+        benchmarks = self._suite.not_tried if self._suite else ["none were asked for with --benchmarks"]
+        return (
+            "attacks: a customer who gets hidden states can copy the private layers; `holdback verify` measures that",
+            "other text: the gain was measured only on rows like those that were trained on",
+            *(f"benchmarks: {sentence}" for sentence in benchmarks),
+        )
+
+
+def _prefix_length(private: str, depth: int) -> int:
+    layers = parse_layers(private, depth)
+    if not layers or layers != tuple(range(len(layers))):
+        raise InputError(
+            f"--private gives {name_layers(layers)}, and only the first layers of a model can be served privately",
+            f"Give a prefix, such as --private 0-{max(layers, default=1)}, or leave it out to search for one.",
+        )
+    return len(layers)
+
+
+def _estimate(model: Architecture, settings: HardenSettings, tokens: int, fixed: int | None, hardware: Hardware) -> str:
+    count = fixed or model.depth - (not settings.from_base)
+    trained, doublings = sum(model.layer_parameters[:count]), math.ceil(math.log2(model.depth))
+    runs = (1 if fixed else doublings + settings.from_base) + settings.curve * doublings
+    # Every layer passes the gradient down, and only the prefix takes one for its weights.
+    per_token = (6 if hardware.recomputes else 4) * model.parameters + 2 * trained
+    passes = settings.epochs * (runs + (0 if settings.learning_rate else 0.25))
+    seconds = hardware.seconds_for(tokens * (passes * per_token + 2 * model.parameters))
+    memory = hardware.training_bytes(model, step_tokens(settings, tokens), trained)
+    if not settings.from_base:
+        # Each process samples text from a whole fine-tune.
+        memory = max(memory, model.parameters * (2 if hardware.bfloat16 else model.dtype.itemsize))
+    # The teacher's states, two checkpoints while one is saved, each prefix, and the model.
+    disk = tokens * model.width * model.dtype.itemsize + (24 + 4 * runs) * trained + 4 * model.parameters
+    text = (
+        f"Estimate: {'about' if fixed else 'up to'} {duration(seconds)} without benchmarks, "
+        f"{memory / 2**30:.1f} GiB of memory per process, and {disk / 2**30:.1f} GiB of disk."
+    )
+    if memory > (free := free_bytes(hardware.world.device)):
+        text += f" Only {free / 2**30:.1f} GiB is free: try --private, --recompute or torchrun."
+    return text
