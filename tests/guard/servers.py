@@ -1,5 +1,6 @@
 """Servers on loopback for the tests: an ASGI app on a thread, or a holdback command in a process."""
 
+import asyncio
 import contextlib
 import re
 import socket
@@ -9,6 +10,7 @@ import threading
 import time
 
 import uvicorn
+from starlette.responses import StreamingResponse
 
 
 @contextlib.contextmanager
@@ -45,3 +47,14 @@ def commanded(*words):
             yield process
         finally:
             process.kill()
+
+
+def stream_of(*chunks, kind="text/event-stream"):
+    async def produce():
+        for chunk in chunks:
+            if isinstance(chunk, Exception):
+                raise chunk
+            yield chunk
+            await asyncio.sleep(0)
+
+    return StreamingResponse(produce(), media_type=kind)

@@ -8,14 +8,18 @@ import statistics
 import threading
 
 import httpx
+import numpy as np
 import openai
 import pytest
+import scipy.stats
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, StreamingResponse
 
 from holdback import GuardMiddleware, GuardPolicy
 from holdback.proxy.forwarding import Forwarder
-from tests.guard.servers import commanded, running
+from holdback.servers.dither import Dither
+from tests.guard.servers import commanded, running, stream_of
+from tests.support.standins.hosting import Answer, Standin, hosted
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
@@ -34,17 +38,6 @@ def chat_reply(sampled, listed, part="message"):
 def position(client, top=5, **more):
     reply = client.post(CHAT, json=HELLO | {"logprobs": True, "top_logprobs": top} | more)
     return reply.json()["choices"][0]["logprobs"]["content"][0]
-
-
-def stream_of(*chunks):
-    async def produce():
-        for chunk in chunks:
-            if isinstance(chunk, Exception):
-                raise chunk
-            yield chunk
-            await asyncio.sleep(0)
-
-    return StreamingResponse(produce(), media_type="text/event-stream")
 
 
 @pytest.mark.parametrize(("asked", "shown"), [(50_000, 5), (2, 2), (0, 0)])
@@ -120,6 +113,14 @@ def test_noise_has_its_size_and_cannot_be_averaged_away(guarded, upstream):
     assert position(client, 1000, seed=5, user="another") == got
 
 
+def test_the_audits_noise_is_the_guards():
+    dither, values = Dither(0.1, b"key"), np.random.default_rng(0).uniform(-30, 0, (4, 500))
+    one_by_one = [[dither.value(token, value) for token, value in enumerate(row)] for row in values.tolist()]
+    np.testing.assert_allclose(dither.array(values), one_by_one, rtol=1e-12)
+    draws = (dither.array(values) / 0.1 - np.rint(values / 0.1))[values < -1]
+    assert scipy.stats.kstest(draws, "norm").pvalue > 0.01
+
+
 def test_a_noise_key_repeats_the_noise_after_a_restart(upstream, monkeypatch):
     upstream.reply = chat_reply(entry(0), [entry(0), entry(1)])
 
@@ -144,12 +145,103 @@ def test_streams_are_cut_wherever_their_chunks_end(guarded, upstream, size):
     assert str(SECRET) not in guarded().post(CHAT, json=HELLO | {"stream": True, "logprobs": True}).text
 
 
-@pytest.mark.parametrize("fault", [f"data: [{SECRET}\n\n".encode(), RuntimeError()], ids=["not JSON", "cut"])
-def test_a_broken_stream_ends_in_an_error(guarded, upstream, fault):
-    upstream.reply = stream_of(b'data: {"choices":[]}\n\n', fault, b"data: [DONE]\n\n")
+@pytest.mark.parametrize(
+    "rest",
+    [(f"data: [{SECRET}\n\n".encode(), b"data: [DONE]\n\n"), (RuntimeError(),), ()],
+    ids=["not JSON", "cut", "ended early"],
+)
+def test_a_broken_stream_ends_in_an_error(guarded, upstream, rest):
+    upstream.reply = stream_of(b'data: {"choices":[]}\n\n', *rest)
     first, last = guarded().post(CHAT, json=HELLO).text.strip().split("\n\n")
     assert first == 'data: {"choices":[]}'
     assert "behind the guard" in json.loads(last.removeprefix("data: "))["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "line"),
+    [
+        ("/v1/responses", b'data: {"type":"response.created"}\n\n'),
+        ("/v1/messages", b'data: {"type":"ping"}\n\n'),
+        ("/api/chat", b'{"done":false}\n'),
+    ],
+)
+def test_every_apis_stream_says_when_it_was_cut(guarded, upstream, route, line):
+    upstream.reply = stream_of(line, kind="application/x-ndjson" if "api" in route else "text/event-stream")
+    last = json.loads(guarded().post(route, json={}).text.strip().splitlines()[-1].removeprefix("data: "))
+    assert "did not finish" in (last["error"] if "api" in route else last["error"]["message"])
+
+
+def test_a_stream_whose_choices_have_finished_needs_no_done(guarded, upstream):
+    upstream.reply = stream_of(b'data: {"choices":[{"index":0,"finish_reason":"stop"}]}\n\n')
+    reply = guarded().post(CHAT, json=HELLO)
+    assert (reply.text.endswith("}\n\ndata: [DONE]\n\n"), reply.headers["x-accel-buffering"]) == (True, "no")
+
+
+@pytest.mark.parametrize(
+    ("error", "kept"),
+    [
+        ({"code": 400, "message": "Too long", "type": "exceed_context_size_error"}, True),
+        ({"code": "insufficient_quota", "message": "Spent", "type": "invalid_request_error", "param": None}, True),
+        ({"code": 500, "message": "bad shape [1, 576]", "type": "invalid_request_error"}, False),
+        ({"message": "bad shape [1, 576]", "type": "InternalServerError"}, False),
+        ("bad shape [1, 576]", False),
+    ],
+)
+def test_an_error_in_a_stream_is_treated_as_a_plain_one(guarded, upstream, error, kept):
+    upstream.reply = stream_of(f"data: {json.dumps({'error': error})}\n\ndata: [DONE]\n\n".encode())
+    text = guarded().post(CHAT, json=HELLO).text
+    assert (json.loads(text.removeprefix("data: "))["error"] == {"param": None} | error) if kept else "576" not in text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollamas_and_the_responses_apis_values_are_cut_too(guarded, upstream, stream):
+    values = [entry(900, SECRET) | {"top_logprobs": [entry(rank) for rank in range(9)]}]
+    cut = [entry(900, -9999.0) | {"top_logprobs": [entry(0), entry(1)]}]
+    part = {"type": "output_text", "text": "a", "logprobs": values}
+    response = {"output": [{"type": "message", "content": [part], "hidden_states": [SECRET]}], "raw": SECRET}
+    events = [
+        {"type": "response.output_text.delta", "logprobs": values},
+        {"type": "response.content_part.done", "part": part},
+        {"type": "response.output_item.done", "item": response["output"][0]},
+        {"type": "response.completed", "response": response},
+    ]
+    upstream.reply = stream_of(*(f"data: {json.dumps(each)}\n\n".encode() for each in events)) if stream else response
+    text = guarded().post("/v1/responses", json={"include": ["message.output_text.logprobs"], "top_logprobs": 2}).text
+    assert (text.count(json.dumps(cut, separators=(",", ":"))), str(SECRET) in text) == (4 if stream else 1, False)
+
+    done = {"done": True, "logprobs": values, "_debug_info": {"logits": [SECRET]}}
+    for asked, shown in [({"logprobs": True, "top_logprobs": 2}, cut), ({}, [])]:
+        upstream.reply = stream_of(json.dumps(done).encode(), kind="application/x-ndjson") if stream else done
+        assert guarded().post("/api/generate", json=asked).json() == {"done": True, "logprobs": shown}
+
+
+def test_a_cut_request_is_not_sent_again():
+    standin = Standin()
+    standin.before = lambda path, body: Answer(None)
+    with hosted(standin) as url, running(GuardMiddleware(Forwarder(url))) as guard:
+        assert httpx.post(guard + CHAT, json=HELLO, trust_env=False).status_code == 502
+    assert [headers["connection"] for _, _, headers in standin.got] == ["close"]
+
+
+def test_a_reply_has_a_deadline(guarded, upstream):
+    async def late(_):
+        await asyncio.sleep(1)
+
+    upstream.reply = late
+    assert guarded(timeout=0.05).post(CHAT, json=HELLO).json()["error"]["code"] == "reply_too_slow"
+
+
+@pytest.mark.parametrize(("status", "ours"), [(200, 200), (404, 200), (503, 503)])
+def test_health_needs_no_such_route_behind_it(guarded, upstream, status, ours):
+    upstream.reply = HTMLResponse("no JSON", status)
+    assert [guarded().get(route).status_code for route in ("/health", "/health/live")] == [ours, 200]
+
+
+def test_the_server_answers_a_preflight(guarded, upstream):
+    upstream.reply = HTMLResponse(str(SECRET), 200, {"access-control-allow-origin": "http://a.test", "x-width": "576"})
+    reply = guarded().options(CHAT, headers={"origin": "http://a.test", "access-control-request-method": "POST"})
+    assert (reply.status_code, reply.text, reply.headers["access-control-allow-origin"]) == (200, "", "http://a.test")
+    assert (upstream.got[0].headers["origin"], "x-width" in reply.headers) == ("http://a.test", False)
 
 
 def test_chunks_pass_as_they_come_and_hanging_up_stops_the_server(guarded, upstream):
@@ -214,6 +306,9 @@ def test_bad_flags_are_one_line(command, upstream):
         (f"http://me:hunter2@127.0.0.1:{port}", "address cannot be used"),
         (f"{upstream.url} --port {port}", "Cannot listen"),
         (f"{upstream.url} --tls-cert missing.pem", "TLS certificate"),
+        (f"{upstream.url} --slots 8", "there are none"),
+        (f"{upstream.url} --port 0 --keys missing.toml", "no file of keys"),
+        (f"{upstream.url} --cors-origin https://a.test/", "no path"),
     ]:
         done = command(f"guard {flags}")
         assert (done.code, done.err.count("\n"), cause in done.err, "hunter2" in done.err) == (2, 1, True, False)

@@ -2,15 +2,18 @@
 
 import random
 
+import pydantic
 import pytest
 
 from holdback import GuardPolicy, InputError
+from holdback.servers.fields import DANGEROUS
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "héllo"}]}
 BODIES = {CHAT: HELLO, COMPLETIONS: {"model": "m", "prompt": [1, 2, 3]}}
 LOGPROBS = {CHAT: {"logprobs": True, "top_logprobs": 1}, COMPLETIONS: {"logprobs": 1}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+INCLUDE = "message.output_text.logprobs"
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["a"]}}}
 
 
@@ -157,9 +160,183 @@ def test_no_mix_of_values_crashes_it_or_widens_the_top_k(guarded, upstream):
     assert not any("logit_bias" in got.body for got in upstream.got)
 
 
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS, "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"])
+def test_no_route_passes_a_dangerous_field_at_any_level(guarded, upstream, route):
+    client = guarded(bias_tokens=2, bias_limit=10, allow_schemas=True)
+    for name in DANGEROUS:
+        reply = client.post(route, json={name: 1} if "/v1/" in route else {"options": {name: 1}})
+        assert (reply.status_code, name in reply.text, "field_not_allowed" in reply.text) == (400, True, True)
+    assert not upstream.got
+
+
+def said(*parts, **more):
+    return [{"role": "user", "content": list(parts), **more}]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "param"),
+    [
+        (CHAT, {"messages": [{"role": "system", "content": "", "tools": TOOLS}]}, "messages.tools"),
+        (CHAT, {"messages": said({"type": "prompt_embeds", "data": "AA"})}, "messages.content"),
+        (CHAT, {"messages": said({"image_embeds": "AA"})}, "messages.content"),
+        (
+            CHAT,
+            {"messages": said({"type": "text", "text": "", "prompt_embeds": "A"})},
+            "messages.content.prompt_embeds",
+        ),
+        (CHAT, {"messages": said({"type": "text", "text": {"prompt_embeds": "AA"}})}, "messages.content.text"),
+        (CHAT, {"messages": [{"role": "user", "content": {"type": "prompt_embeds"}}]}, "messages.content"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {"format": {"type": "grammar"}}}]}, "tools"),
+        (CHAT, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_schema", "schema": {"enum": [1]}}}, "response_format"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+        (CHAT, {"chat_template_kwargs": {"extra": [TOOLS]}}, "chat_template_kwargs"),
+        (CHAT, {"min_tokens": 1, "stop_token_ids": [5, 6]}, "min_tokens"),
+        (CHAT, {"ignore_eos": True, "logprobs": True}, "ignore_eos"),
+        ("/v1/responses", {"input": said({"type": "prompt_embeds"})}, "input.content"),
+        ("/v1/responses", {"input": said(tools=TOOLS)}, "input.tools"),
+        ("/v1/responses", {"text": {"format": {"type": "json_schema", "schema": {"const": 1}}}}, "text.format"),
+        ("/v1/responses", {"text": {"format": {"type": "json_object"}}, "include": [INCLUDE]}, "text.format"),
+        ("/v1/responses", {"include": ["hidden_states"]}, "include"),
+        ("/v1/responses", {"tools": [{"type": "mcp"}]}, "tools"),
+        ("/v1/responses", {"background": True}, "background"),
+        ("/v1/messages", {"messages": said({"type": "tool_result", "content": [{}]})}, "messages.content.content"),
+        ("/v1/messages", {"logprobs": True}, "logprobs"),
+        ("/v1/messages", {"tools": [{"input_schema": {"const": 1}}], "tool_choice": {"type": "any"}}, "tool_choice"),
+        (
+            "/v1/messages",
+            {"output_config": {"format": {"type": "json_schema", "schema": {"const": 1}}}},
+            "output_config.format",
+        ),
+        ("/api/chat", {"format": {"enum": ["a", "b"]}}, "format"),
+        ("/api/chat", {"format": '{"enum": ["a", "b"]}'}, "format"),
+        ("/api/chat", {"format": "json", "logprobs": True}, "format"),
+        ("/api/chat", {"options": {"repeat_penalty": 2}, "logprobs": True}, "repeat_penalty"),
+        ("/api/generate", {"options": {"temperature": 100}}, "options.temperature"),
+        ("/api/generate", {"template": "{{ .Prompt }}"}, "template"),
+    ],
+)
+def test_what_is_nested_passes_by_allow_list(guarded, upstream, route, body, param):
+    reply = guarded().post(route, json=body)
+    error = reply.json() if route.startswith("/api/") else reply.json()["error"]
+    assert (reply.status_code, error["param"], upstream.got) == (400, param, [])
+
+
+def test_a_conversation_with_pictures_and_tools_arrives_whole(guarded, upstream):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        *said({"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": "data:,"}}, name="Ann"),
+        {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "3"},
+    ]
+    reply = guarded().post(CHAT, json={"messages": [*messages[:2], messages[2] | {"parsed": 3, "audio": None}]})
+    assert (upstream.got[0].body, reply.headers["x-holdback-dropped"]) == ({"messages": messages}, "messages.parsed")
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (CHAT, {"cache_salt": "tenant", "lora_path": "a", "stop_token_ids": [7], "store": False, "metadata": {"a": 1}}),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": False}, "continue_final_message": True}),
+        (COMPLETIONS, {"suffix": "}", "min_tokens": 2, "ignore_eos": True, "add_special_tokens": False}),
+    ],
+)
+def test_fields_that_shape_the_answer_pass(guarded, upstream, route, fields):
+    reply = guarded().post(route, json=BODIES[route] | fields)
+    assert upstream.got[0].body == BODIES[route] | fields
+    assert not any(name.startswith("x-holdback") for name in reply.headers)
+
+
+class Pet(pydantic.BaseModel):
+    name: str
+    age: int | None = pydantic.Field(ge=0)
+
+
+class Owner(pydantic.BaseModel):
+    """Named like keywords, which a property may be."""
+
+    enum: list[Pet]
+    pattern: Pet | None
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (Owner.model_json_schema(), None),
+        ({"properties": {"a": {}, "b": {}}, "required": ["a"]}, "not required"),
+        ({"properties": {"a": {"const": "x"}}, "required": ["a"]}, "const"),
+        ({"items": {"type": "string", "pattern": "a|b"}}, "pattern"),
+        ({"anyOf": [{"properties": {name: {}}, "required": [name]} for name in "ab"]}, "anyOf"),
+        ({"oneOf": [{"type": "string", "enum": ["a"]}, {"type": "null"}]}, "enum"),
+        ({"$defs": {"a": {"enum": ["a"]}}, "$ref": "#/$defs/a"}, "enum"),
+        ({"default": {"enum": ["a"]}, "$ref": "#/default"}, "$ref"),
+        ({"$defs": {"a": {"default": {"enum": ["a"]}}}, "$ref": "#/$defs/a%2Fdefault"}, "$ref"),
+        ({"type": [{"enum": ["a"]}]}, "type"),
+        ({"additionalProperties": {"enum": ["a"]}}, "enum"),
+        ({"propertyNames": {"enum": ["a"]}}, "propertyNames"),
+        ({"items": [{"enum": ["a"]}]}, "not an object"),
+        ('{"enum": ["a"]}', "not an object"),
+    ],
+)
+def test_a_schema_passes_if_it_offers_no_choice_of_texts(guarded, upstream, schema, cause):
+    body = HELLO | {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    reply = guarded().post(CHAT, json=body)
+    assert [got.body for got in upstream.got] == ([] if cause else [body])
+    assert cause is None or cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "sent"),
+    [
+        ({}, {"max_tokens": 10**9}, {"max_tokens": 131_072}),
+        ({}, {"n": 64, "max_tokens": -1}, {"max_tokens": 2048}),
+        ({}, {"n": 2, "max_tokens": 5, "max_completion_tokens": 10**9}, {"max_completion_tokens": 65_536}),
+        ({"max_output_tokens": 100}, {"n": 4}, {"max_tokens": 25}),
+        ({"max_output_tokens": 100}, {"max_tokens": 0}, {"max_tokens": 100}),
+    ],
+)
+def test_the_work_of_a_request_is_capped_and_the_caller_told(guarded, upstream, options, body, sent):
+    reply = guarded(**options).post(CHAT, json=HELLO | body)
+    assert (upstream.got[0].body, reply.headers["x-holdback-changed"]) == (HELLO | body | sent, *sent)
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b'{"prompt":["a","b"],"n":128}', 400),
+        (b'{"prompt":[' + b'"",' * 5_000_000 + b'""]}', 413),
+        (b'{"prompt":[' + b"[]," * 100_000 + b"[]]}", 413),
+        (b'{"prompt":[' + b"1," * 1_000_000 + b"1]}", 413),
+        (b'{"prompt":"a","metadata":' + b"[" * 955 + b"]" * 955 + b"}", 400),
+        (b'{"prompt":"' + b'[\\",{\\\\' * 600_000 + b'"}', 200),
+    ],
+    ids=["choices", "strings", "lists", "numbers", "depth", "the same signs as text"],
+)
+def test_a_body_is_bounded_in_values_and_depth(guarded, body, status):
+    assert guarded().post(COMPLETIONS, content=body).status_code == status
+
+
+def test_embeddings_and_routes_are_the_owners_choice(guarded, upstream):
+    client = guarded(allow_embeddings=True, close_route=["/v1/messages"])
+    upstream.reply = {"data": [{"index": 0, "embedding": [0.5, 1]}], "hidden_states": [1.5]}
+    assert client.post("/v1/embeddings", json={"input": ["a"]}).json() == {"data": upstream.reply["data"]}
+    assert client.post("/v1/messages", json=HELLO).status_code == 404
+    assert [got.body for got in upstream.got] == [{"input": ["a"]}]
+
+
 @pytest.mark.parametrize(
     "options",
-    [{"top_logprobs": -1}, {"noise": 0}, {"decimals": 0.5}, {"allow_field": "N_Probs"}, {"allow_field": ["echo"]}],
+    [
+        {"close_route": "/v2"},
+        {"allow_field": "ſeed"},
+        {"allow_field": "generation_config"},
+        {"top_logprobs": -1},
+        {"noise": 0},
+        {"decimals": 0.5},
+        {"allow_field": "N_Probs"},
+        {"allow_field": ["echo"]},
+    ],
     ids=str,
 )
 def test_a_bad_policy_names_its_flag(options):

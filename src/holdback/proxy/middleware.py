@@ -21,7 +21,6 @@ from holdback.web.asgi import App, Header, Json, Message, Receive, Refusal, Scop
 from holdback.web.auth import CUSTOMER
 from holdback.web.bodies import BodyReader
 
-CHAT_ROUTE, COMPLETION_ROUTE, MODELS_ROUTE = "/v1/chat/completions", "/v1/completions", MODELS
 HEALTH, LIVENESS = "/health", ("/health/live", "/")
 """Ollama's command line asks for the root before anything else."""
 _ABOUT_THE_BODY = (b"content-", b"transfer-encoding", b"accept-encoding", b"expect")

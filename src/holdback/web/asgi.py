@@ -79,23 +79,6 @@ def route_of(scope: Scope) -> str:
     return route
 
 
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
-    too_large = Refusal(413, "body_too_large", f"The body is over {limit:,} bytes. Send less at a time.")
-    stated = header(scope["headers"], b"content-length")
-    if stated.isdigit() and int(stated) > limit:
-        raise too_large
-    body = bytearray()
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise Refusal(400, "malformed_body", "The body was cut off. Send it again.")
-        body += message.get("body", b"")
-        if len(body) > limit:
-            raise too_large
-        if not message.get("more_body"):
-            return bytes(body)
-
-
 def replaying(body: bytes, receive: Receive) -> Receive:
     """Lets an inner app receive a body that has been read."""
     waiting: list[Message] = [{"type": "http.request", "body": body}]

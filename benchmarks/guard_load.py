@@ -1,0 +1,148 @@
+"""`guard` under load, before a real llama-server with SmolLM2-135M-Instruct in Q8_0. Needs llama.cpp on PATH."""
+
+import contextlib
+import functools
+import http.client
+import json
+import socket
+import statistics
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from benchmarks.common import SMOLLM2, WORK, parser, step
+from tests.guard.servers import commanded
+from tests.support.llama_server import llama_server
+
+KEYS = {name: f"{name}-0123456789abcdef" for name in ("modest", "abusive")}
+
+
+def model_file():
+    if not (path := WORK / "smol-Q8_0.gguf").exists():
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        from tests.support.gguf_files import quantise, write_gguf
+
+        WORK.mkdir(parents=True, exist_ok=True)
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM2), AutoTokenizer.from_pretrained(SMOLLM2)
+        quantise(whole := write_gguf(*model, WORK / "smol.gguf"), "Q8_0")
+        whole.unlink()
+    return path
+
+
+@contextlib.contextmanager
+def servers(slots, *flags):
+    """Yields the server's and the guard's address, each with its process."""
+    with llama_server(model_file(), "--parallel", str(slots), "--ctx-size", str(256 * slots)) as url:
+        (server,) = psutil.Process().children()
+        with commanded("guard", url, "--port", 0, *flags) as guard:
+            yield (url, server), (guard.url, psutil.Process(guard.pid))
+
+
+def ask(url, tokens, key="", **fields):
+    """The seconds that one answer takes. The connection is new, which is also llama.cpp's best case."""
+    body = {"prompt": "The old lighthouse", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, **fields}
+    began = time.perf_counter()
+    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=300)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body), {"authorization": f"Bearer {key}"})
+        reply = connection.getresponse()
+        content = reply.read()
+    assert reply.status == 200, content
+    return time.perf_counter() - began
+
+
+def spent(process):
+    return sum(process.cpu_times()[:2])
+
+
+def interleaved(sides, work, rounds):
+    """Each side's rounds, as seconds by the clock and processor seconds of the server and of the guard."""
+    (direct, server), (guarded, guard) = sides
+    seen = {direct: [], guarded: []}
+    for number in range(rounds):
+        for url in (direct, guarded)[:: -1 if number % 2 else 1]:
+            before = time.perf_counter(), spent(server), spent(guard)
+            work(url)
+            seen[url].append((time.perf_counter() - before[0], spent(server) - before[1], spent(guard) - before[2]))
+    return seen[direct], seen[guarded]
+
+
+def throughput(clients, rounds):
+    requests = max(clients, 4)
+    with servers(16) as sides, ThreadPoolExecutor(clients) as pool:
+        ask(sides[1][0], 4)
+        work = functools.partial(ask, tokens=32, stream=True)
+        direct, guarded = interleaved(sides, lambda url: list(pool.map(work, [url] * requests)), rounds)
+    _, server, guard = map(sum, zip(*guarded, strict=True))
+    return {
+        "direct_requests_per_second": requests / statistics.median(each[0] for each in direct),
+        "share_by_clock": [theirs[0] / ours[0] for theirs, ours in zip(direct, guarded, strict=True)],
+        # Taken within the same requests, so other load on the machine cancels out.
+        "share_on_one_core": server / (server + guard),
+        "guard_ms_per_request": 1000 * guard / (requests * rounds),
+    }
+
+
+def bursts(rounds=30):
+    with servers(4) as sides, ThreadPoolExecutor(16) as pool:
+        ask(sides[1][0], 1)
+        direct, guarded = interleaved(sides, lambda url: list(pool.map(ask, [url] * 16, [1] * 16)), rounds)
+    seconds = {"direct": [each[0] for each in direct], "guarded": [each[0] for each in guarded]}
+    figures = {side: {"median": statistics.median(times), "max": max(times)} for side, times in seconds.items()}
+    return figures | {"guard_ms_per_request": 1000 * sum(each[2] for each in guarded) / (16 * rounds)}
+
+
+def stalled_uploads(count=200, mib=15):
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n" % (mib * 2**20 + 1)
+    with servers(4) as (_, (url, guard)), contextlib.ExitStack() as open_ones:
+        ask(url, 1)
+        resident = {0: guard.memory_info().rss / 2**20}
+        for number in range(1, count + 1):
+            connection = open_ones.enter_context(socket.create_connection(("127.0.0.1", int(url.split(":")[2])), 30))
+            connection.sendall(head + b" " * (mib * 2**20))
+            if number in (10, 30, 100, count):
+                resident[number] = guard.memory_info().rss / 2**20
+        return {"resident_mib_by_uploads": resident, "seconds_of_a_request_meanwhile": ask(url, 1)}
+
+
+def abuse(keyed, prompts, clients, asks):
+    """How much longer a modest caller waits while `clients` of another key ask without pause, for at most a minute."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tables = [f'[{name}]\nkey = "{key}"\nquota = 1_000_000\n' for name, key in KEYS.items()]
+        (keys := Path(scratch, "keys.toml")).write_text("".join(tables))
+        with servers(4, *(["--keys", keys] if keyed else [])) as (_, (url, _)):
+
+            def modest():
+                return statistics.median(ask(url, 16, KEYS["modest"]) for _ in range(asks))
+
+            def flood():
+                while not done.is_set() and time.monotonic() < deadline:
+                    ask(url, 16, KEYS["abusive"], prompt=[f"Chapter {number}" for number in range(prompts)])
+
+            before, done, deadline = modest(), threading.Event(), time.monotonic() + 60
+            with ThreadPoolExecutor(clients) as pool:
+                floods = [pool.submit(flood) for _ in range(clients)]
+                time.sleep(1)
+                during = modest()
+                done.set()
+                for each in floods:
+                    each.result()
+            alone = (before + modest()) / 2
+    return {"seconds_alone": alone, "seconds_beside_abuse": during, "slowdown": during / alone}
+
+
+if __name__ == "__main__":
+    command = parser(__doc__, data=False)
+    command.add_argument("--rounds", type=int, default=4)
+    rounds = command.parse_args().rounds
+    step("guard-bursts", bursts)
+    step("guard-stalled-uploads", stalled_uploads)
+    step("guard-abuse-no-keys", lambda: abuse(False, 1, 32, 3))
+    step("guard-abuse-many-requests", lambda: abuse(True, 1, 32, 9))
+    step("guard-abuse-many-prompts", lambda: abuse(True, 16, 2, 9))
+    for clients in (1, 16, 64):
+        step(f"guard-clients-{clients}", functools.partial(throughput, clients, rounds if clients < 64 else 2))
