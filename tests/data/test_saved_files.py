@@ -39,6 +39,8 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 LAYOUTS = {
     "plain.jsonl": JSONL,
     "blank-rows.jsonl": "\n" + JSONL.replace("}\n", "}\n \n{}\n"),
+    "remarks.jsonl": f"```jsonl\n// exported\n{JSONL}```\n",
+    "remarks.json": f"# exported\n```json\n{json.dumps(ROWS, indent=1)}\n```",
     "lines.json": JSONL,
     "array.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
     "array.jsonl": json.dumps(ROWS),

@@ -107,6 +107,8 @@ def test_questions_without_a_header(delimiter, save, load, texts):
         "Which\none?\nA. question\nB. answer\nAnswer:| A. question",
     ]
     assert "no header" in load(path).summaries[0].notes[0]
+    pasted = "My questions\n```\n" + content.replace("A\n", f"a{delimiter}\n") + "```\n"
+    assert load(save("pasted.csv", pasted)).digest == load(path).digest
 
 
 def test_a_first_column_that_is_no_question_is_not_taken_for_one(save, refusal):

@@ -167,6 +167,11 @@ MULTIMODAL = {
     "mistral3": ("mistral", {}, {**PICTURES, "model_type": "pixtral", "head_dim": 8}),
     "llava": ("llama", {}, {**PICTURES, "model_type": "clip_vision_model"}),
     "idefics3": ("llama", {}, PICTURES),
+    "qwen3_5": (
+        "qwen2",
+        {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+    ),
     "qwen2_5_vl": (
         "qwen2",
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}},
@@ -176,7 +181,7 @@ MULTIMODAL = {
 
 
 @pytest.mark.parametrize("kind", MULTIMODAL)
-def test_other_multimodal_models_are_scored_and_copied_whole(tmp_path, kind):
+def test_other_multimodal_models_are_scored_copied_and_adapted_whole(tmp_path, kind):
     family, fields, vision = MULTIMODAL[kind]
     text = {**tiny.COMMON, **tiny.EVERY[family][1], **fields, **({} if fields else {"model_type": family})}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
@@ -190,6 +195,13 @@ def test_other_multimodal_models_are_scored_and_copied_whole(tmp_path, kind):
     folders.write_model(model, tmp_path / "out", model.weights, card="")
     assert opened(tmp_path / "out").summary.fingerprint == model.summary.fingerprint
     assert (tmp_path / "out/preprocessor_config.json").read_text() == '{"size": 8}'
+
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    tuned = peft.get_peft_model(transformers.AutoModelForImageTextToText.from_pretrained(str(folder)), lora)
+    tuned.save_pretrained(tmp_path / "adapter")
+    merged = tiny.save(tuned.merge_and_unload(), tmp_path / "merged")
+    assert opened(tmp_path / "adapter").summary.fingerprint == opened(merged).summary.fingerprint
 
 
 def test_experts_are_read_fused_or_one_by_one(edited, tiny_folder):
@@ -222,6 +234,17 @@ def test_shards_change_neither_the_scores_nor_the_fingerprint(tiny_folder, tmp_p
     assert len(list(tmp_path.glob("*.safetensors"))) > 4
     np.testing.assert_array_equal(losses(tmp_path, stream=True), losses(tiny_folder(family)))
     assert opened(tmp_path).summary.fingerprint == opened(tiny_folder(family)).summary.fingerprint
+
+
+def test_of_two_sets_of_weights_that_of_from_pretrained_is_read(tiny_folder, tmp_path):
+    tiny.save(tiny.perturbed(tiny.config_of("llama"), seed=1), tmp_path, max_shard_size="100KB")
+    shutil.copy(tiny_folder() / "model.safetensors", tmp_path)
+    assert "shards were left out" in opened(tmp_path).summary.notes[0]
+    first = losses(tmp_path)
+    np.testing.assert_allclose(first, plain.row_losses(plain.load(tmp_path), ROWS), rtol=1e-5)
+    configure(tmp_path, transformers_weights="model.safetensors.index.json")
+    np.testing.assert_allclose(losses(tmp_path), plain.row_losses(plain.load(tmp_path), ROWS), rtol=1e-5)
+    assert not np.allclose(first, losses(tmp_path))
 
 
 def test_one_changed_weight_changes_the_fingerprint(edited, tiny_folder):

@@ -6,6 +6,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from holdback.errors import InputError, first_line
+from holdback.model import internals
 from holdback.model.internals import quiet
 from holdback.model.source import Source
 
@@ -50,11 +51,20 @@ def read_config(source: Source, *, trust_remote_code: bool) -> Any:
 
 
 def model_class(config: Any) -> Any:
-    """A multimodal model is built whole, so that its other towers go wherever the embedding goes."""
+    """A multimodal model is built whole, unless its family has a text model that can read its files."""
     kind = config.model_type
-    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    whole = kind in _MULTIMODAL and (kind not in _CAUSAL or _MULTIMODAL[kind] in (config.architectures or ()))
-    return transformers.AutoModelForMultimodalLM if whole and not own_code else transformers.AutoModelForCausalLM
+    if kind not in _MULTIMODAL or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
+        return transformers.AutoModelForCausalLM
+    if kind in _CAUSAL:
+        passed_over = internals.ignored_patterns(getattr(transformers, _CAUSAL[kind]))
+        if _MULTIMODAL[kind] not in (config.architectures or ()) or any(map(is_idle_tower, passed_over)):
+            return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMultimodalLM
+
+
+def is_idle_tower(name: str) -> bool:
+    """Of the tensors that a text model passes over, those that a copy of the model must keep."""
+    return ".visual." in name
 
 
 def read_tokenizer(source: Source, *, trust_remote_code: bool) -> Any:

@@ -14,6 +14,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from holdback.errors import InputError
 from holdback.model import internals
+from holdback.model.config import is_idle_tower
 from holdback.model.opening import Model
 from holdback.model.saved import with_dtype, with_fields
 from holdback.model.source import Source
@@ -54,7 +55,9 @@ def write_model(
     embedding = model.architecture.embedding_name
     heads = {head for head, tied in internals.ties(model.architecture.outline).items() if tied == embedding}
     with appearing_whole(target, mode) as folder:
-        files = write_shards(weights if isinstance(weights, Iterable) else tensors_of(weights), folder, shard_bytes)
+        files = write_shards(
+            weights if isinstance(weights, Iterable) else _named_like(model, weights), folder, shard_bytes
+        )
         write_index(folder, files)
         written = TensorFiles(files)
         on_disk = {v: k for k, v in internals.names_in_memory(model.architecture.outline, written.names).items()}
@@ -80,6 +83,16 @@ def tensors_of(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
     for index in range(architecture.depth):
         layer = weights.layer(index).state_dict(prefix=f"{architecture.layers_path}.{index}.")
         yield from internals.as_on_disk(architecture.outline, dict(layer)).items()
+
+
+def _named_like(model: Model, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    """Where only the text model of a multimodal one was built, its place in the whole and the rest come back."""
+    own, left = model.weights.files, set(model.weights.files.names)
+    for name, tensor in tensors_of(weights):
+        inside = name.replace("model.", "model.language_model.", 1)
+        left.discard(name := inside if inside in left else name)
+        yield name, tensor
+    yield from stream(own, sorted(filter(is_idle_tower, left)))
 
 
 def stream(tensors: Tensors, names: Iterable[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:

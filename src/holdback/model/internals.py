@@ -63,6 +63,10 @@ def ties(network: Network) -> dict[str, str]:
     return dict(network.all_tied_weights_keys)
 
 
+def ignored_patterns(kind: Any) -> list[str]:
+    return list(kind._keys_to_ignore_on_load_unexpected or ())
+
+
 def without_ignorable(network: Network, unexpected: Iterable[str]) -> set[str]:
     """Drop the old buffers that transformers itself ignores."""
     report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(unexpected))

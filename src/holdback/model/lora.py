@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from holdback.errors import InputError
 from holdback.model import internals
 from holdback.model.architecture import Architecture
-from holdback.model.config import quantised
+from holdback.model.config import is_idle_tower, quantised
 from holdback.model.source import ADAPTER_CONFIG, Source
 from holdback.model.tensors import PLAIN_DTYPES, TensorFiles, Tensors, without_wrappers
 
@@ -132,10 +132,14 @@ class MergedTensors(Tensors):
 
     def __init__(self, architecture: Architecture, base: Tensors, adapter: Adapter) -> None:
         self._outline, self._base, self._adapter = architecture.outline, base, adapter
+        self._decoder = architecture.layers_path.rpartition(".")[0]
         self.notes: list[str] = []
         expected, prefix = self._outline.state_dict(), f"{self._outline.base_model_prefix}."
-        loaded = {k: v for k, v in internals.names_in_memory(self._outline, base.names).items() if v in expected}
-        self._origins = {v if v == prefix + k else k: k for k, v in loaded.items()}
+        in_memory = internals.names_in_memory(self._outline, base.names)
+        loaded = {k: v for k, v in in_memory.items() if v in expected or is_idle_tower(k)}
+        unprefixed = {v: torch.empty(0) for k, v in loaded.items() if v == prefix + k and ".experts." not in k}
+        saved = internals.as_on_disk(self._outline, unprefixed)
+        self._origins = {v if v in saved else k: k for k, v in loaded.items()}
         """For each name here, the name in the base. Old buffers are gone, and a missing prefix is back."""
         self._in_memory = {name: loaded[origin] for name, origin in self._origins.items()}
         self._on_disk = {name: on_disk for on_disk, name in self._in_memory.items()}
@@ -175,7 +179,7 @@ class MergedTensors(Tensors):
 
     def _sort_keys(self) -> None:
         """Give every tensor of the adapter its place. One that has none is an error."""
-        adapter, places = self._adapter, {}
+        adapter, modules, places = self._adapter, dict(self._outline.named_modules(remove_duplicate=False)), {}
         for key in adapter.tensors.names:
             path = re.sub(r"^(base_model\.model\.)+", "", without_wrappers(key))
             if not (parts := _KEY.fullmatch(path)):
@@ -189,9 +193,13 @@ class MergedTensors(Tensors):
                 name = self._targeted_parameter(parts["module"], key.count(".base_layer."))
                 places[key] = name or f"{parts['module']}.{parts['end'] or 'weight'}", role, name or parts["module"]
         in_memory = internals.names_in_memory(self._outline, {name for name, _, _ in places.values()})
+        for name, loaded in in_memory.items():
+            # A multimodal model can be tuned as its text model alone.
+            if loaded not in self._on_disk and (inside := self._decoder + name.removeprefix("model")) in self._on_disk:
+                in_memory[name] = inside
         for key, (name, role, module) in places.items():
             change = self._changes.setdefault(self._place(name, in_memory[name]), _Change(module))
-            change.layer = self._outline.get_submodule(in_memory[name].rpartition(".")[0])
+            change.layer = modules.get(in_memory[name].rpartition(".")[0])
             if role in ("A", "B", "magnitude"):
                 change.lora[role], change.module = key, module
             else:

@@ -32,7 +32,11 @@ class SavedModel:
         if any(settings) and source.is_packed_on_hub():
             raise quantised(source.name)
         self._build()
-        self.tensors: Tensors = TensorFiles(source.weight_files(allow_pickle=options.allow_pickle))
+        paths = source.weight_files(allow_pickle=options.allow_pickle)
+        self.config_json.pop("transformers_weights", None)
+        if [path.name for path in paths] == ["model.safetensors"] and any(source.folder.glob("model-*.safetensors")):
+            self.notes.append("The folder holds both model.safetensors and shards. The shards were left out.")
+        self.tensors: Tensors = TensorFiles(paths)
         self._unwrap()
         if any(settings):
             self._require_plain()

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,13 @@ class Source:
         return content
 
     def weight_files(self, *, allow_pickle: bool) -> list[Path]:
+        """Those that `from_pretrained` would choose."""
+        if named := self.config_json().get("transformers_weights"):
+            if not isinstance(named, str) or not re.fullmatch(r"[\w.-]+\.safetensors(\.index\.json)?", named):
+                raise InputError(
+                    f"transformers_weights of {self.name} names no safetensors file", "Correct config.json."
+                )
+            return [*map(self._shard, self._shard_names(named) if named.endswith(".json") else [named])]
         for single in ["model.safetensors", *(["pytorch_model.bin"] if allow_pickle else [])]:
             if path := self._fetch(single):
                 return [path]
@@ -82,7 +89,7 @@ class Source:
         try:
             with _without_hub_bars():
                 counts = hub.get_safetensors_metadata(self.repository, revision=self.folder.name).parameter_count
-        except (OSError, hub_errors.NotASafetensorsRepoError, hub_errors.SafetensorsParsingError):
+        except Exception:  # The HTTP client's errors share no base with the hub's, and the tensors will tell.
             return False
         return sum(n for dtype, n in counts.items() if dtype not in ("F32", "F16", "BF16")) > sum(counts.values()) / 20
 
@@ -130,7 +137,8 @@ class Source:
 
     def _listing(self) -> list[str]:
         if self.repository and not hub.constants.HF_HUB_OFFLINE:
-            with _hub_errors(self.name):
+            # With no network, what was downloaded is all there is.
+            with suppress(Exception):
                 return hub.list_repo_files(self.repository, revision=self.folder.name)
         return [path.name for path in self.folder.iterdir()]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from holdback.data.conversations import is_conversation
 from holdback.data.formats.decoding import read_text, split_lines
-from holdback.data.formats.json_scanner import TOO_LONG, JsonScanner, broken_json
+from holdback.data.formats.json_scanner import REMARK_STARTS, TOO_LONG, JsonScanner, broken_json
 from holdback.data.layouts import list_names
 from holdback.data.reading import MAX_ROW_CHARACTERS, Reading, Row, row_too_long
 from holdback.errors import InputError
@@ -21,7 +21,7 @@ def read_jsonl(path: Path, reading: Reading) -> Iterator[Row]:
         yield from read_json(path, reading)
         return
     for number, line in enumerate(split_lines(read_text(path, reading)), start=1):
-        if not line.isspace():
+        if line.lstrip()[:1] not in REMARK_STARTS:
             try:
                 value = json.loads(line)
             except (ValueError, RecursionError) as error:

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from holdback.data.reading import MAX_ROW_CHARACTERS, row_too_long
 from holdback.errors import InputError
 
-_NOT_SPACE = re.compile(r"\S")
+REMARK_STARTS = "`#/"
+"""A code fence or a comment between rows runs to the end of its line."""
+_NOT_SPACE, _LINE_END = re.compile(r"\S"), re.compile("\n")
 _DECODER = json.JSONDecoder()
 # Longer than any number or keyword: a value that ends or fails this near the buffer's end may go on.
 _MARGIN = 64
@@ -33,13 +35,10 @@ class JsonScanner:
         self._position = 0
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while not (match := _NOT_SPACE.search(self._buffer, self._position)):
-            self._advance(len(self._buffer))
-            if not self._extend():
-                return ""
-        self._advance(match.start())
-        return match.group()
+        """The next character that is not white space or in a remark, or "" at the end."""
+        while (character := self._seek(_NOT_SPACE)) and character in REMARK_STARTS:
+            self._seek(_LINE_END)
+        return character
 
     def expect(self, character: str) -> None:
         if self.peek() != character:
@@ -86,6 +85,14 @@ class JsonScanner:
                 if end <= len(self._buffer) - _MARGIN or not self._extend():
                     self._advance(end)
                     return value
+
+    def _seek(self, pattern: re.Pattern[str]) -> str:
+        while not (match := pattern.search(self._buffer, self._position)):
+            self._advance(len(self._buffer))
+            if not self._extend():
+                return ""
+        self._advance(match.start())
+        return match.group()
 
     def _advance(self, position: int) -> None:
         self.line += self._buffer.count("\n", self._position, position)

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from string import ascii_uppercase
@@ -34,11 +34,13 @@ Cells = tuple[int, list[str]]
 @dataclass(frozen=True)
 class Header:
     line: int
-    """From 1, or 0 if the table has none."""
+    """The last line above the rows."""
     columns: list[str]
     delimiter: str
     spaced: bool
     """Whether a space follows each delimiter, as when a table is typed."""
+    assumed: bool = False
+    """Whether the table has no header, and the columns were told from its rows."""
 
 
 def read_table(path: Path, reading: Reading) -> Iterator[Row]:
@@ -53,7 +55,7 @@ def read_table(path: Path, reading: Reading) -> Iterator[Row]:
         return
     if (header := _header_of(head, reading)) is None:
         raise _no_header(head, reading)
-    below = chain(head[header.line or bool(_hint(head)) :], lines)
+    below = chain(head[header.line :], lines)
     is_drawn = header.delimiter == "|" and any(map(_RULE.fullmatch, head[header.line : header.line + 1]))
     rows = _split_drawn_rows(below, header) if is_drawn else _split_rows(below, header, reading)
     yield from _name_cells(rows, header, head, reading)
@@ -102,7 +104,7 @@ def _read_sheet(sheets: Sequence[Any], reading: Reading) -> Iterator[Row]:
         raise InputError("the workbook holds several tables", f"Give --split one of: {list_names(tables)}.")
     sheet, lines, header = heads[tables[0] if alone else reading.choose_split(tables, "sheet")]
     assert header is not None
-    header = Header(max(header.line - 1, 0), header.columns, "\t", spaced=False)
+    header = replace(header, line=header.line - 1)
     yield from _name_cells(islice(_sheet_rows(sheet), header.line, None), header, lines, reading, beside=True)
 
 
@@ -124,7 +126,7 @@ def _name_cells(
     rows: Iterable[Cells], header: Header, head: Sequence[str], reading: Reading, *, beside: bool = False
 ) -> Iterator[Row]:
     """`beside` allows cells right of the table, which in a text file would mean a missing quote."""
-    if header.line == 0:
+    if header.assumed:
         reading.note("no header, so the columns were taken as the question, its choices and the answer's letter")
         reading.answers = "letter"
     elif any(line.strip(f'{_DELIMITERS}"-=+ \n') for line in head[: header.line - 1] if not _hint([line])):
@@ -171,20 +173,29 @@ def _header_of(head: Sequence[str], reading: Reading) -> Header | None:
 
 def _bare_questions(head: Sequence[str], reading: Reading) -> Header | None:
     """MMLU and its translations have no header: each row is a question, its choices and a letter."""
-    lines = head[bool(_hint(head)) :]
     for delimiter in _delimiters(head, reading):
+        reader, rows, above = csv.reader(head, delimiter=delimiter), list[list[str]](), 0
         try:
-            rows = [row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row))]
+            for row in reader:
+                while row and not row[-1].strip():
+                    row.pop()
+                if row and row != ["```"] and (rows or len(row) > 2):
+                    rows.append(row)
+                above = above if rows else reader.line_num
         except csv.Error:
             continue
         # The last may be cut, as a question can have many lines.
         rows = rows[:-1] if len(rows) > 1 and len(rows[-1]) < len(rows[0]) else rows
         letters = list(ascii_uppercase[: len(rows[0]) - 2]) if rows else []
-        if len(letters) > 1 and all(len(row) == len(letters) + 2 and row[-1].strip() in letters for row in rows):
-            # A first column of numbers or subjects would pass the question off as a choice.
-            worded = sum(not re.fullmatch(r"[\w.-]*", row[0].strip(), re.ASCII) for row in rows)
-            if 2 * worded > len(rows) and 2 * len({row[0] for row in rows}) > min(len(rows), 3):
-                return Header(0, ["question", *letters, "answer"], delimiter, spaced=False)
+        if len(letters) < 2 or any(
+            len(row) != len(letters) + 2 or row[-1].strip().upper() not in letters for row in rows
+        ):
+            continue
+        # A first column of numbers or subjects would pass the question off as a choice.
+        worded = sum(not re.fullmatch(r"[\w.-]*", row[0].strip(), re.ASCII) for row in rows)
+        distinct = 2 * len({row[0] for row in rows}) > min(len(rows), 3)
+        if 2 * worded > len(rows) and distinct and not find_header(head[:above], reading):
+            return Header(above, ["question", *letters, "answer"], delimiter, spaced=False, assumed=True)
     return None
 
 
