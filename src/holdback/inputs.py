@@ -51,9 +51,9 @@ def private_layers(private: str | None, plan: str | None, model: ModelSummary) -
             f"The plan in {plan} was made for other weights ({result.model.name})",
             "Plan this model, or name the layers with --private.",
         )
-    if result.private_layers is None or result.decision == "uninformative":
+    if result.deployed_layers is None or (result.decision == "uninformative" and not result.hardened_layers):
         raise InputError(f"The plan in {plan} could not choose any layers", "Name them with --private.")
-    return result.private_layers
+    return result.deployed_layers
 
 
 def read_options(settings: Flags) -> ReadOptions:

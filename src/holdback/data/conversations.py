@@ -183,7 +183,9 @@ def _calls(value: object) -> tuple[ToolCall, ...]:
     calls = []
     for call in _objects(value, "tool calls"):
         function = next(iter(_objects(call.get("function"), "tool calls")), call)
-        given = next((function[key] for key in ("arguments", "input", "args", "parameters") if key in function), {})
+        given: object = next(
+            (function[key] for key in ("arguments", "input", "args", "parameters") if key in function), {}
+        )
         arguments = as_text(given, "arguments") if isinstance(given, str) else as_json(given)
         name = required_text(function.get("name"), "name in a tool call")
         calls.append(ToolCall(name, arguments, as_text(call.get("call_id") or call.get("id"), "call id")))

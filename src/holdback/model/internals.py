@@ -54,7 +54,7 @@ def is_converted(network: Network, name_on_disk: str) -> bool:
 def as_on_disk(network: Network, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Name and lay out tensors as `save_pretrained` would."""
     # Loading records the conversions that it used, and one part uses only some.
-    vars(network).pop("_weight_conversions", None)
+    network._weight_conversions = None
     return dict(loading.revert_weight_conversion(network, tensors))
 
 

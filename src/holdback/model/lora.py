@@ -137,7 +137,8 @@ class MergedTensors(Tensors):
         expected, prefix = self._outline.state_dict(), f"{self._outline.base_model_prefix}."
         in_memory = internals.names_in_memory(self._outline, base.names)
         loaded = {k: v for k, v in in_memory.items() if v in expected or is_idle_tower(k)}
-        unprefixed = {v: torch.empty(0) for k, v in loaded.items() if v == prefix + k and ".experts." not in k}
+        is_converted = functools.partial(internals.is_converted, self._outline)
+        unprefixed = {v: torch.empty(0) for k, v in loaded.items() if v == prefix + k and not is_converted(k)}
         saved = internals.as_on_disk(self._outline, unprefixed)
         self._origins = {v if v in saved else k: k for k, v in loaded.items()}
         """For each name here, the name in the base. Old buffers are gone, and a missing prefix is back."""
@@ -190,8 +191,9 @@ class MergedTensors(Tensors):
                 places[key] = f"{parts['module']}.weight", "tokens", parts["module"]
             else:
                 role = "magnitude" if "magnitude" in parts["lora"] else parts["lora"][-1]
-                name = self._targeted_parameter(parts["module"], key.count(".base_layer."))
-                places[key] = name or f"{parts['module']}.{parts['end'] or 'weight'}", role, name or parts["module"]
+                module = parts["module"]
+                target = self._targeted_parameter(module, key.count(".base_layer"))
+                places[key] = target or f"{module}.{parts['end'] or 'weight'}", role, target or module
         in_memory = internals.names_in_memory(self._outline, {name for name, _, _ in places.values()})
         for name, loaded in in_memory.items():
             # A multimodal model can be tuned as its text model alone.
@@ -267,7 +269,7 @@ class MergedTensors(Tensors):
 
     def _merged(self, name: str) -> torch.Tensor:
         tensor = self._base[self._origins[name]]
-        if tensor.dtype not in PLAIN_DTYPES:
+        if (stored := tensor.dtype) not in PLAIN_DTYPES:
             return tensor
         if (stacked := self._in_memory[name]) in self._stacked:
             start, delta = (parts.get(name) for parts in self._unstack(stacked))
@@ -276,10 +278,8 @@ class MergedTensors(Tensors):
             tensor = (tensor if start is None else start).float() + (0 if delta is None else delta)
         if change := self._changes.get(name):
             tensor = self._changed(name, tensor, change)
-        return tensor.to(torch.promote_types(tensor.dtype, self.dtype) if self._is_untouched(name) else self.dtype)
-
-    def _is_untouched(self, name: str) -> bool:
-        return name not in self._changes and self._in_memory[name] not in self._stacked
+        # Some families keep a few tensors in float32 whatever the rest is in.
+        return tensor.to(torch.promote_types(stored, self.dtype))
 
     def _unstacked(self, name: str) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """Stacking only moves numbers, so a change can be taken apart in place of the base being put together."""

@@ -69,7 +69,7 @@ def open_model(name: str, options: LoadOptions, *, parts: PartCache | None = Non
     return _open(source, options, parts, with_adapter=source.has_adapter)
 
 
-def open_relative(victim: Model, name: str, *, named_by_user: bool) -> Model:
+def open_base(victim: Model, name: str, *, named_by_user: bool) -> Model:
     """A public model of the same kind. Consent to run code or pickles does not pass to one that a card names."""
     options = replace(victim.options, dtype=dtype_name(victim.architecture.dtype), fallback_base=None)
     # The victim's own weights have been read with that consent already.
@@ -77,9 +77,12 @@ def open_relative(victim: Model, name: str, *, named_by_user: bool) -> Model:
         options = replace(options, trust_remote_code=False, allow_pickle=False)
     source = locate(name, with_code=options.trust_remote_code)
     beneath = source.folder.samefile(victim.weights_source.folder)
-    relative = _open(source, options, victim.parts, with_adapter=source.has_adapter and not beneath)
-    check_can_lend(relative, victim, [0])
-    return relative
+    base = _open(source, options, victim.parts, with_adapter=source.has_adapter and not beneath)
+    check_can_lend(base, victim, [0])
+    return base
+
+
+open_relative = open_base
 
 
 def _open(source: Source, options: LoadOptions, parts: PartCache | None, *, with_adapter: bool) -> Model:
@@ -145,15 +148,15 @@ def _tokenizer(source: Source, base: Source, options: LoadOptions) -> Any:
     return tokenizer
 
 
-def check_can_lend(relative: Model, victim: Model, layers: Sequence[int]) -> None:
+def check_can_lend(base: Model, victim: Model, layers: Sequence[int]) -> None:
     def shape(model: Model, index: int) -> object:
         layer = model.architecture.layers(model.architecture.outline)[index]
         return type(layer).__name__, {name: tensor.shape for name, tensor in layer.named_parameters()}
 
     for index in layers:
-        if index >= relative.architecture.depth or shape(relative, index) != shape(victim, index):
+        if index >= base.architecture.depth or shape(base, index) != shape(victim, index):
             raise InputError(
-                f"{relative.source.name} has no layer {index} of the same shape as {victim.source.name}'s",
+                f"{base.source.name} has no layer {index} of the same shape as {victim.source.name}'s",
                 "Give --base a model of the same architecture and width, such as the one this was tuned from.",
             )
 

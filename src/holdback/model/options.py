@@ -28,8 +28,9 @@ class LoadOptions:
     def of(cls, settings: object, *, stream: bool = False) -> "LoadOptions":
         """Each option is the flag of the same name, where the command has that flag."""
         flags = {field.name: getattr(settings, field.name) for field in fields(cls) if hasattr(settings, field.name)}
-        bases = getattr(settings, "bases", None) or [None]
-        return cls(**{**flags, "stream": stream, "fallback_base": bases[0]})
+        base = getattr(settings, "base", None)
+        first = base if isinstance(base, str) else next(iter(base or ()), None)
+        return cls(**{**flags, "stream": stream, "fallback_base": first})
 
 
 def choose_device(name: str) -> torch.device:

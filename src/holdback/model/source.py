@@ -112,9 +112,6 @@ class Source:
         name = self._nearby(name)
         return f"{name}@{revision}" if revision and not _is_folder(Path(name)) else name
 
-    def card_base(self) -> str | None:
-        return next(iter(self.bases()), None)
-
     def _card_bases(self) -> list[str]:
         card = self.folder / "README.md"
         text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
