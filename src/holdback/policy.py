@@ -128,9 +128,9 @@ def assess_release(results: Sequence[Result], deployment: str | None = None) -> 
     audits = [run for run in results if isinstance(run, AuditResult)]
     threats = [threat for threat in tried if threat.private_layers is not None]
     planned = [
-        ThreatModel(deployment="split", fingerprint=run.model.fingerprint, private_layers=run.private_layers)
+        ThreatModel(deployment="split", fingerprint=run.model.fingerprint, private_layers=run.deployed_layers)
         for run in results
-        if isinstance(run, PlanResult) and run.private_layers
+        if isinstance(run, PlanResult) and run.deployed_layers
     ]
     if not threats and (tried or not any(audit.server_findings for audit in audits)):
         threats = planned

@@ -23,7 +23,7 @@ from holdback.results.plan import PlanResult
 from holdback.results.storage import read_result
 from holdback.results.verify import VerifyResult
 from holdback.run.run import Run
-from holdback.servers.routes import checked_address
+from holdback.servers.session import checked_address
 from holdback.settings.audit import AuditSettings
 from holdback.settings.check import CheckSettings
 from holdback.settings.plan import PlanSettings
@@ -114,7 +114,7 @@ def _check_published(evidence: _Evidence, run: Run) -> None:
     if not named and evidence.equality:
         evidence.layers = evidence.equality.private_layers
     elif not named:
-        evidence.plan = make_plan(settings.passed_to(PlanSettings, seeds=PlanSettings.seeds), run)
+        evidence.plan = make_plan(settings.passed_to(PlanSettings, seeds=PlanSettings.seeds, fit_tokens=0), run)
         if not evidence.plan.private_layers or evidence.plan.decision == "uninformative":
             raise InputError("The plan could not choose any layers", "Name them with --private.")
         evidence.layers = evidence.plan.private_layers
