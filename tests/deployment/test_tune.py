@@ -6,15 +6,17 @@ import re
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import holdback
 from holdback import InputError
 from holdback.data import load_corpus
+from holdback.run.run import Run
 from holdback.training.schedule import Schedule, steps_by_tokens
 from holdback.training.trainer import Trainer
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME
-from tests.support import plain
+from tests.support import plain, torchrun
 
 FLAGS = {"batch_tokens": 128, "learning_rate": 0.01, "device": "cpu"}
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -113,6 +115,36 @@ def test_a_stopped_run_goes_on_without_its_server(halves, data, tmp_path, monkey
 
     assert taken[6:8] == [6, 6]
     assert (resumed.loss_before, resumed.losses) == (expected.loss_before, expected.losses)
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_a_run_that_stopped_after_its_weights_only_writes_its_result(lora, halves, data, tmp_path, monkeypatch):
+    def tune(**more):
+        flags = {"private_bundle": halves() / "private", "data": data, "lora": lora, **FLAGS, **more}
+        return holdback.tune(halves() / "public", out=tmp_path, **flags)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "write_result", None)
+        with pytest.raises(TypeError):
+            tune()
+    monkeypatch.setattr(Trainer, "_step", None)
+
+    with pytest.raises(InputError, match=r"finished weights.*Use them"):
+        tune(epochs=2)
+    result = tune()
+    assert result == holdback.load_result(tmp_path)
+    assert (result.tuned.folder, result.losses[-1] < result.loss_before) == ("adapter" if lora else "public", True)
+
+
+def test_two_processes_match_one_and_fetch_once(halves, url, data, tmp_path):
+    expected = holdback.tune(halves() / "public", url=url, data=data, lora=2, out=tmp_path / "one", **FLAGS)
+
+    torchrun.repeat_sharded(expected, tmp_path / "two")
+
+    result = holdback.load_result(tmp_path / "two")
+    assert (result.losses, result.fetched_tokens) == (pytest.approx(expected.losses, 1e-4), expected.fetched_tokens)
+    ours, theirs = (load_file(next((tmp_path / run).glob("*/*.safetensors"))) for run in ("two", "one"))
+    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("lora", "rate"), [(None, 1e-4), (2, 1.5e-3)])

@@ -147,6 +147,8 @@ class Trainee(nn.Module):
         if world.size == 1:
             part.to(world.device)
             return
+        if next(part.parameters(), None) is None:
+            return
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 

@@ -2,14 +2,22 @@
 
 import dataclasses
 import itertools
-import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from holdback.data import Corpus, check_sources, load_corpus
-from holdback.deployment.bundles import Bundle, describe, open_bundle, write_manifest
+from holdback.deployment.bundles import (
+    MANIFEST_FILE,
+    Bundle,
+    checksum,
+    describe,
+    open_bundle,
+    read_manifest,
+    write_manifest,
+)
 from holdback.deployment.client import Client
 from holdback.deployment.loading import load_public, save_public
 from holdback.deployment.tuning.states import FromStoredStates, Supplier, fetch_missing
@@ -18,9 +26,10 @@ from holdback.inputs import read_options
 from holdback.model import adapters, folders
 from holdback.model.architecture import Architecture
 from holdback.model.internals import Network
-from holdback.model.options import LoadOptions
+from holdback.model.options import LoadOptions, choose_device
 from holdback.results.common import Versions
 from holdback.results.deployment import TuneResult
+from holdback.results.storage import RESULT_FILE, read_result
 from holdback.run.cache import digest
 from holdback.run.process_group import ProcessGroup
 from holdback.run.progress import Progress
@@ -35,16 +44,35 @@ from holdback.training.trainer import DivergedError, Trainer, mean_loss
 _FULL_RATE, _LORA_RATE, _RATE_WIDTH = 1e-4, 1.5e-3, 576
 """The best rates in benchmarks/deploy_tune.py, and that model's width. Wider models need lower ones."""
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
-_FREE_TO_CHANGE = ("public", "data", "url", "private_bundle", "states", "micro_batch_tokens", "recompute", "device")
+_HARDWARE = ("states", "micro_batch_tokens", "recompute", "device")
+_FREE_TO_CHANGE = ("public", "data", "url", "private_bundle", *_HARDWARE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finished:
+    """Noted just before the weights appear, for a run that is stopped before it has written its result."""
+
+    result: TuneResult
+    manifest_sha256: str
 
 
 def tune_public(settings: TuneSettings, run: Run) -> TuneResult:
+    target = run.folder("tune") / ("public" if settings.lora is None else "adapter")
+    with run.distributed(choose_device(settings.device)) as world:
+        if target.exists() or target.is_symlink():
+            return _finished_before(settings, run, target)
+        if settings.lora is not None:
+            adapters.require_peft("--lora")
+        check_sources(settings.data, read_options(settings))
+        return _tune(settings, run, world, target)
+
+
+def _tune(settings: TuneSettings, run: Run, world: ProcessGroup, target: Path) -> TuneResult:
     progress = run.progress
-    folders.refuse_to_overwrite(target := run.folder("tune") / ("public" if settings.lora is None else "adapter"))
-    _check_can_start(settings)
     public, private = _open(settings, progress)
     options = LoadOptions(device=settings.device, dtype="float32", trust_remote_code=settings.trust_remote_code)
-    weights, cut = public.weights(options), public.manifest.cut
+    # Layers that will be sharded go to the device one at a time.
+    weights = public.weights(options if world.size == 1 else dataclasses.replace(options, device="cpu"))
     corpus = _read_corpus(settings, public.tokenizer(options), weights.architecture)
     rows = [example.ids for example in corpus.examples]
 
@@ -53,45 +81,74 @@ def tune_public(settings: TuneSettings, run: Run) -> TuneResult:
             return Supplier.local(private, options)
         return Supplier.remote(Client(settings.url or "", public.manifest.split_id))
 
+    def build() -> tuple[Network, Any]:
+        network = load_public(public, weights, objective)
+        return network, _choose_parameters(settings, weights.architecture, network, public.manifest.cut)
+
     saves = run.cache("training")
     # States that a server sent are kept apart from the owner's own, which a seal vouches for.
     name = digest(public.manifest.split_id, corpus.digest, private is None)
     store = RowStates(Path(settings.states or run.cache("states").path).expanduser() / name, rows)
     objective = FromStoredStates(NextTokenLoss(rows, [example.answer_start for example in corpus.examples]), store)
-    network = load_public(public, weights, objective)
-    wrapper = _choose_parameters(settings, weights.architecture, network, cut)
-    fetched = fetch_missing(store, rows, connect, progress)
-
-    world = ProcessGroup(weights.architecture.device)
+    network, wrapper = build()
     hardware = Hardware(world, settings.precision == "bfloat16", settings.recompute, settings.micro_batch_tokens)
     trainee = Trainee(weights.architecture, network, hardware)
-    rate = settings.learning_rate or _default_rate(settings, weights.architecture)
-    fixed = {key: value for key, value in dataclasses.asdict(settings).items() if key not in _FREE_TO_CHANGE}
-    checkpoints = saves.keyed(name, public.manifest.tuning_id, fixed).path
-    before, *losses = train(trainee, objective, settings, rate, checkpoints, progress)
+    # One process asks, so that the quota is checked once and pays once.
+    fetched = world.broadcast(fetch_missing(store, rows, connect, progress) if world.is_main else None)
 
-    with folders.appearing_whole(target) as partial:
-        _save(network, wrapper, public, private, partial)
-    saves.drop()
+    rate = settings.learning_rate or _default_rate(settings, weights.architecture)
+    checkpoints = saves.keyed(name, public.manifest.tuning_id, _fixed(settings, _FREE_TO_CHANGE)).path
+    before, *losses = train(trainee, objective, settings, rate, checkpoints, progress)
     held_out, training = divide(len(rows))
-    return TuneResult(
-        command=settings.command("tune"),
-        versions=Versions.installed(),
-        not_tried=("benchmarks: only the loss on rows held out from the same data was measured",),
-        settings=settings,
-        model=dataclasses.replace(public.manifest.model, device=world.device.type, dtype=settings.precision),
-        private_layers=public.manifest.private_layers,
-        tuned=describe(target),
-        trained_parameters=sum(parameter.numel() for parameter in trainee.trained.values()),
-        learning_rate=rate,
-        training_rows=len(training),
-        training_tokens=sum(len(rows[row]) for row in training),
-        fetched_tokens=fetched,
-        held_out_rows=len(held_out),
-        loss_before=before,
-        losses=tuple(losses),
-        data=corpus.summaries,
+
+    def result(folder: Path) -> TuneResult:
+        return TuneResult(
+            command=settings.command("tune"),
+            versions=Versions.installed(),
+            not_tried=("benchmarks: only the loss on rows held out from the same data was measured",),
+            settings=settings,
+            model=dataclasses.replace(public.manifest.model, device=world.device.type, dtype=settings.precision),
+            private_layers=public.manifest.private_layers,
+            tuned=dataclasses.replace(describe(folder), folder=target.name),
+            trained_parameters=sum(parameter.numel() for parameter in trainee.trained.values()),
+            learning_rate=rate,
+            training_rows=len(training),
+            training_tokens=sum(len(rows[row]) for row in training),
+            fetched_tokens=fetched,
+            held_out_rows=len(held_out),
+            loss_before=before,
+            losses=tuple(losses),
+            data=corpus.summaries,
+        )
+
+    gathered = trainee.gather() if world.size > 1 else {}
+    if world.is_main:
+        if gathered:
+            network, wrapper = build()
+            network.load_state_dict(gathered, strict=False)
+        with folders.appearing_whole(target) as partial:
+            _save(network, wrapper, public, private, partial)
+            run.cache("tuned").write(target.name, _Finished(result(partial), checksum(partial / MANIFEST_FILE)))
+    saves.drop()
+    return result(target)
+
+
+def _finished_before(settings: TuneSettings, run: Run, target: Path) -> TuneResult:
+    """Weights are never overwritten, but their own run may still write its result."""
+    if not (manifest := target / MANIFEST_FILE).is_file() or not read_manifest(manifest).tuned:
+        folders.refuse_to_overwrite(target)
+    if (done := run.cache("tuned").read(target.name, _Finished)) and done.manifest_sha256 == checksum(manifest):
+        written = (target.parent / RESULT_FILE).exists() and read_result(target.parent) == done.result
+        if not written and _fixed(settings, _HARDWARE) == _fixed(done.result.settings, _HARDWARE):
+            return done.result
+    raise InputError(
+        f"{target} holds the finished weights of an earlier run, which are never overwritten",
+        "Use them as they are, or choose another --out.",
     )
+
+
+def _fixed(settings: TuneSettings, free: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in dataclasses.asdict(settings).items() if key not in free}
 
 
 def divide(count: int) -> tuple[range, range]:
@@ -124,14 +181,6 @@ def train(
 def _default_rate(settings: TuneSettings, architecture: Architecture) -> float:
     rate = _FULL_RATE if settings.lora is None else _LORA_RATE
     return float(f"{rate * min(1, _RATE_WIDTH / architecture.width):.2g}")
-
-
-def _check_can_start(settings: TuneSettings) -> None:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("tune runs in one process", "Start it without torchrun.")
-    if settings.lora is not None:
-        adapters.require_peft("--lora")
-    check_sources(settings.data, read_options(settings))
 
 
 def _open(settings: TuneSettings, progress: Progress) -> tuple[Bundle, Bundle | None]:
