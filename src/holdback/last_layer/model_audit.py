@@ -19,7 +19,7 @@ from holdback.last_layer.probing import Probe, probe_rank
 from holdback.last_layer.records import regularity_of, span_of
 from holdback.last_layer.truth import confirm, describe_layer, same_layer, true_rows
 from holdback.model.last_layer import LastLayer, read_last_layer
-from holdback.model.opening import Model, open_model, open_relative
+from holdback.model.opening import Model, open_base, open_model
 from holdback.model.options import LoadOptions
 from holdback.results.audit import AuditResult, Channel
 from holdback.results.common import Verdict, Versions
@@ -162,7 +162,7 @@ def _base_with_this_layer(model: Model, layer: LastLayer, settings: AuditSetting
     if name is None:
         return None
     progress.note(f"Opening the public base {name}")
-    base = open_relative(model, name, named_by_user=bool(settings.base))
+    base = open_base(model, name, named_by_user=bool(settings.base))
     return name if same_layer(layer, read_last_layer(base)) else None
 
 

@@ -99,7 +99,7 @@ def _mean_spread(hidden: torch.Tensor, batch: Batch) -> float:
     return float(np.mean([spread(row[1:length]) for row, length in rows]))
 
 
-_NOT_TRIED = ("training: the replaced layer is random, and not one that a copier has fitted",)
+_NOT_TRIED = ("training: the replaced layer is random, and not one that an attack has fitted",)
 
 
 def reproduce(settings: ReproductionSettings, run: Run) -> Outcome:

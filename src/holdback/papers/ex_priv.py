@@ -5,9 +5,9 @@ from pathlib import Path
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
 from holdback.papers.ex_priv_claims import claims_of
-from holdback.papers.ex_priv_evidence import ModelRuns
 from holdback.papers.ex_priv_figures import figures_of, tables_of
 from holdback.papers.ex_priv_pieces import VICTIMS, Piece, Victim, pieces_of
+from holdback.papers.ex_priv_runs import ModelRuns
 from holdback.papers.outcome import Outcome
 from holdback.run.run import Run
 from holdback.settings.reproduce import ReproductionSettings
@@ -27,12 +27,12 @@ def reproduce(settings: ReproductionSettings, run: Run) -> Outcome:
             remaining.pop(0).run(progress=progress.shown)
     outcome = Outcome(not_tried=_to_do(remaining))
     for name, group in pieces.items():
-        evidence = ModelRuns.of(Path(name).name, [result for piece in group if (result := piece.finished())])
+        runs = ModelRuns.of(Path(name).name, [result for piece in group if (result := piece.finished())])
         outcome += Outcome(
-            claims=tuple(claims_of(evidence)),
-            tables=tuple(tables_of(evidence)),
-            figures=tuple(figures_of(evidence)),
-            models=evidence.models[:1],
+            claims=tuple(claims_of(runs)),
+            tables=tuple(tables_of(runs)),
+            figures=tuple(figures_of(runs)),
+            models=runs.models[:1],
         )
     return outcome
 

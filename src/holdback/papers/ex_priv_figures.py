@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from holdback.papers.ex_priv_evidence import PAPERS_COPIER, Measure, ModelRuns, arr, delta_arr, recovery
+from holdback.papers.ex_priv_runs import PAPERS_ATTACK, Measure, ModelRuns, arr, delta_arr, recovery
 from holdback.reporting.attacks import advantage_with_interval, tokens_to_copy
 from holdback.reporting.formats import UNKNOWN, number, percent
 from holdback.results.attacks import AttackResult
@@ -11,17 +11,15 @@ from holdback.results.chart import Chart, Series
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.results.reproduction import DataTable
 
-_MEASURES: dict[str, Measure] = {"Advantage": lambda copier: copier.advantage, "ΔARR": delta_arr}
+_MEASURES: dict[str, Measure] = {"Advantage": lambda attack: attack.advantage, "ΔARR": delta_arr}
 
 
-def figures_of(evidence: ModelRuns) -> Iterator[Chart]:
+def figures_of(runs: ModelRuns) -> Iterator[Chart]:
     def figure(title: str, caption: str, x_label: str, series: Sequence[Series], **more: Any) -> Chart:
         shown = tuple(each for each in series if any(value is not None for value in each.y))
-        return Chart(
-            title=f"{evidence.name}: {title}", caption=caption, x_label=x_label, y_label="%", series=shown, **more
-        )
+        return Chart(title=f"{runs.name}: {title}", caption=caption, x_label=x_label, y_label="%", series=shown, **more)
 
-    if not (layers := evidence.single_layers()):
+    if not (layers := runs.single_layers()):
         return
     first, late = layers[min(layers)], layers[max(layers)]
     baseline = (1 - first.curve[-1].baseline_divergence / first.curve[0].baseline_divergence, _baseline_arr(first))
@@ -36,12 +34,12 @@ def figures_of(evidence: ModelRuns) -> Iterator[Chart]:
     yield figure("one layer private (figure 3)", "Zero is as good as full privacy.", "Private layer", lines)
 
     points = [
-        _series(label, {evidence.scores[(i,)]: measure(each) for i, each in layers.items()}, "points")
+        _series(label, {runs.scores[(i,)]: measure(each) for i, each in layers.items()}, "points")
         for label, measure in _MEASURES.items()
     ]
     yield figure("against RS (figure 4)", "One point per private layer.", "Resilience score", points)
 
-    compared = evidence.chosen.benchmarks if evidence.chosen else None
+    compared = runs.chosen.benchmarks if runs.chosen else None
     if scores := [score for score in (compared.scores if compared else ()) if score.ratio is not None]:
         ratios = {
             "The plan's layers private": [s.ratio for s in scores],
@@ -51,16 +49,16 @@ def figures_of(evidence: ModelRuns) -> Iterator[Chart]:
         names_of_scores = tuple(score.name for score in scores)
         yield figure("by benchmark (figure 5)", "The recovery ratio.", "", bars, categories=names_of_scores)
 
-    choices = evidence.plan.choices if evidence.plan else ()
-    if tried := {c.epsilon: copier for c in choices if (copier := evidence.finetune(c.private_layers))}:
+    choices = runs.plan.choices if runs.plan else ()
+    if tried := {c.epsilon: attack for c in choices if (attack := runs.finetune(c.private_layers))}:
         lines = [
             _series(label, {e: measure(each) for e, each in tried.items()}) for label, measure in _MEASURES.items()
         ]
         yield figure("the choice at each ε (figure 6)", "With the layers that the plan picks.", "ε", lines)
 
 
-def tables_of(evidence: ModelRuns) -> Iterator[DataTable]:
-    tables = [_set_table(evidence), _cost_table(evidence), _predictor_table(evidence)]
+def tables_of(runs: ModelRuns) -> Iterator[DataTable]:
+    tables = [_set_table(runs), _cost_table(runs), _predictor_table(runs)]
     return (table for table in tables if table.rows)
 
 
@@ -69,58 +67,58 @@ def _series(label: str, points: Mapping[Any, float | None], style: Any = "marked
     return Series(label=label, x=tuple(map(float, points)), y=percentages, style=style)
 
 
-def _baseline_arr(copier: AttackResult) -> float | None:
-    return copier.benchmarks.baseline_arr if copier.benchmarks else None
+def _baseline_arr(attack: AttackResult) -> float | None:
+    return attack.benchmarks.baseline_arr if attack.benchmarks else None
 
 
-def _set_table(evidence: ModelRuns) -> DataTable:
+def _set_table(runs: ModelRuns) -> DataTable:
     return DataTable(
-        title=f"{evidence.name}: the paper's copier against each set (table 1)",
+        title=f"{runs.name}: the paper's attack against each set (table 1)",
         header=("Private", "RS", "Recovery", "Advantage", "ARR", "Fully private ARR"),
         rows=tuple(
             (
                 layer_ranges(layers),
-                number(evidence.scores[layers]),
-                percent(copier.recovery),
-                advantage_with_interval(copier),
-                percent(arr(copier)),
-                percent(_baseline_arr(copier)),
+                number(runs.scores[layers]),
+                percent(attack.recovery),
+                advantage_with_interval(attack),
+                percent(arr(attack)),
+                percent(_baseline_arr(attack)),
             )
-            for layers, copier in evidence.outcomes.get(PAPERS_COPIER, {}).items()
+            for layers, attack in runs.outcomes.get(PAPERS_ATTACK, {}).items()
         ),
     )
 
 
-def _cost_table(evidence: ModelRuns) -> DataTable:
+def _cost_table(runs: ModelRuns) -> DataTable:
     return DataTable(
-        title=f"{evidence.name}: the cost to copy, by the number of private layers",
-        header=("Copier", "Layers", "Recovery", "Advantage", "Tokens to 90%", "FLOPs to 90%"),
+        title=f"{runs.name}: the cost to copy, by the number of private layers",
+        header=("Attack", "Layers", "Recovery", "Advantage", "Tokens to 90%", "FLOPs to 90%"),
         rows=tuple(
             (
                 name,
                 str(len(layers)),
-                percent(copier.recovery),
-                advantage_with_interval(copier),
-                tokens_to_copy(copier),
-                UNKNOWN if copier.flops_to_copy is None else f"{copier.flops_to_copy:.1e}",
+                percent(attack.recovery),
+                advantage_with_interval(attack),
+                tokens_to_copy(attack),
+                UNKNOWN if attack.flops_to_copy is None else f"{attack.flops_to_copy:.1e}",
             )
-            for name in evidence.outcomes
-            for layers, copier in evidence.prefixes(name).items()
+            for name in runs.outcomes
+            for layers, attack in runs.prefixes(name).items()
         ),
     )
 
 
-def _predictor_table(evidence: ModelRuns) -> DataTable:
-    def cell(predictor: dict[tuple[int, ...], float], copier: str) -> str:
-        found = evidence.correlate(predictor, copier, recovery)
+def _predictor_table(runs: ModelRuns) -> DataTable:
+    def cell(predictor: dict[tuple[int, ...], float], attack: str) -> str:
+        found = runs.correlate(predictor, attack, recovery)
         return " | ".join(map(number, found)) if found else UNKNOWN
 
     return DataTable(
-        title=f"{evidence.name}: what predicts each copier's recovery (table 2)",
-        header=("Copier", "Sets", "RS", "Short boundary fit"),
+        title=f"{runs.name}: what predicts each attack's recovery (table 2)",
+        header=("Attack", "Sets", "RS", "Short boundary fit"),
         rows=tuple(
-            (name, str(len(sets)), cell(evidence.scores, name), cell(evidence.short_fits, name))
-            for name, sets in evidence.outcomes.items()
+            (name, str(len(sets)), cell(runs.scores, name), cell(runs.short_fits, name))
+            for name, sets in runs.outcomes.items()
         ),
         note="Spearman | Pearson, over single layers and prefixes. Near -1 is a good predictor.",
     )

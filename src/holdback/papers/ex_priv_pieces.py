@@ -29,7 +29,7 @@ class Victim:
     parameters: float
     seeds: int
     sets: Mapping[str, Sequence[str]]
-    """The private layers that each copier meets."""
+    """The private layers that each attack meets."""
     base: str | None = None
 
 
@@ -67,7 +67,7 @@ class Piece:
     settings: PlanSettings | SweepSettings
     folder: Path
     flops: float = 0.0
-    """Of training, as if every replica trained the whole model."""
+    """Of training, as if every surrogate trained the whole model."""
 
     @property
     def command(self) -> str:
@@ -106,16 +106,16 @@ def pieces_of(
     yield Piece(
         PlanSettings(model=victim.name, no_relative=True, samples=1500 if paper else None, **shared), folder / "plan"
     )
-    for copier, sets in victim.sets.items():
-        method: dict[str, Any] = {"base": victim.base} if "relative" in copier else {"no_relative": True}
+    for attack, sets in victim.sets.items():
+        method: dict[str, Any] = {"base": victim.base} if "relative" in attack else {"no_relative": True}
         if paper:
             method |= {"preset": "paper", "deployment": "hosted", "outputs": "text", "benchmarks": ("paper",)}
-        elif copier == "finetune":
+        elif attack == "finetune":
             method |= _SMALL_BENCHMARKS
         settings = SweepSettings(
             model=victim.name,
             private=tuple(sets),
-            copiers=(copier,),
+            copiers=(attack,),
             seeds=victim.seeds,
             budget=budget or (None if paper else SMALL_BUDGET),
             benchmark_data=benchmark_data if "benchmarks" in method else None,
@@ -123,7 +123,7 @@ def pieces_of(
             **shared,
         )
         tokens = settings.budget * (5 if paper else 1) if settings.budget else _PAPER_TRAINED_TOKENS
-        yield Piece(settings, folder / copier, 6 * victim.parameters * tokens * victim.seeds * (len(sets) + 1))
+        yield Piece(settings, folder / attack, 6 * victim.parameters * tokens * victim.seeds * (len(sets) + 1))
 
 
 def _file_names(sources: Sequence[str]) -> list[str]:

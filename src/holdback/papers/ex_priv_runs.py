@@ -11,7 +11,7 @@ from holdback.stats import correlations
 
 Layers = tuple[int, ...]
 Measure = Callable[[AttackResult], float | None]
-PAPERS_COPIER = "finetune"
+PAPERS_ATTACK = "finetune"
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ModelRuns:
     models: tuple[ModelSummary, ...]
     plan: PlanResult | None
     outcomes: dict[str, dict[Layers, AttackResult]]
-    """By copier and private layers."""
+    """By attack and private layers."""
     scores: dict[Layers, float]
     """The resilience scores."""
 
@@ -29,51 +29,51 @@ class ModelRuns:
         trials = [trial for result in results if isinstance(result, SweepResult) for trial in result.sets]
         outcomes: dict[str, dict[Layers, AttackResult]] = {}
         for trial in trials:
-            for copier in trial.copiers:
-                if copier.advantage is not None:
-                    outcomes.setdefault(copier.name, {})[trial.layers] = copier
+            for attack in trial.copiers:
+                if attack.advantage is not None:
+                    outcomes.setdefault(attack.name, {})[trial.layers] = attack
         plan = next((result for result in results if isinstance(result, PlanResult)), None)
         return cls(name, tuple(r.model for r in results), plan, outcomes, {t.layers: t.score for t in trials})
 
     def finetune(self, layers: Layers | None) -> AttackResult | None:
-        return self.outcomes.get(PAPERS_COPIER, {}).get(layers or ())
+        return self.outcomes.get(PAPERS_ATTACK, {}).get(layers or ())
 
     @property
     def chosen(self) -> AttackResult | None:
-        """The paper's copier against the layers that the plan picked."""
+        """The paper's attack against the layers that the plan picked."""
         return self.finetune(self.plan.private_layers if self.plan else None)
 
-    def single_layers(self, copier: str = PAPERS_COPIER) -> dict[int, AttackResult]:
-        return {layers[0]: each for layers, each in sorted(self.outcomes.get(copier, {}).items()) if len(layers) == 1}
+    def single_layers(self, attack: str = PAPERS_ATTACK) -> dict[int, AttackResult]:
+        return {layers[0]: each for layers, each in sorted(self.outcomes.get(attack, {}).items()) if len(layers) == 1}
 
-    def prefixes(self, copier: str) -> dict[Layers, AttackResult]:
-        return {layers: each for layers, each in sorted(self.outcomes.get(copier, {}).items()) if layers[0] == 0}
+    def prefixes(self, attack: str) -> dict[Layers, AttackResult]:
+        return {layers: each for layers, each in sorted(self.outcomes.get(attack, {}).items()) if layers[0] == 0}
 
     @property
     def short_fits(self) -> dict[Layers, float]:
-        """The divergence that the boundary copier leaves after a sixteenth of its budget. Like RS, high is safe."""
+        """The divergence that the boundary attack leaves after a sixteenth of its budget. Like RS, high is safe."""
         return {layers: each.curve[1].divergence for layers, each in self.outcomes.get("boundary", {}).items()}
 
     def correlate(
-        self, predictor: dict[Layers, float], copier: str, measure: Measure, *, single_layers: bool = False
+        self, predictor: dict[Layers, float], attack: str, measure: Measure, *, single_layers: bool = False
     ) -> tuple[float, float] | None:
         return correlations(
             [
                 (predictor[layers], value)
-                for layers, each in self.outcomes.get(copier, {}).items()
+                for layers, each in self.outcomes.get(attack, {}).items()
                 if layers in predictor and (len(layers) == 1 or not single_layers)
                 if (value := measure(each)) is not None
             ]
         )
 
 
-def recovery(copier: AttackResult) -> float | None:
-    return copier.recovery
+def recovery(attack: AttackResult) -> float | None:
+    return attack.recovery
 
 
-def arr(copier: AttackResult) -> float | None:
-    return copier.benchmarks.arr if copier.benchmarks else None
+def arr(attack: AttackResult) -> float | None:
+    return attack.benchmarks.arr if attack.benchmarks else None
 
 
-def delta_arr(copier: AttackResult) -> float | None:
-    return copier.benchmarks.delta_arr if copier.benchmarks else None
+def delta_arr(attack: AttackResult) -> float | None:
+    return attack.benchmarks.delta_arr if attack.benchmarks else None
