@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import holdback
-from holdback.evaluation import oracle
+from holdback.attacks import oracle
+from holdback.attacks.attack import ATTACKS
 from holdback.training import checkpoints
 from holdback.training.trainer import Trainer
 
@@ -52,7 +53,7 @@ def flat(result):
 
 
 def test_a_run_that_is_stopped_again_and_again_gives_the_same_result(verify, tmp_path, monkeypatch):
-    options = {"private": 0, "copiers": "boundary", "learning_rate": None, "budget": 2000}
+    options = {"private": 0, "copiers": "boundary-distil", "learning_rate": None, "budget": 1200}
     steps, queries, step, capture = [], [], Trainer._step, oracle.capture_states
 
     def watched(self, rows):
@@ -64,7 +65,7 @@ def test_a_run_that_is_stopped_again_and_again_gives_the_same_result(verify, tmp
     monkeypatch.setattr(Trainer, "_step", watched)
     stopping = False
     expected, stopping, stops, result = verify(**options), True, 0, None
-    monkeypatch.setattr(oracle, "capture_states", lambda *args: queries.append(args[-1]) or capture(*args))
+    monkeypatch.setattr(oracle, "capture_states", lambda *args: queries.append(args[3]) or capture(*args))
     monkeypatch.setattr(checkpoints, "LEAST_SECONDS_BETWEEN", 0)
     monkeypatch.setattr(checkpoints, "MOST_TIME_SHARE", float("inf"))
     while result is None:
@@ -73,7 +74,7 @@ def test_a_run_that_is_stopped_again_and_again_gives_the_same_result(verify, tmp
         except KeyboardInterrupt:
             stops += 1
 
-    assert (result, queries) == (expected, [["head"], [0]])
+    assert (result, queries) == (expected, [["head"], (0,)])
     assert stops >= 3
 
 
@@ -99,8 +100,26 @@ def test_changed_settings_are_refused_by_name(verify, trained, tmp_path):
         verify(**options)
 
 
+def test_work_of_another_version_is_refused_by_name(verify, tmp_path, monkeypatch):
+    options = {"private": 0, "copiers": "boundary", "budget": 300, "out": tmp_path}
+    result = verify(**options)
+    with monkeypatch.context() as patch:
+        patch.setattr(ATTACKS["boundary"], "revision", 99)
+        with pytest.raises(holdback.InputError, match="version of the attack boundary"):
+            verify(**options)
+
+    # As the first release wrote it.
+    path = tmp_path / "holdback-state/copiers/identity.json"
+    stored = json.loads(path.read_text())
+    stored["content"] = {name: value for name, value in stored["content"].items() if "version" not in name}
+    path.write_text(json.dumps(stored))
+    with pytest.raises(holdback.InputError, match="the version of holdback's attacks"):
+        verify(**options)
+    assert holdback.load_result(tmp_path) == result
+
+
 def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
-    options = {"private": "0,2", "copiers": "boundary,frozen,skip", "budget": 1500, "micro_batch_tokens": 128}
+    options = {"private": "0,2", "copiers": "boundary-distil,skip,adaptive", "budget": 1200, "micro_batch_tokens": 128}
     expected = verify(**options, save_replicas=True, out=tmp_path / "one")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     done = launch(expected, tmp_path / "two", [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"])
@@ -110,4 +129,4 @@ def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
     result = holdback.load_result(tmp_path / "two")
     assert flat(result) == pytest.approx(flat(expected), abs=1e-3)
     assert [copier.verdict for copier in result.copiers] == [copier.verdict for copier in expected.copiers]
-    assert (tmp_path / "two" / result.copiers[1].replicas[0] / "model.safetensors").is_file()
+    assert (tmp_path / "two" / result.copiers[0].replicas[0] / "model.safetensors").is_file()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import holdback
-from holdback.evaluation.study import Study
-from holdback.results.copying import Trial
+from holdback.evaluation.evaluation import Evaluation
+from holdback.results.attacks import Trial
 
 
 @pytest.fixture(scope="module")
@@ -39,21 +39,37 @@ def test_prefixes_or_given_sets(sweep, options, sets):
 @pytest.mark.parametrize(
     ("verdicts", "tried", "answer"),
     [
-        ({(0,): "inconclusive", (0, 1): "holds"}, [(0,), (0, 1), (2, 3), (1, 3)], ("holds", (0, 1))),
-        ({(3,): "holds"}, [(0,), (0, 1), (0, 1, 2), (0, 1, 2, 3), (3,), (2,)], ("leaks", (0, 1, 2, 3))),
+        ({(0,): "inconclusive", (0, 1): "holds"}, [(0,), (0, 1), (2, 3), (1, 3)], (0, 1)),
+        ({(3,): "holds"}, [(0,), (0, 1), (0, 1, 2), (0, 1, 2, 3), (3,), (2,)], (0, 1, 2, 3)),
     ],
 )
 def test_the_search_stops_at_the_first_prefix_that_holds(verify, monkeypatch, verdicts, tried, answer):
-    def trial(_study, published, **_):
-        return Trial(layers=published.private, verdict=verdicts.get(published.private, "leaks"), copiers=())
+    def trial(_evaluation, release, *_, **__):
+        return Trial(layers=release.public.private, verdict=verdicts.get(release.public.private, "leaks"), copiers=())
 
-    monkeypatch.setattr(Study, "trial", trial)
+    monkeypatch.setattr(Evaluation, "trial", trial)
     result = verify(search=True)
-    assert ([trial.layers for trial in result.search], (result.verdict, result.private_layers)) == (tried, answer)
+    assert ([trial.layers for trial in result.search], result.private_layers) == (tried, answer)
+    assert result.method.error_rate == 0.05 / 4
 
 
-def test_a_search_tries_no_more_copiers_on_a_prefix_that_leaks(verify, tmp_path):
+def test_a_search_tries_no_more_attacks_on_a_prefix_that_leaks(verify, tmp_path):
     result = verify(search=True, copiers="boundary,frozen", budget=2500, learning_rate=1e-2, out=tmp_path)
     leaking = [trial for trial in result.search if trial.copiers[0].verdict == "leaks"]
     assert {len(trial.copiers) for trial in leaking} == {1}
     assert {trial.role for trial in result.search} == {"prefix", "last layers", "evenly spaced"}
+
+
+def test_the_baselines_of_the_follow_up_paper(sweep, trained, tmp_path):
+    result = sweep(baselines=True, strength=0.5, budget=300, out=tmp_path)
+    planned = holdback.plan(trained.victim, data=trained.data, samples=12, device="cpu").private_layers
+    assert [(trial.scheme, trial.layers, trial.defence) for trial in result.sets] == [
+        ("EX-Priv", planned, None),
+        ("DarkneTZ", (3,), None),
+        ("SAP", (1, 2, 3), None),
+        ("SAP with noise", (1, 2, 3), "noise at 0.5"),
+    ]
+    plain, noisy = result.sets[2:]
+    assert noisy.defence_cost.divergence > 0.01
+    assert noisy.copiers[0].divergence != plain.copiers[0].divergence
+    assert "DarkneTZ" in (tmp_path / "report.html").read_text()

@@ -79,7 +79,11 @@ class Oracle:
             (self._cache / "chosen").drop()
 
     def _weights(self, defence: Defence | None) -> Weights:
-        return defence.deployed(self._victim.weights) if defence else self._victim.weights
+        return self._deployed if defence else self._victim.weights
+
+    @functools.cached_property
+    def _deployed(self) -> Weights:
+        return self._defence.deployed(self._victim.weights) if self._defence else self._victim.weights
 
     def _folder(self, defence: Defence | None) -> Cache:
         return self._cache.keyed(defence.name, defence.strength, defence.private) if defence else self._cache / "plain"

@@ -17,7 +17,7 @@ from holdback.evaluation.forecast import forecast
 from holdback.evaluation.queries import QuerySchedule, QuerySource, count_tokens
 from holdback.evaluation.surrogates import DIVERGENCE, Surrogate, SurrogateTrainer, Training
 from holdback.evaluation.testbed import Testbed
-from holdback.evaluation.verdicts import FAILED_TO_LEARN, Baseline, Judge, flagged
+from holdback.evaluation.verdicts import FAILED_TO_LEARN, OUT_OF_REACH, Baseline, Judge, flagged
 from holdback.model.opening import check_can_lend
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
@@ -244,7 +244,9 @@ class Evaluation:
             return self._judge.result(blank, [self._trainer.train(each, nudge) for each in trainings], starts, ways)
 
         result = attempt(0, baselines)
-        if result.verdict == "holds" and stages and not self.method.learning_rate:
+        # Where a base exists, the attacks that start from it are the ones that could leak.
+        outclassed = base is None and release.bases and (result.advantage_high or 0) < OUT_OF_REACH
+        if result.verdict == "holds" and stages and not (self.method.learning_rate or outclassed):
             # The best rate for a short probe is not always the best for the whole budget, on either side.
             baselines = self._baselines(release, stages, nudges=(0, -1, 1))
             first, *others = (attempt(nudge, baselines) for nudge in (0, -1, 1))

@@ -16,7 +16,7 @@ from holdback.stats import Estimate, Floats
 _NOTICEABLE_RISE = 0.02
 _NOTICEABLE_GAIN = 0.05
 _MIN_PROGRESS = 0.25
-_OUT_OF_REACH = -1.0
+OUT_OF_REACH = -1.0
 """An advantage below this is twice the baseline's divergence, and a slow rise from there means nothing."""
 
 CHECKS = {
@@ -90,7 +90,7 @@ def judge(curves: Curves, epsilon: float, error_rate: float = 0.05) -> tuple[Ver
         "learnt-only-frequencies": trained and end > frequency - _MIN_PROGRESS * (frequency - baseline_end),
         "wide-interval": high >= epsilon,
         "unstable": curves.unstable,
-        "still-rising": (rise > _NOTICEABLE_RISE and advantage.mean > _OUT_OF_REACH) or high + rise >= epsilon,
+        "still-rising": (rise > _NOTICEABLE_RISE and advantage.mean > OUT_OF_REACH) or high + rise >= epsilon,
     }
     check = next((name for name, fails in failed.items() if fails), None)
     return "inconclusive" if check else "holds", check

@@ -1,0 +1,64 @@
+"""An attack that was kept from learning is no evidence, whatever else it shows."""
+
+import pytest
+import torch
+
+from holdback.evaluation.surrogates import SurrogateTrainer
+from holdback.training.row_states import RowStates
+from holdback.training.schedule import Schedule
+
+FLAGS = ("did-not-learn", "learnt-only-frequencies")
+
+
+def no_learning_rate(patch):
+    patch.setattr(Schedule, "rate", lambda *_: 0.0)
+
+
+def no_gradient(patch):
+    backward = torch.Tensor.backward
+    patch.setattr(torch.Tensor, "backward", lambda loss: backward(loss * 0))
+
+
+def shuffled_targets(patch):
+    read, generator = RowStates.read, torch.Generator().manual_seed(0)
+
+    def shuffled(self, batch):
+        states = read(self, batch)
+        return states[torch.randperm(len(states), generator=generator)]
+
+    patch.setattr(RowStates, "read", shuffled)
+
+
+@pytest.fixture(scope="module")
+def options(trained):
+    return {"private": 0, "base": trained.base, "budget": 2000, "batch_tokens": 128}
+
+
+@pytest.mark.parametrize("sabotage", [no_learning_rate, no_gradient, shuffled_targets])
+def test_a_sabotaged_attack_never_holds_beside_a_sound_baseline(verify, options, monkeypatch, sabotage):
+    train = SurrogateTrainer.train
+
+    def train_attacks_badly(self, training, nudge=0):
+        with monkeypatch.context() as patch:
+            if training.folder != "baseline":
+                sabotage(patch)
+            return train(self, training, nudge)
+
+    monkeypatch.setattr(SurrogateTrainer, "train", train_attacks_badly)
+    result = verify(**options, copiers="boundary,boundary-relative,relative,finetune")
+    assert result.verdict == "inconclusive"
+    assert {attack.name: attack.check for attack in result.copiers if attack.check not in FLAGS} == {}
+
+
+def test_nor_does_it_when_the_baseline_is_sabotaged_too(verify, options, monkeypatch):
+    no_gradient(monkeypatch)
+    result = verify(**{**options, "budget": 500}, copiers="boundary,finetune")
+    assert {(attack.verdict, attack.check) for attack in result.copiers} == {("inconclusive", "idle-baseline")}
+
+
+@pytest.mark.parametrize(("changes", "check"), [({}, "missing-attack"), ({"epsilon": 1}, "loose-tolerance")])
+def test_an_attack_that_holds_is_not_enough(verify, options, changes, check):
+    """With every layer private, borrowing them all is no better than the base."""
+    result = verify(**{**options, "private": "all"}, **changes, copiers="align", scoring_rows=40)
+    assert (result.copiers[0].verdict, result.verdict) == ("holds", "inconclusive")
+    assert check in {requirement.check for requirement in result.assessment.requirements}
