@@ -20,12 +20,14 @@ from holdback.inputs import open_victim
 from holdback.model.assembly import assemble
 from holdback.model.batches import Batch
 from holdback.model.stitching import StitchedModel
+from holdback.model.weights import RandomInit
 from holdback.policy import ThreatModel
 from holdback.run.process_group import ProcessGroup
 from holdback.run.progress import SILENT
 from holdback.run.run import Run
 from holdback.settings.verify import VerifySettings
 from holdback.training import queries
+from holdback.training.fidelity import FidelityScorer
 from holdback.training.trainee import Hardware, Trainee
 from tests.support import plain, tiny
 
@@ -192,3 +194,20 @@ def test_chosen_queries_are_those_that_help_and_fit_the_budget(useful, note):
     assert count_tokens({*paid, *chosen.queries} - {*asked}) == count_tokens(unasked)
     again = [len(query.ids) for query in chosen.queries if query in asked]
     assert sorted(again) == (sorted(len(query.ids) for query in asked)[-15:] if useful == "worst" else [])
+
+
+@pytest.mark.parametrize("family", ["granite", "gemma2", "phi"])
+@pytest.mark.parametrize("own_head", [False, True])
+def test_the_scores_are_those_of_whole_distributions(family, own_head, tiny_folder):
+    """These heads have a scale, a soft cap and a bias."""
+    victim = open_victim(VerifySettings(model=str(tiny_folder(family)), private="0", device="cpu"), SILENT)
+    rows, network, other = tiny.random_rows(5), plain.load(tiny_folder(family)), RandomInit(victim.architecture, 0)
+    model = StitchedModel.whole(other) if own_head else StitchedModel.whole(victim.weights).replacing([3], other)
+
+    scores = FidelityScorer(victim, rows).score(Trainee.of(model, (), Hardware(WORLD)))
+
+    surrogate = assemble(model)
+    likeliest = [[plain.log_probabilities(each, row).argmax(-1) for each in (network, surrogate)] for row in rows]
+    assert scores.divergence == pytest.approx(plain.row_divergences(network, surrogate, rows), abs=1e-4)
+    assert scores.loss == pytest.approx(plain.row_losses(surrogate, rows), abs=1e-4)
+    assert scores.agreement.tolist() == [int((first == second).sum()) for first, second in likeliest]

@@ -109,7 +109,8 @@ class _Way:
 
 
 class Evaluation:
-    def __init__(self, testbed: Testbed, budget: int, error_rate: float = 0.05) -> None:
+    def __init__(self, testbed: Testbed, budget: int, error_rate: float = 0.05, *, coarse: bool = False) -> None:
+        self._coarse = coarse
         self._testbed, self._cache = testbed, testbed.cache / f"budget-{budget}"
         self._source = QuerySource(testbed.victim, testbed.settings, testbed.texts, budget, testbed.hardware)
         self.method = testbed.method(budget, max(0, self._source.sampler.tokens), error_rate)
@@ -121,7 +122,7 @@ class Evaluation:
         self.method = replace(self.method, query_tokens=count_tokens(queries), sampled_tokens=sampled)
         logits = testbed.settings.outputs == "logits"
         self._oracle = Oracle(testbed.victim, queries, logits, testbed.world, cache / "answers", testbed.progress)
-        schedule = QuerySchedule(self._oracle.rows, self.method)
+        schedule = QuerySchedule(self._oracle.rows, self.method, coarse=self._coarse)
         self._trainer = SurrogateTrainer(testbed, self.method, schedule, cache)
         # Counting tokens needs no query, so a starved budget must not make this yardstick easy to beat.
         unscored = {*self._oracle.rows, *(example.ids for example in testbed.texts.for_queries)}

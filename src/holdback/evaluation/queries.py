@@ -88,11 +88,12 @@ class Milestone:
 class QuerySchedule:
     """The first pass takes the queries as they come, so a point on a curve has seen no more than it says."""
 
-    def __init__(self, rows: Sequence[Row], method: Method) -> None:
+    def __init__(self, rows: Sequence[Row], method: Method, *, coarse: bool = False) -> None:
+        """With `coarse` there are only the milestones that a verdict needs."""
         self._rows, self._method = rows, method
         self._offsets = [0, *itertools.accumulate(map(len, rows))]
         self._total = total = self._offsets[-1]
-        edges = sorted({0, *map(self.rows_within, _SHARES_OF_BUDGET)})
+        edges = sorted({0, *map(self.rows_within, _SHARES_OF_BUDGET[-2:] if coarse else _SHARES_OF_BUDGET)})
         self._legs = [range(*ends) for ends in itertools.pairwise(edges)] + [range(len(rows))] * (method.epochs - 1)
         self.milestones = [Milestone(self._offsets[edge], self._offsets[edge]) for edge in edges]
         self.milestones += [Milestone(total, passes * total) for passes in range(2, method.epochs + 1)]

@@ -82,7 +82,7 @@ def _attack(testbed: Testbed, release: Release, *, stop_at_leak: bool) -> tuple[
         looks = [int(share * budget) for share in _EARLY_SHARES if quick and share * budget >= _MIN_EARLY_BUDGET]
         for early in looks:
             testbed.progress.note(f"Looking for a leak within {early:,} query tokens")
-            with Evaluation(testbed, early, _EARLY_ERROR_RATE / len(looks)) as evaluation:
+            with Evaluation(testbed, early, _EARLY_ERROR_RATE / len(looks), coarse=True) as evaluation:
                 trial = evaluation.trial(release, quick, stop_at_leak=True)
             if trial.verdict == "leaks":
                 return evaluation, trial

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ import torch
 from holdback.model.batches import Row, make_batches
 from holdback.model.check import not_finite
 from holdback.model.head import Head, read_head
-from holdback.model.matmul import fast_matmul
+from holdback.model.matmul import fast_matmul, matmul
 from holdback.model.opening import Model
 from holdback.model.replay import head_input
 from holdback.model.scoring import Prediction, RowScores, add_scores, scored_tokens
@@ -18,6 +18,50 @@ from holdback.model.states import Edit, capture_states
 from holdback.model.weights import Weights
 from holdback.stats import Floats
 from holdback.training.trainee import Trainee
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What scoring needs of the victim's distributions after a chunk of tokens, in a few numbers a token."""
+
+    head: Head
+    states: torch.Tensor
+    likeliest: torch.Tensor
+    entropy: torch.Tensor
+    log_total: torch.Tensor
+    mean_row: torch.Tensor
+    """The head's rows, weighted by their probabilities."""
+
+    @classmethod
+    def of(cls, head: Head, states: torch.Tensor) -> "_Summary":
+        logits = head.logits(states)
+        top, likeliest = logits.max(-1, keepdim=True)
+        chances = logits.sub_(top).softmax(-1)
+        log_sum = -chances.gather(1, likeliest)[:, 0].double().log()
+        entropy = log_sum - logits.mul_(chances).sum(-1)
+        mean_row = matmul(chances.to(head.weight.dtype), head.weight.T)
+        return cls(head, states, likeliest, entropy, top[:, 0].double() + log_sum, mean_row)
+
+    def compare(self, head: Head, states: torch.Tensor, next_ids: torch.Tensor) -> torch.Tensor:
+        """The loss, the divergence and the agreement, as [3, tokens]."""
+        logits = head.logits(states)
+        top = logits.amax(-1, keepdim=True)
+        of_next, of_likeliest = logits.sub_(top).gather(1, torch.cat([next_ids[:, None], self.likeliest], 1)).T
+        if head is self.head:
+            moved = (self.mean_row.double() * (states - self.states)).sum(-1) * head.scale
+            divergence = top[:, 0] - self.log_total - moved
+        else:
+            divergence = -self.entropy - self.head.logits(self.states).softmax(-1).mul_(logits).sum(-1)
+        log_sum = logits.exp_().sum(-1).double().log()
+        return torch.stack([log_sum - of_next, divergence + log_sum, of_likeliest == 0])
+
+
+def _same(head: Head, other: Head) -> bool:
+    """Whether both are one linear map, in a precision that leaves a small divergence visible."""
+    if head.cap is not None or other.weight.dtype != torch.float32 or (head.bias is None) != (other.bias is None):
+        return False
+    pairs = [(head.weight, other.weight), (head.bias, other.bias)]
+    return head.scale == other.scale and all(a is None or b is None or torch.equal(a, b) for a, b in pairs)
 
 
 class FidelityScorer:
@@ -30,6 +74,7 @@ class FidelityScorer:
         if not self._target.states.isfinite().all():
             raise not_finite(victim.source.name, victim.architecture.dtype)
         self._target_states = self._target.states.split([int(batch.scored.sum()) for batch in self._batches])
+        self._summaries: dict[int, list[_Summary]] = {}
 
     def victim_losses(self) -> Floats:
         """Summed over each row."""
@@ -42,14 +87,15 @@ class FidelityScorer:
         own = world.share_of(range(len(self._batches)))
 
         def job() -> RowScores:
-            scores = RowScores.zeros(len(self._rows))
+            scores, head = RowScores.zeros(len(self._rows)), trainee.head
+            # With the victim's own head, the divergence follows from the summaries and one product.
+            head = self.head if _same(head, self.head) else head
             for turn in range(math.ceil(len(self._batches) / world.size)):
                 # A process with nothing left must still take part in each exchange of shards.
                 batch = self._batches[own[turn] if turn < len(own) else -1]
                 states = head_input(trainee.network, batch.ids)[batch.scored]
                 if turn < len(own):
-                    target = Prediction(self.head, self._target_states[own[turn]])
-                    add_scores(scores, [batch], Prediction(trainee.head, states), target)
+                    self._add(scores, own[turn], head, states)
             return scores
 
         scores = trainee.run(job, exact=trainee.architecture.dtype == torch.float32)
@@ -78,6 +124,16 @@ class FidelityScorer:
         with torch.autocast(self._victim.architecture.device.type, torch.bfloat16, cache_enabled=False):
             states = self._states(self._victim.weights)
         return self._mean_divergence(Prediction(self.head.in_precision(torch.bfloat16), states))
+
+    def _add(self, scores: RowScores, number: int, head: Head, states: torch.Tensor) -> None:
+        batch, step = self._batches[number], self.head.chunk_tokens
+        if number not in self._summaries:
+            self._summaries[number] = [_Summary.of(self.head, each) for each in self._target_states[number].split(step)]
+        chunks = zip(self._summaries[number], states.split(step), batch.next_ids[batch.scored].split(step), strict=True)
+        values = torch.cat([summary.compare(head, own, next_ids) for summary, own, next_ids in chunks], 1).cpu().numpy()
+        rows = np.repeat(batch.rows, batch.lengths.cpu().numpy() - 1)
+        for total, each in zip((scores.loss, scores.divergence, scores.agreement), values, strict=True):
+            np.add.at(total, rows, each)
 
     def _states(self, weights: Weights, edit: Edit | None = None) -> torch.Tensor:
         states = capture_states(weights, self._victim.parts, self._rows, ["head"], edit)["head"]
