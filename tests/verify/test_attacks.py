@@ -55,7 +55,7 @@ def test_the_suite_is_what_the_policy_requires():
     assert {attack.name for attack in ATTACKS} == set(ThreatModel(deployment="split", base="named").required_attacks)
 
 
-@pytest.mark.parametrize("attack", ATTACKS, ids=lambda attack: attack.name)
+@pytest.mark.parametrize("attack", list(ATTACKS), ids=lambda attack: attack.name)
 def test_no_attack_reads_a_private_tensor(attack, victim, settings, trained, monkeypatch):
     (base,) = find_bases(victim, dataclasses.replace(settings, base=str(trained.base)), (), SILENT).usable
     asked, read = [], victim.weights.files.read

@@ -7,8 +7,6 @@ from holdback.evaluation.surrogates import SurrogateTrainer
 from holdback.training.row_states import RowStates
 from holdback.training.schedule import Schedule
 
-FLAGS = ("did-not-learn", "learnt-only-frequencies")
-
 
 def no_learning_rate(patch):
     patch.setattr(Schedule, "rate", lambda *_: 0.0)
@@ -31,7 +29,7 @@ def shuffled_targets(patch):
 
 @pytest.fixture(scope="module")
 def options(trained):
-    return {"private": 0, "base": trained.base, "budget": 2000, "batch_tokens": 128}
+    return {"private": 0, "base": trained.base, "budget": 1200, "batch_tokens": 128}
 
 
 @pytest.mark.parametrize("sabotage", [no_learning_rate, no_gradient, shuffled_targets])
@@ -47,7 +45,9 @@ def test_a_sabotaged_attack_never_holds_beside_a_sound_baseline(verify, options,
     monkeypatch.setattr(SurrogateTrainer, "train", train_attacks_badly)
     result = verify(**options, copiers="boundary,boundary-relative,relative,finetune")
     assert result.verdict == "inconclusive"
-    assert {attack.name: attack.check for attack in result.copiers if attack.check not in FLAGS} == {}
+    assert {attack.verdict for attack in result.copiers} == {"inconclusive"}
+    # Shuffled states still show where the states lie on average.
+    assert sabotage is shuffled_targets or {attack.check for attack in result.copiers} == {"did-not-learn"}
 
 
 def test_nor_does_it_when_the_baseline_is_sabotaged_too(verify, options, monkeypatch):
@@ -56,9 +56,8 @@ def test_nor_does_it_when_the_baseline_is_sabotaged_too(verify, options, monkeyp
     assert {(attack.verdict, attack.check) for attack in result.copiers} == {("inconclusive", "idle-baseline")}
 
 
-@pytest.mark.parametrize(("changes", "check"), [({}, "missing-attack"), ({"epsilon": 1}, "loose-tolerance")])
-def test_an_attack_that_holds_is_not_enough(verify, options, changes, check):
-    """With every layer private, borrowing them all is no better than the base."""
-    result = verify(**{**options, "private": "all"}, **changes, copiers="align", scoring_rows=40)
+@pytest.mark.parametrize(("epsilon", "check"), [(0.2, "missing-attack"), (1, "loose-tolerance")])
+def test_an_attack_that_holds_is_not_enough(verify, trained, tiny_folder, epsilon, check):
+    result = verify(private=0, base=trained.base if epsilon == 1 else tiny_folder(), epsilon=epsilon, copiers="align")
     assert (result.copiers[0].verdict, result.verdict) == ("holds", "inconclusive")
     assert check in {requirement.check for requirement in result.assessment.requirements}

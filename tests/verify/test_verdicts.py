@@ -38,6 +38,7 @@ def curves(surrogate, baseline=(8, 2.5, 2), frequency=4.0, spread=0.01, **more):
         (curves((2.1, 2.1, 2)), "did-not-learn"),
         (curves((8, 6, 4.8)), "learnt-only-frequencies"),
         (curves((8, 3.9, 3.9)), "learnt-only-frequencies"),
+        (curves((0.4, 0.26, 0.25), baseline=(0.3, 0.11, 0.1), from_base=True), "behind-baseline"),
         (curves((8, 2, 1.55), spread=0.3), "wide-interval"),
         (curves((8, 2, 1.65), spread=0.3), "wide-interval"),
         (curves((8, 2.5, 1.8)), "still-rising"),

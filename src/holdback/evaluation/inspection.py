@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,12 +36,9 @@ class Inspector:
     ) -> None:
         self._victim, self._settings, self._cache = victim, settings, cache
         self._world, self._progress = world, progress
-        self._suite = None
-        if settings.benchmarks and world.is_main:
+        if settings.benchmarks:
             progress.note("Loading the benchmarks")
-            data = Path(settings.benchmark_data).expanduser() if settings.benchmark_data else None
-            rows, run_code = settings.benchmark_rows, settings.run_generated_code
-            self._suite = Suite(settings.benchmarks, data=data, rows=rows, run_code=run_code)
+        self._suite = Suite.of(settings)
 
     @property
     def not_tried(self) -> list[str]:
@@ -56,27 +52,31 @@ class Inspector:
 
     def victim_scores(self) -> RowScores:
         whole = StitchedModel.whole(self._victim.weights)
-        stored = self._cache.once("victim-benchmarks", Inspection, lambda: Inspection(self._score(whole, "The victim")))
-        return stored.benchmarks or {}
+
+        def score() -> Inspection:
+            return Inspection(self._score(whole, "The victim", self._cache / "victim"))
+
+        return self._cache.once("victim-benchmarks", Inspection, score).benchmarks or {}
 
     def inspect(
-        self, name: str, label: str, surrogate: StitchedModel, defence: Defence | None, seed: int
+        self, cache: Cache, name: str, label: str, surrogate: StitchedModel, defence: Defence | None, seed: int
     ) -> Inspection:
-        """The first process's is the one that counts."""
-        benchmarks = self._score(surrogate, label)
+        """All processes share the benchmarks, whose finished parts `cache` keeps. The first does the rest."""
+        benchmarks = self._score(surrogate, label, cache)
         if not self._world.is_main:
             return Inspection()
         traces = tuple(replace(record, seed=seed) for record in defence.examine(surrogate)) if defence else ()
         saves = self._settings.save_replicas and make_ordinary(surrogate, network := assemble(surrogate))
         return Inspection(benchmarks, self._save(network, f"{SAVED_FOLDER}/{name}") if saves else None, traces)
 
-    def _score(self, model: StitchedModel, label: str) -> RowScores | None:
+    def _score(self, model: StitchedModel, label: str, cache: Cache) -> RowScores | None:
         if self._suite is None:
             return None
         self._progress.note(f"{label}: running the benchmarks")
         self._victim.parts.clear()
         with torch.no_grad(), fast_matmul(self._world.device), quiet():
-            return self._suite.score(assemble(model).to(self._world.device), self._victim.tokenizer)
+            network = assemble(model).to(self._world.device)
+            return self._suite.score(network, self._victim.tokenizer, world=self._world, cache=cache)
 
     def _save(self, network: Network, name: str) -> str:
         partial, root = self._cache.path / "saving", self._cache.run_folder

@@ -139,7 +139,8 @@ class SurrogateTrainer:
             surrogate = Surrogate(surrogate.curve * len(milestones), surrogate.flops * len(milestones))
         if not (inspected and surrogate.curve):
             return surrogate
-        inspection = inspector.inspect(name, training.label, best, training.defence, training.seed)
+        cache = (self._cache / "benchmarks").keyed(name)
+        inspection = inspector.inspect(cache, name, training.label, best, training.defence, training.seed)
         return replace(surrogate, inspection=inspection)
 
     def _begun(self, run: _StageRun, flops: list[float], rate: float) -> Surrogate:

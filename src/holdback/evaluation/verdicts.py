@@ -25,6 +25,7 @@ CHECKS = {
     "idle-baseline": "the baseline hardly moved from its start, so the budget is too small",
     "did-not-learn": "it hardly moved from its start while the baseline learnt, so its failure is no evidence",
     "learnt-only-frequencies": "it learnt little more than how often each token occurs, so its failure is no evidence",
+    "behind-baseline": "it had a base and the release, yet ended twice as far from the victim as the baseline",
     "wide-interval": "ε lies within the interval of its advantage",
     "unstable": "its training was unstable, so a better copy may be within reach",
     "still-rising": "its advantage was still rising at the end of the budget",
@@ -54,6 +55,7 @@ class Curves:
     halfway: int
     frequency_divergence: float
     unstable: bool = False
+    from_base: bool = False
 
     def recovery(self, milestone: int = -1) -> Estimate | None:
         return gap_closed(self.surrogate[milestone], self.start, self.tokens)
@@ -88,6 +90,7 @@ def judge(curves: Curves, epsilon: float, error_rate: float = 0.05) -> tuple[Ver
         "idle-baseline": trained and baseline_end > (1 - _MIN_PROGRESS) * baseline_begin,
         "did-not-learn": trained and end > (1 - _MIN_PROGRESS) * begin,
         "learnt-only-frequencies": trained and end > frequency - _MIN_PROGRESS * (frequency - baseline_end),
+        "behind-baseline": trained and curves.from_base and advantage.mean < OUT_OF_REACH,
         "wide-interval": high >= epsilon,
         "unstable": curves.unstable,
         "still-rising": (rise > _NOTICEABLE_RISE and advantage.mean > OUT_OF_REACH) or high + rise >= epsilon,
@@ -145,6 +148,7 @@ class Judge:
             min(self.halfway, len(own) - 1),
             self.frequency_divergence,
             any(surrogate.unstable for surrogate in surrogates),
+            blank.base is not None,
         )
         gains = [loss_gain_closed(losses, start[LOSS], self.victim_losses) for losses in own[:, LOSS]]
         curve = tuple(
