@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from holdback.attacks import oracle
 from holdback.attacks.attack import ATTACKS
 from holdback.training import checkpoints
 from holdback.training.trainer import Trainer
+from tests.support import tiny
 
 # The command itself, with a check on each step that the weights are sharded, and a way to be killed.
 WATCHED_COMMAND = """
@@ -130,3 +132,57 @@ def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
     assert flat(result) == pytest.approx(flat(expected), abs=1e-3)
     assert [copier.verdict for copier in result.copiers] == [copier.verdict for copier in expected.copiers]
     assert (tmp_path / "two" / result.copiers[0].replicas[0] / "model.safetensors").is_file()
+
+
+# Forks share the imports, and each reports what the forecast said and how far its memory grew in training.
+MEASURED_RANKS = """
+import json, os, sys, torch.distributed.fsdp, holdback, holdback.evaluation.verifier
+from holdback.evaluation import evaluation
+from transformers.models.llama import modeling_llama
+
+def status(name):
+    return int(open("/proc/self/status").read().split(name)[1].split()[0]) * 1024
+
+def rank(number, count, port):
+    os.environ.update(RANK=str(number), WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    said, forecast = [], evaluation.forecast
+    evaluation.forecast = lambda *args: said.append(forecast(*args)) or said[0]
+    step, peaks = torch.optim.AdamW.step, []
+    def stepped(self):
+        step(self)
+        peaks.append(status("VmHWM:") - status("RssFile:"))
+    torch.optim.AdamW.step = stepped
+    options = json.loads(sys.argv[1])
+    holdback.verify(**options, out=f"{sys.argv[2]}/{count}")
+    print(json.dumps([count, max(said[0].memory.values()), max(peaks) - before]), flush=True)
+
+before = status("RssAnon:")
+for count, port in zip((2, 4), sys.argv[3:]):
+    children = []
+    for number in range(count):
+        if (child := os.fork()) == 0:
+            rank(number, count, port)
+            os._exit(0)
+        children.append(child)
+    assert not any([os.waitpid(child, 0)[1] for child in children])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_forecast_of_memory_is_near_the_peak_on_two_and_four_processes(trained, tmp_path):
+    config = tiny.config_of("llama", hidden_size=512, intermediate_size=1536, num_hidden_layers=8, head_dim=128)
+    model = tiny.save(tiny.perturbed(config), tmp_path / "model")
+    options = {"model": str(model), "data": str(trained.data), "private": "everything", "budget": 40, "max_tokens": 8}
+    options |= {"learning_rate": 1e-4, "scoring_rows": 2, "precision": "float32", "device": "cpu"}
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        ports = [str(each.getsockname()[1]) for each in (first, second)]
+    # Freed blocks go back to the system at once, so that the peak is what was needed.
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536", "GLOO_SOCKET_IFNAME": "lo"}
+    words = [sys.executable, "-c", MEASURED_RANKS, json.dumps(options), tmp_path, *ports]
+    done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=400)
+
+    figures = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [count for count, _, _ in figures] == [2] * 2 + [4] * 4, done.stderr
+    print(figures)
+    assert all(0.6 * said < peak < 1.15 * said for _, said, peak in figures), figures
+    assert figures[-1][2] < 0.8 * figures[0][2]

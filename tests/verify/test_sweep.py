@@ -62,7 +62,8 @@ def test_a_search_tries_no_more_attacks_on_a_prefix_that_leaks(verify, tmp_path)
 
 def test_the_baselines_of_the_follow_up_paper(sweep, trained, tmp_path):
     result = sweep(baselines=True, strength=0.5, budget=300, out=tmp_path)
-    planned = holdback.plan(trained.victim, data=trained.data, samples=12, device="cpu").private_layers
+    prefixes = sweep(prefixes=True, budget=20, copiers="boundary").sets
+    planned = next(trial.layers for trial in prefixes if trial.score >= 0.8 * prefixes[-1].score)
     assert [(trial.scheme, trial.layers, trial.defence) for trial in result.sets] == [
         ("EX-Priv", planned, None),
         ("DarkneTZ", (3,), None),

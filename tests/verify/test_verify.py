@@ -82,12 +82,14 @@ def test_junit_has_a_case_for_each_attack(result, folder):
         for case in ElementTree.parse(folder.parent / "junit.xml").iter("testcase")
     }
     tags = {"leaks": "failure", "inconclusive": "error"}
-    for attack in result.copiers:
+    assert list(cases) == [requirement.name for requirement in result.assessment.requirements]
+    assert set(cases) == {attack.name for attack in result.copiers}
+    for attack in result.assessment.requirements:
         assert set(cases[attack.name]) & {*tags.values()} == {tags.get(attack.verdict)} - {None}
 
 
 def test_a_hosted_deployment_has_no_boundary_and_may_give_text_alone(verify):
-    result = verify(private=0, deployment="hosted", outputs="text")
+    result = verify(private=0, deployment="hosted", outputs="text", max_tokens=128)
     assert [attack.name for attack in result.copiers] == ["frozen", "finetune", "skip", "adaptive"]
     assert result.method.sampled_tokens == result.method.query_tokens
     assert "boundary: a hosted deployment gives out no hidden states" in result.not_tried
@@ -189,7 +191,7 @@ def test_a_plan_lends_its_base_and_a_leak_that_needs_no_query_trains_nothing(ver
     assert "finetune: the verdict was known without it" in result.not_tried
 
 
-@pytest.mark.parametrize(("leaks_from", "budgets"), [(0, [250]), (1000, [250, 1000]), (9999, [250, 1000, 4000])])
+@pytest.mark.parametrize(("leaks_from", "budgets"), [(0, [250]), (900, [250, 1000]), (9999, [250, 1000, 4000])])
 def test_stopping_at_a_leak_grows_the_budget_and_shares_the_error_rate(verify, monkeypatch, leaks_from, budgets):
     looks = []
 
@@ -237,9 +239,12 @@ def test_a_hardened_model_holds_when_hosted_and_a_customer_of_a_split_copies_it(
     network.model.layers[0].load_state_dict(plain.load(trained.victim).model.layers[0].state_dict())
     options = {"model": tiny.save(network, tmp_path / "model"), "private": 0, "base": trained.base, "budget": 2500}
 
-    hosted = verify(**options, deployment="hosted", copiers="relative")
+    hosted = verify(**options, deployment="hosted", copiers="relative", save_replicas=True, out=tmp_path / "hosted")
     assert (hosted.verdict, hosted.base_equality.equal) == ("holds", True)
-    assert (hosted.copiers[0].advantage, "only layer 0" in hosted.copiers[0].baseline) == (pytest.approx(0), True)
+    # One of the baselines knows where the change lies, and so does just what the attack does.
+    saved = (hosted.copiers[0].replicas[0], "replicas/baseline/relative-private-0-seed-0")
+    assert len({(tmp_path / "hosted" / name / "model.safetensors").read_bytes() for name in saved}) == 1
+    assert hosted.copiers[0].advantage <= 0
     assert verify(**options, deployment="hosted", stop_at_leak=True, out=tmp_path / "quick").copiers == ()
 
     split = verify(**options, stop_at_leak=True, out=tmp_path / "split")

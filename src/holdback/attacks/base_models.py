@@ -10,7 +10,7 @@ from holdback.errors import HoldbackError
 from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
 from holdback.model.internals import Network
-from holdback.model.opening import Model, check_can_lend, open_relative, share_vocabulary
+from holdback.model.opening import Model, check_can_lend, open_base, share_vocabulary
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Weights
 from holdback.run.progress import Progress
@@ -55,7 +55,7 @@ def find_bases(victim: Model, settings: VictimSettings, rows: Sequence[Row], pro
     for name in names:
         progress.note(f"Opening the public base {name}")
         try:
-            usable.append(_for_victim(open_relative(victim, name, named_by_user=bool(given)), victim, rows))
+            usable.append(_for_victim(open_base(victim, name, named_by_user=bool(given)), victim, rows))
         except HoldbackError as error:
             if given:
                 raise
