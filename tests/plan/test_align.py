@@ -70,6 +70,7 @@ def disguised_llama(network, turn, scale=1.0):
 
 def turns():
     generator, plane = torch.Generator().manual_seed(0), torch.eye(32)
+    slight = 0.03 * torch.randn(32, 32, generator=generator)
     plane[:2, :2] = torch.tensor([[0.6, 0.8], [-0.8, 0.6]])
     return {
         "rotated": (torch.linalg.qr(torch.randn(32, 32, generator=generator))[0], 1),
@@ -77,6 +78,7 @@ def turns():
         "permuted, flipped and grown": (-torch.eye(32)[torch.randperm(32, generator=generator)], 5),
         "two channels swapped": (torch.eye(32)[[1, 0, *range(2, 32)]], 1),
         "one plane turned": (plane, 1),
+        "slightly rotated": (torch.linalg.matrix_exp(slight - slight.T), 1),
         "only the insides": (torch.eye(32), 1),
     }
 

@@ -1,15 +1,17 @@
 """Scoring many variants of a model at once, with each layer's weights in memory once.
 
 Variants that begin with the same parts share that work. The prefixes of one seed, for example, share their
-random layers, which saves almost half of a full curve.
+random layers, which saves almost half of a full curve. Rows that begin with the same tokens, as chats do with their
+system prompt, share the matrix products for those.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
+from torch import nn
 
 from holdback.model import replay
 from holdback.model.batches import Batch, Row, make_batches
@@ -98,42 +100,100 @@ def score_models(
             with fast_matmul(architecture.device):
                 for predictions in _predict(group, some, parts, kept or KeptStates(), advance):
                     target = predictions.get(reference, target) if reference else None
-                    _add_scores([(scores[stitched], own) for stitched, own in predictions.items()], some, target)
-                    del predictions
+                    models = [(scores[stitched], own) for stitched, own in predictions.items()]
+                    _add_scores(models, some, target, share_contexts=True)
+                    del predictions, models
     return scores
 
 
 def add_scores(scores: RowScores, batches: Sequence[Batch], prediction: Prediction, target: Prediction | None) -> None:
     """Add these batches' rows to `scores`, never holding more than a chunk of logits."""
-    _add_scores([(scores, prediction)], batches, target)
+    _add_scores([(scores, prediction)], batches, target, share_contexts=False)
 
 
 @torch.no_grad()
 def _add_scores(
-    models: Sequence[tuple[RowScores, Prediction]], batches: Sequence[Batch], target: Prediction | None
+    models: Sequence[tuple[RowScores, Prediction]],
+    batches: Sequence[Batch],
+    target: Prediction | None,
+    *,
+    share_contexts: bool,
 ) -> None:
-    """The target's distributions are formed once for all the models."""
-    next_ids = torch.cat([batch.next_ids[batch.scored] for batch in batches])
-    owners = [np.repeat(batch.rows, batch.lengths.cpu().numpy() - 1) for batch in batches]
-    # No chunk spans two batches, so that a score does not depend on how many batches a pass holds.
-    edges, step = itertools.accumulate(map(len, owners), initial=0), models[0][1].head.chunk_tokens
-    chunks = [
-        slice(at, min(at + step, end)) for start, end in itertools.pairwise(edges) for at in range(start, end, step)
-    ]
-    rows = np.concatenate(owners)
-    for chunk in chunks:
-        if target is not None:
-            wanted = target.head.logits(target.states[chunk]).log_softmax(-1)
-            chances, likeliest = wanted.exp(), wanted.max(-1).indices
-        for scores, prediction in models:
-            is_target = prediction is target
-            own = wanted if is_target else prediction.head.logits(prediction.states[chunk]).log_softmax(-1)
-            sums = [(scores.loss, -own.gather(1, next_ids[chunk, None])[:, 0])]
-            if target is not None and not is_target:
-                sums.append((scores.agreement, own.max(-1).indices == likeliest))
-                sums.append((scores.divergence, torch.sub(wanted, own, out=own).mul_(chances).sum(-1)))
-            for total, values in sums:
-                np.add.at(total, rows[chunk], values.cpu().double().numpy())
+    """The target's distributions are formed once for all the models.
+
+    No chunk spans two batches, so that a score does not depend on how many batches a pass holds.
+    """
+    offset, step = 0, models[0][1].head.chunk_tokens
+    for batch in batches:
+        rows, next_ids = np.repeat(batch.rows, batch.lengths.cpu().numpy() - 1), batch.next_ids[batch.scored]
+        each = torch.arange(len(rows), device=next_ids.device)
+        first, context = _contexts(batch, batch.scored) if share_contexts else (each, each)
+        for start in range(0, len(first), step):
+            chunk, tokens = first[start : start + step] + offset, each[(context >= start) & (context < start + step)]
+            own_row, owners = context[tokens] - start, rows[tokens.cpu().numpy()]
+            if target is not None:
+                wanted = target.head.logits(target.states[chunk]).log_softmax(-1)
+                chances, likeliest = wanted.exp(), wanted.max(-1).indices
+            for scores, prediction in models:
+                is_target = prediction is target
+                own = wanted if is_target else prediction.head.logits(prediction.states[chunk]).log_softmax(-1)
+                sums = [(scores.loss, -own[own_row, next_ids[tokens]])]
+                if target is not None and not is_target:
+                    sums.append((scores.agreement, (own.max(-1).indices == likeliest)[own_row]))
+                    sums.append((scores.divergence, torch.sub(wanted, own, out=own).mul_(chances).sum(-1)[own_row]))
+                for total, values in sums:
+                    np.add.at(total, owners, values.cpu().double().numpy())
+        offset += len(rows)
+
+
+def _contexts(batch: Batch, among: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tokens with the same tokens before them have one state. The first of each such kind, and each token's kind.
+
+    `among` marks a beginning of each row, and the tokens are counted as in `ids[among]`.
+    """
+    known: dict[tuple[int, int], int] = {}
+    first: list[int] = []
+    kinds: list[int] = []
+    for row, length in zip(batch.ids.tolist(), among.sum(1).tolist(), strict=True):
+        kind = -1
+        for token in row[:length]:
+            if (kind := known.setdefault((kind, token), len(known))) == len(first):
+                first.append(len(kinds))
+            kinds.append(kind)
+    return torch.tensor(first, device=among.device), torch.tensor(kinds, device=among.device)
+
+
+class _SharedProducts:
+    """Lets a layer's linear maps skip a batch's padding and its repeated contexts."""
+
+    def __init__(self, batch: Batch) -> None:
+        first, kinds = _contexts(batch, batch.real)
+        self._shape, self._first = batch.ids.shape, batch.real.flatten().nonzero()[first, 0]
+        self._kinds = torch.zeros_like(batch.ids).index_put_((batch.real,), kinds)
+        # In a square batch, rows could not be told from positions.
+        self._pays = len(first) < 0.85 * batch.ids.numel() and len(set(self._shape)) == 2
+
+    @contextmanager
+    def within(self, layer: nn.Module) -> Iterator[None]:
+        shortened: set[nn.Module] = set()
+
+        def before(linear: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+            if len(args) != 1 or args[0].shape[:-1] != self._shape:
+                return None
+            shortened.add(linear)
+            return args[0].flatten(0, 1).index_select(0, self._first)
+
+        def after(linear: nn.Module, _args: object, output: torch.Tensor) -> torch.Tensor | None:
+            if linear not in shortened:
+                return None
+            shortened.remove(linear)
+            return nn.functional.embedding(self._kinds, output)
+
+        with ExitStack() as hooks:
+            for linear in (each for each in layer.modules() if self._pays and type(each) is nn.Linear):
+                hooks.enter_context(linear.register_forward_pre_hook(before))
+                hooks.enter_context(linear.register_forward_hook(after))
+            yield
 
 
 def _passes(batches: Sequence[Batch], most_tokens: int, parts: PartCache) -> Iterator[list[Batch]]:
@@ -180,13 +240,16 @@ def _predict(
         for weights in dict.fromkeys(stitched.shell for stitched in unknown)
     ]
     depth = max(len(stitched.layers) for stitched in stitched_models)
+    shared = [_SharedProducts(batch) for batch in batches]
     for index in range(depth):
         ways = [way for branch in branches for way in branch.part_ways(index)]
         branches = [branch for _, branch in ways]
         for weights in dict.fromkeys(weights for weights, _ in ways if weights is not None):
             layer = parts.layer(weights, index)
-            for stream in (s for chosen, branch in ways if chosen == weights for s in branch.streams):
-                stream.step(index, layer)
+            for position, products in enumerate(shared):
+                with products.within(layer):
+                    for stream in (branch.streams[position] for chosen, branch in ways if chosen == weights):
+                        stream.step(index, layer)
             del layer
         advance(0.7 * work / depth)
     for weights in dict.fromkeys(stitched.shell for stitched in stitched_models):

@@ -15,7 +15,7 @@ class PlanSettings(VictimSettings):
     curve: bool = option(False, "Score and borrow every prefix, and score every single layer.")
     fit_tokens: int | None = option(
         None,
-        "The boundary fit's query tokens; 0 leaves it out. Default: 8,192, or 32,768 with no base.",
+        "The boundary fit's query tokens; 0 leaves it out. Default: 4,096 for a plain fine-tune, else 16,384.",
         between=(0, 10**8),
     )
     stream: bool = option(False, "Hold one layer at a time even if all fit.", panel="Model")

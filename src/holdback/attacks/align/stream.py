@@ -30,11 +30,17 @@ class StreamFit:
 
 def agreement(own: torch.Tensor, reference: torch.Tensor) -> StreamFit | None:
     """The answer where it takes no fit to see that the bases agree, from a sample of tokens."""
-    own, reference = _common_rows(own, reference, 2048)
+    own, reference = _common_rows(own, reference, 1024)
     by_channel, by_token = ((own - reference).norm(dim=axis) / reference.norm(dim=axis) for axis in (0, 1))
-    # Two channels swapped in thousands hardly move a token.
-    agree = by_token.median() < _NEGLIGIBLE and by_channel.max() < 10 * _NEGLIGIBLE
-    return StreamFit(None, _similarity(own, reference)) if agree else None
+    scale = float((own.norm(dim=1) / reference.norm(dim=1)).median())
+    # Two channels swapped in thousands hardly move a token, so each channel must agree too.
+    if not (by_channel.max() < 0.5 and abs(math.log(scale)) < 2 * _NEGLIGIBLE):
+        return None
+    # A rotation keeps the products of tokens with each other. Tuning moves them by about √2 times this much.
+    first, second = own - own.mean(0), reference - reference.mean(0)
+    products = matmul(second, second)
+    turned = (matmul(first, first) - products).norm() < (matmul(first, second) - products).norm()
+    return None if turned and by_token.median() > _NEGLIGIBLE else StreamFit(None, _similarity(own, reference))
 
 
 def fit_stream(own: torch.Tensor, reference: torch.Tensor, *, centres: bool) -> StreamFit:

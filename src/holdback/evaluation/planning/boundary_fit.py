@@ -29,7 +29,8 @@ from holdback.training.schedule import Schedule, Step, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss
 
-TOKENS_FROM_BASE, TOKENS_FROM_RANDOM = 8192, 32_768
+TOKENS, TOKENS_AFTER_BORROWING = 16_384, 4096
+"""Fewer do where borrowing is left with little to add."""
 MAX_TRAINED_PARAMETERS = 2**27
 """2 GiB with gradients and Adam's moments. Beyond it only the last private layers train, and at least one."""
 _STEP_TOKENS = 128

@@ -50,7 +50,7 @@ def curve_lengths(depth: int, *, every: bool) -> list[int]:
     """Each point costs the layers after it, so a deep model gets a few."""
     if every or depth <= _WHOLE_CURVE_DEPTH:
         return list(range(1, depth + 1))
-    return sorted({1, *(round(depth * eighths / 8) for eighths in (1, 2, 4, 6, 8))})
+    return sorted({1, *(round(depth * quarters / 4) for quarters in range(1, 5))})
 
 
 def borrowing(victim: Model, bases: Sequence[AlignedBase], layers: tuple[int, ...]) -> Iterator[Attempt]:

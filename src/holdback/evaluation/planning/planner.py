@@ -128,7 +128,7 @@ def _attack(
     points = [list(borrowing(victim, bases, prefix(length))) for length in lengths]
     if layers:
         free, not_tried = without_queries(victim, bases, layers, settings.seed, skip=not hardened)
-        fit = _fit(settings, scorer, examples, layers, run)
+        fit = _fit(settings, scorer, examples, layers, hardened, run)
     else:
         free, not_tried = [], [f"{name}: no private layers were chosen" for name in ("skip", "relative")]
         fit = "no private layers were chosen"
@@ -149,7 +149,12 @@ def _attack(
 
 
 def _fit(
-    settings: PlanSettings, scorer: AttackScorer, examples: Sequence[Example], layers: tuple[int, ...], run: Run
+    settings: PlanSettings,
+    scorer: AttackScorer,
+    examples: Sequence[Example],
+    layers: tuple[int, ...],
+    hardened: bool,
+    run: Run,
 ) -> Attempt | str:
     """The fitted surrogate, or why there is none."""
     if settings.fit_tokens == 0:
@@ -158,7 +163,9 @@ def _fit(
     related = [each for each in scorer.bases if each.alignment.outcome != "unrelated"]
     lender = scorer.nearest_base(list(borrowing(victim, related, layers)))
     base = next((each for each in related if each.base.name == lender), None)
-    budget = settings.fit_tokens or (boundary_fit.TOKENS_FROM_BASE if base else boundary_fit.TOKENS_FROM_RANDOM)
+    budget = settings.fit_tokens or (
+        boundary_fit.TOKENS_AFTER_BORROWING if base and not hardened else boundary_fit.TOKENS
+    )
     if settings.samples:
         examples = read_corpus(settings, victim, rows=MAX_ROWS).examples
     scored = set(map(tuple, scorer.rows[: scorer.fit_rows]))
