@@ -60,6 +60,26 @@ def test_a_fine_tune_leaks_and_is_told_to_harden(fine_tune):
     assert "a split sends every token to the owner" in page
 
 
+def test_the_recommended_commands_run_and_leave_nothing_to_borrow(fine_tune, command):
+    advice = fine_tune.recommendation
+    quick = "--private 0-1 --train-tokens 1000 --learning-rate 1e-3 --scoring-rows 8 --quiet"
+    assert command(f"{advice.command.removeprefix('holdback')} {quick}").code == 0
+    assert command(advice.then[0].removeprefix("holdback")).code == 0
+    folder = shlex.split(advice.then[0])[2]
+    again = holdback.plan(folder, samples=4, seeds=1, max_tokens=32, fit_tokens=0)
+    assert (again.hardened_layers, [each.recovery for each in again.copiers]) == ((0, 1), [pytest.approx(0, abs=1e-6)])
+
+
+def test_a_model_that_harden_would_refuse_is_not_sent_there(trained, tmp_path):
+    network, tokenizer = plain.load(trained.victim), tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<one>", "<two>", "hides"])
+    network.resize_token_embeddings(len(tokenizer))
+    network.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    advice = plan(tmp_path, trained, base=trained.base).recommendation
+    assert (advice.deployment, "added tokens" in advice.reason) == ("api", True)
+
+
 def test_the_fit_beats_borrowing_and_is_the_same_when_streamed(fine_tune, trained):
     fit, borrowed = fine_tune.boundary_fit, fine_tune.copiers[-1]
     assert (fit.name, fit.query_tokens, fit.needs_boundary) == ("boundary-relative", 4000, True)

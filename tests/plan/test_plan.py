@@ -9,8 +9,13 @@ import pytest
 import holdback
 from holdback.evaluation.planning import resilience
 from holdback.inputs import open_victim, read_corpus
+from holdback.model.opening import open_model
+from holdback.model.options import LoadOptions
+from holdback.model.scoring import score_models
+from holdback.model.stitching import StitchedModel
+from holdback.model.weights import RandomInit
 from holdback.run.progress import SILENT
-from tests.support import plain
+from tests.support import plain, tiny
 
 
 def inputs_of(result, rows):
@@ -60,6 +65,20 @@ def test_recovery_is_measured_from_each_copiers_own_start(curve, trained):
     for copier in curve.copiers:
         replica, start = (plain.row_divergences(victim, model, rows).sum() for model in models[copier.name])
         assert copier.recovery == pytest.approx(1 - replica / start, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral", "mamba"])
+def test_rows_that_begin_alike_score_as_in_a_plain_loop(tiny_folder, family):
+    opening = tuple(range(10, 22))
+    rows = [opening, *(opening + row for row in tiny.random_rows(5)), opening[:5], (11, *opening[1:]), opening]
+    model = open_model(str(tiny_folder(family)), LoadOptions(device="cpu"))
+    whole = StitchedModel.whole(model.weights)
+    other = whole.replacing([1], RandomInit(model.architecture, 0))
+    scores = score_models([other], rows, model.parts, reference=whole)[other]
+    network = plain.with_layers(tiny_folder(family), model.architecture, {1: model.architecture.fresh_layer(0, 1)})
+    assert scores.loss == pytest.approx(plain.row_losses(network, rows), abs=1e-3)
+    divergences = plain.row_divergences(plain.load(tiny_folder(family)), network, rows)
+    assert scores.divergence == pytest.approx(divergences, abs=1e-3)
 
 
 def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_path):

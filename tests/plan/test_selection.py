@@ -72,6 +72,19 @@ def test_stopping_early_keeps_the_error_rate():
     assert np.mean([choice.clear and choice.private_layers is not None for choice in choices]) <= ERROR_RATE
 
 
+def test_a_few_heavy_tailed_rows_do_not_settle_a_tie():
+    """Most rows lie above the threshold and a few far below it, so that eight of them often look alike."""
+    wrong = 0
+    for seed in range(300):
+        source = Simulated([8, 12], seed=seed, rows=64)
+        tail = np.random.default_rng(seed).lognormal(0, 1, 64) - np.exp(0.5)
+        source.truth[(0,)] -= (tail + 0.001) * source.tokens
+        selector = Selector(source, 2, doubling_looks(64))
+        selector.settle(0.2)
+        wrong += source.read[FULL] < 32 and selector.choose(0.2).private_layers == (0,)
+    assert wrong / 300 <= ERROR_RATE / 5
+
+
 def test_intervals_cover_the_true_mean():
     generator, over_rows, over_seeds = np.random.default_rng(0), [], []
     for _ in range(1000):

@@ -70,6 +70,8 @@ class PlanBase:
     name: str
     alignment: Literal["same", "aligned", "unrelated", "failed"]
     summary: str
+    obstacle: str | None = None
+    """Why the model cannot be hardened against this base, if it cannot."""
 
 
 @dataclass(frozen=True, kw_only=True)

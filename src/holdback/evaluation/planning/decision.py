@@ -2,16 +2,24 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import fields
 
 from holdback import policy
+from holdback.defences.hardened import changed_tokens
+from holdback.evaluation.planning.cheap_attacks import AlignedBase, why_cannot_lend
+from holdback.model.batches import Row
+from holdback.model.opening import Model
 from holdback.results.assessment import Assessment, Deployment
 from holdback.results.layers import layer_ranges, name_layers
-from holdback.results.plan import DeploymentOutlook, PlanAttack, PlanResult, Recommendation
+from holdback.results.plan import DeploymentOutlook, PlanAttack, PlanBase, PlanResult, Recommendation
 from holdback.settings.common import DataSettings, LoadSettings, VictimSettings
+from holdback.settings.flags import Flags
 
 _SERVER = "http://127.0.0.1:8000/v1"
 """Where `serve` and vLLM listen by default."""
+_ENOUGH_ROWS = 64
+"""With fewer, `harden` does better on text that it samples from the model."""
 
 
 def outlooks(plan: PlanResult) -> tuple[DeploymentOutlook, ...]:
@@ -74,34 +82,59 @@ def _cost(attack: PlanAttack) -> str:
 
 
 def recommend(plan: PlanResult) -> Recommendation:
-    settings = plan.settings
     if plan.base_equality and (layers := plan.hardened_layers):
         return Recommendation(
             deployment="hosted",
             advice=f"This model is hardened: ship it hosted, with {name_layers(layers)} private.",
             reason=f"All else is the public base {plan.base_equality.base}, so publishing it gives nothing away.",
-            command=_command("check", plan, plan.base_equality.base, "--deployment", "hosted", *_private(layers)),
+            command=_command(
+                "check", plan.settings, plan.base_equality.base, "--deployment", "hosted", *_private(layers)
+            ),
         )
-    lenders = [each.start for each in plan.base_curve if each.recovery is not None]
-    fitting = [each.name for each in plan.bases if each.alignment == "same"] if lenders and plan.model.depth > 1 else []
-    if fitting:
-        base = next((name for name in fitting if name in lenders), fitting[0])
-        out = "holdback-runs/hardened-" + (
-            re.sub(r"[^\w.-]+", "-", settings.model.rstrip("/").split("/")[-1]).strip(".-") or "model"
-        )
+    lenders = [each.base for each in plan.base_curve if each.recovery is not None]
+    if lenders and (fitting := [each.name for each in plan.bases if each.obstacle is None]):
+        base = next((name for name in fitting if name == lenders[0]), fitting[0])
+        name = re.sub(r"[^\w.-]+", "-", plan.settings.model.rstrip("/").split("/")[-1]).strip(".-")
+        out = f"holdback-runs/{name or 'model'}-hardened"
+        enough = sum(each.rows - each.skipped for each in plan.data) >= _ENOUGH_ROWS
+        settings = plan.settings if enough else VictimSettings.of(_flags(plan.settings, LoadSettings))
         return Recommendation(
             deployment="hosted",
             advice="Do not publish these weights as they are: harden the model, then ship it hosted.",
             reason="Hardening moves your work into the private layers, so that all you publish is the public base.",
-            command=_command("harden", plan, base, "--out", out),
+            command=_command("harden", settings, base, "--out", out),
             then=(shlex.join(["holdback", "check", f"{out}/model", "--base", base, "--deployment", "hosted"]),),
         )
     return Recommendation(
         deployment="api",
         advice="Publish no weights: serve answers alone (api), and check that server.",
         reason=_why_not_harden(plan),
-        command=_command("check", plan, None, "--deployment", "api", "--url", _SERVER),
+        command=_command("check", plan.settings, None, "--deployment", "api", "--url", _SERVER),
     )
+
+
+def describe_base(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> PlanBase:
+    alignment, base = aligned.alignment, aligned.base.model
+    depth, changed = victim.architecture.depth, changed_tokens(victim, base)
+    template, ends = (
+        str(victim.tokenizer.chat_template or ""),
+        {victim.tokenizer.bos_token_id, victim.tokenizer.eos_token_id},
+    )
+    used = (
+        {token for row in rows for token in row} | ends | {index for index, text in changed.items() if text in template}
+    )
+    obstacles = {
+        "they are not in the same basis": alignment.outcome in ("aligned", "failed"),
+        alignment.summary: alignment.outcome == "unrelated",
+        "their layers differ in number or shape": base.architecture.depth != depth
+        or why_cannot_lend(victim, aligned, range(depth)),
+        "it has only one layer": depth == 1,
+        "their vocabularies differ": changed.keys() - victim.tokenizer.added_tokens_decoder.keys(),
+        "it uses added tokens, whose embeddings would have to be published": used & changed.keys()
+        and max(changed) >= base.architecture.vocabulary_size,
+    }
+    obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
+    return PlanBase(name=aligned.base.name, alignment=alignment.outcome, summary=alignment.summary, obstacle=obstacle)
 
 
 def _why_not_harden(plan: PlanResult) -> str:
@@ -111,10 +144,8 @@ def _why_not_harden(plan: PlanResult) -> str:
         return "Without a public base it cannot be hardened, and every published layer is your own work."
     if not plan.bases:
         return "Its public base was not used, so hardening could not be considered."
-    if all(each.alignment != "same" for each in plan.bases):
-        return f"It cannot be hardened against {plan.bases[0].name}: {plan.bases[0].summary}."
-    if plan.model.depth == 1:
-        return "A model of one layer cannot be hardened."
+    if all(each.obstacle for each in plan.bases):
+        return f"It cannot be hardened against {plan.bases[0].name}: {plan.bases[0].obstacle}."
     return "On this data it answers as its base does, so what it adds was not measured; give --data of its own kind."
 
 
@@ -122,9 +153,12 @@ def _private(layers: tuple[int, ...]) -> tuple[str, str]:
     return "--private", layer_ranges(layers)
 
 
-def _command(name: str, plan: PlanResult, base: str | None, *words: str) -> str:
+def _command(name: str, own: VictimSettings, base: str | None, *words: str) -> str:
     """With the flags by which this plan opened the model and, unless a server is to be checked, read the data."""
-    groups = (LoadSettings, DataSettings) if base else (LoadSettings,)
-    shared = {each.name: getattr(plan.settings, each.name) for group in groups for each in fields(group)}
-    settings = VictimSettings.of({**shared, "model": plan.settings.model, "base": base or plan.settings.base})
-    return f"{settings.command(name)} {shlex.join(words)}"
+    shared = _flags(own, LoadSettings, DataSettings) if base else _flags(own, LoadSettings)
+    return f"{VictimSettings.of({**shared, 'base': base or own.base}).command(name)} {shlex.join(words)}"
+
+
+def _flags(settings: VictimSettings, *groups: type[Flags]) -> dict[str, object]:
+    names = ["model", *(each.name for group in groups for each in fields(group))]
+    return {name: getattr(settings, name) for name in names}

@@ -16,14 +16,14 @@ from holdback.evaluation.planning.cheap_attacks import (
     curve_lengths,
     without_queries,
 )
-from holdback.evaluation.planning.decision import outlooks, recommend
+from holdback.evaluation.planning.decision import describe_base, outlooks, recommend
 from holdback.evaluation.planning.resilience import FULL, VICTIM, Resilience, Variant
 from holdback.evaluation.planning.selection import MAX_ROWS, Selector, doubling_looks, prefix
 from holdback.inputs import open_victim, read_corpus
 from holdback.model.opening import Model
 from holdback.results.assessment import BaseStatus
 from holdback.results.common import Versions
-from holdback.results.plan import Decision, PlanAttack, PlanBase, PlanResult, Score
+from holdback.results.plan import Decision, PlanAttack, PlanResult, Score
 from holdback.run.run import Run
 from holdback.settings.plan import PlanSettings
 from holdback.stats import ratio_over_seeds
@@ -99,10 +99,7 @@ def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
         base_equality=equality,
         base_curve=attacks.curve,
         boundary_fit=attacks.fit,
-        bases=tuple(
-            PlanBase(name=each.base.name, alignment=each.alignment.outcome, summary=each.alignment.summary)
-            for each in bases
-        ),
+        bases=tuple(describe_base(victim, each, rows) for each in bases),
     )
     return replace(result, deployments=outlooks(result), recommendation=recommend(result))
 

@@ -19,6 +19,8 @@ ERROR_RATE = 0.05
 FIRST_LOOK = 8
 FEW_ROWS = 32
 _SHARE_OF_FEW = 0.01
+_FAR = 1 / 8
+"""Of RS(full)."""
 MAX_ROWS = 1500
 """The size of the paper's evaluation set."""
 
@@ -103,7 +105,8 @@ class Selector:
         early = estimate.rows in few
         of_look = _SHARE_OF_FEW if early else (1 - _SHARE_OF_FEW * len(few)) / (len(self.looks) - len(few))
         low, high = estimate.interval(ERROR_RATE * of_look / (len(variant) * (len(variant) + 1)))
-        return (low > 0 or high < 0) and (not early or self._seeds_agree(variant, epsilon))
+        far = abs(estimate.mean) > _FAR * self._over_rows(FULL, 1).mean
+        return (low > 0 or high < 0) and (not early or (far and self._seeds_agree(variant, epsilon)))
 
     def _is_clear(self, variant: Variant, epsilon: float) -> bool:
         """Whether other seeds would as well. More rows soon stop helping, so only early looks wait for it."""
