@@ -138,6 +138,13 @@ def test_each_defence_keeps_the_outputs_and_is_undone(tiny_folder, tmp_path, fam
     assert gap(logits(found.reference), logits(base)) < 1e-3
 
 
+def test_heads_that_are_much_alike_are_told_apart(trained):
+    victim = weights_of(trained.victim)
+    back = align(Rotated((0,), seed=1).deployed(victim), victim).published
+    for index in range(4):
+        assert max(map(gap, back.layer(index).parameters(), victim.layer(index).parameters())) < 1e-3
+
+
 def test_a_model_that_was_only_tuned_is_left_exactly_as_it_is(trained):
     victim, base = weights_of(trained.victim), weights_of(trained.base)
     found = align(victim, base)

@@ -78,7 +78,7 @@ def _order(part: nn.Module, target: nn.Module, change: Permutation) -> torch.Ten
     in_place = torch.stack(
         [(_directions(part, rows) * _directions(target, rows)).sum(-1).abs().mean(1) for rows in matrices]
     ).mean(0)
-    if in_place.min() > 0.9:
+    if in_place.min() > 0.99:
         return None
     cosines, group = _cosines(part, target, matrices), torch.arange(len(in_place)) * change.groups // len(in_place)
     cosines[group[:, None] != group] = -1
@@ -87,7 +87,9 @@ def _order(part: nn.Module, target: nn.Module, change: Permutation) -> torch.Ten
     matched = cosines.gather(1, order[:, None])[moved].mean()
     # Heads that share keys are matched before their queries are in order, so only keys and values agree then.
     least = _SAME_UNIT * (0.75 if change.units == "heads" else 1)
-    return order if moved.any() and matched > least and _MARKEDLY_BETTER * matched > in_place[moved].mean() else None
+    before = in_place[moved].mean()
+    better = _MARKEDLY_BETTER * matched > before or 1 - matched < _MARKEDLY_BETTER * (1 - before)
+    return order if moved.any() and matched > least and better else None
 
 
 def _cosines(part: nn.Module, target: nn.Module, matrices: Sequence[Rows]) -> torch.Tensor:
