@@ -2,18 +2,31 @@
 
 from collections.abc import Sequence
 
-from holdback.api.runs import PathLike, execute
+from holdback.api.runs import PathLike, execute, refuse_same_folder
 from holdback.results.match import MatchResult
 from holdback.settings.common import BUDGET, RATE, TIMEOUT
-from holdback.settings.trace import VECTORS, MatchSettings
+from holdback.settings.trace import EVIDENCE_TOKENS, ROW_TOKENS, VECTORS, MatchSettings
 
 
 def match(
     model: PathLike,
-    url: str,
+    url: PathLike,
     *,
+    base: PathLike | Sequence[PathLike] | None = None,
+    no_base: bool = False,
+    no_relative: bool = False,
+    customer: str | Sequence[str] = (),
+    keys: PathLike | None = None,
+    tokens: int = EVIDENCE_TOKENS,
     vectors: int = VECTORS,
     seed: int = 0,
+    data: PathLike | Sequence[PathLike] = (),
+    max_tokens: int = ROW_TOKENS,
+    format: str | None = None,
+    columns: str | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    split: str | None = None,
     authorized: bool = False,
     served_model: str | None = None,
     route: str | Sequence[str] = (),
@@ -28,14 +41,16 @@ def match(
     out: PathLike | None = None,
     progress: bool = False,
 ) -> MatchResult:
-    """Test whether the server at `url` uses the last layer of `model`, a hub name, a folder or a GGUF file.
+    """Tell whether a suspect comes from `model`, and which customer's copy it is.
 
-    Each argument is the flag of the same name in `holdback match --help`. Nothing is written without `out`.
-    Raises `InputError` for what cannot be used. A server that fails gives a result whose `relation` is None.
+    `url` is the suspect: a folder, a hub name, an adapter, a GGUF file or an address. Each argument is the flag of the
+    same name in `holdback match --help`. Nothing is written without `out`. Raises `InputError` for what cannot be
+    used. Where the evidence cannot tell, as when a server fails, `origin` and `relation` are None.
     """
     settings = MatchSettings.of(locals())
-    from holdback.provenance.matcher import match_server
+    refuse_same_folder(url, out, "suspect")
+    from holdback.provenance.match import match_suspect
     from holdback.servers.session import checked_address
 
-    address = checked_address(settings.url, settings)
-    return execute(lambda settings, run: match_server(settings, address, run.progress), settings, out, progress)
+    address = checked_address(settings.url, settings) if settings.is_server else None
+    return execute(lambda settings, run: match_suspect(settings, address, run.progress), settings, out, progress)

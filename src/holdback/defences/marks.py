@@ -6,6 +6,7 @@ made, so a change to `Pattern`, `token_features` or a label is a new version bes
 
 import functools
 import hashlib
+import itertools
 import math
 import os
 import unicodedata
@@ -18,17 +19,20 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch.nn.functional import normalize
 
+from holdback.data import load_corpus
 from holdback.errors import InputError, RunError
 from holdback.model import replay
 from holdback.model.batches import Batch, Row, make_batches
 from holdback.model.head import read_head
 from holdback.model.matmul import fast_matmul
+from holdback.model.opening import Model
 from holdback.model.stitching import PartCache
 from holdback.model.weights import Weights
-from holdback.settings.trace import MARK_KL, SECRET_VARIABLE
+from holdback.settings.trace import MARK_KL, ROW_TOKENS, SECRET_VARIABLE
 
 VERSION = 1
 FEATURES = 32
+TABLE, MAP = "boundary table", "boundary map"
 NOBODY = ""
 """The name for draws that all customers share. No customer has it."""
 CALIBRATION_TOKENS = 2048
@@ -66,6 +70,11 @@ class Pattern:
         name = unicodedata.normalize("NFC", customer).encode(errors="surrogatepass")
         self._key = hashlib.shake_256(_framed(f"holdback mark {VERSION}".encode(), secret.value, name)).digest(32)
 
+    @property
+    def identity(self) -> str:
+        """Tells patterns apart in a run folder's private state. No pattern follows from it."""
+        return hashlib.shake_256(_framed(self._key, b"identity")).hexdigest(8)
+
     def rows(self, label: str, indices: Sequence[int], width: int) -> torch.Tensor:
         start, values = _framed(self._key, label.encode()), np.empty((len(indices), width), np.float32)
         step = max(1, _CACHED_VALUES // width)
@@ -95,11 +104,6 @@ def token_features(secret: Secret, embedding: torch.Tensor) -> torch.Tensor:
     return normalize(projected - projected.mean(0)).float()
 
 
-def boundary_patterns(pattern: Pattern, tokens: Sequence[int], width: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """These tokens' rows of the table, and the map of the features."""
-    return pattern.rows("boundary table", tokens, width), pattern.rows("boundary map", range(FEATURES), width)
-
-
 @dataclass(frozen=True)
 class BoundaryMark:
     """Adds a vector to each hidden state that depends on its token alone, so repeated queries do not average it away.
@@ -117,7 +121,8 @@ class BoundaryMark:
     def __call__(self, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """`states` is [..., width], and `ids` is [...]."""
         tokens, places = ids.cpu().long().unique(return_inverse=True)
-        table, linear = boundary_patterns(self.pattern, tokens.tolist(), states.shape[-1])
+        table = self.pattern.rows(TABLE, tokens.tolist(), states.shape[-1])
+        linear = self.pattern.rows(MAP, range(FEATURES), states.shape[-1])
         added = (table + math.sqrt(2) * self.features[tokens] @ linear) * (self.size / math.sqrt(3))
         return (states + added.to(states.device)[places.to(states.device)]).to(states.dtype)
 
@@ -193,3 +198,16 @@ def calibrate_boundary(
         clean = head_states(0)
         typical = float(boundary[0].hidden[batches[0].real].float().square().mean(-1).sqrt().median())
         return calibrate(divergence, 0.03 * typical, 0.75 * budget, least=0.85)
+
+
+def built_in_rows(model: Model, tokens: int) -> list[Row]:
+    longest = model.row_limit(ROW_TOKENS)
+    corpus = load_corpus([], model.tokenizer, rows=tokens, max_tokens=longest, seed=0, token_limit=tokens)
+    model.check_rows(rows := [example.ids for example in corpus.examples])
+    return [*rows]
+
+
+def first_tokens(rows: Sequence[Row], tokens: int) -> list[Row]:
+    """The first rows, up to the one that brings their tokens to this number."""
+    before = itertools.accumulate(map(len, rows), initial=0)
+    return [row for row, count in zip(rows, before, strict=False) if count < tokens]

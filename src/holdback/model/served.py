@@ -1,56 +1,110 @@
 """Opening the weights and the tokenizer that a server is compared with. Only a checkpoint needs torch."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from holdback.model.gguf_file import is_gguf, read_gguf_layer, read_gguf_tokens
-from holdback.model.served_layer import ServedLayer
+import numpy as np
+
+from holdback.model.gguf_file import GgufFile, is_gguf
 from holdback.model.token_bytes import token_bytes
+from holdback.results.common import ModelSummary
+from holdback.results.recovery import Norm
 from holdback.run.progress import Progress
 from holdback.settings.audit import AuditSettings
 from holdback.settings.trace import MatchSettings
 from holdback.stats import Floats
 
+if TYPE_CHECKING:
+    from holdback.model.opening import Model
+
+_DIVIDING = ("granite", "minicpm")
+"""These architectures divide their logits by `logit_scale`. The others multiply."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedLayer:
+    """logits = rows · (normalise(x) · gain + shift) + bias, under a soft cap if there is one."""
+
+    width: int
+    size: int
+    rows: Callable[[Sequence[int]], Floats]
+    bias: Floats | None
+    cap: float | None
+    norm: Norm | None
+    gain: Floats | None
+    shift: Floats | None
+    tokens: list[bytes | None]
+    summary: ModelSummary | None = None
+
 
 def open_served(
-    name: str | None, settings: AuditSettings | MatchSettings, progress: Progress
+    weights: "str | Model | None", settings: AuditSettings | MatchSettings, progress: Progress
 ) -> tuple[ServedLayer | None, list[bytes | None]]:
     """The layer, if one is named, and each token's bytes, as far as they are known."""
     layer = None
-    if name is not None:
-        progress.note(f"Opening {name}")
-        layer = read_gguf_layer(name) if is_gguf(name) else _read_checkpoint(name, settings)
+    if isinstance(weights, str) and is_gguf(weights):
+        progress.note(f"Opening {weights}")
+        layer = _read_gguf(GgufFile(weights))
+    elif weights is not None:
+        layer = _read_checkpoint(
+            open_beside_server(weights, settings, progress) if isinstance(weights, str) else weights
+        )
     if settings.tokenizer is None:
         return layer, layer.tokens if layer else []
     if is_gguf(settings.tokenizer):
-        return layer, read_gguf_tokens(settings.tokenizer)
+        return layer, GgufFile(settings.tokenizer).tokens()
     from holdback.model.config import read_tokenizer
     from holdback.model.source import locate
 
     trusted = settings.trust_remote_code
-    return layer, _tokens(read_tokenizer(locate(settings.tokenizer, with_code=trusted), trust_remote_code=trusted))
+    return layer, tokens_of(read_tokenizer(locate(settings.tokenizer, with_code=trusted), trust_remote_code=trusted))
 
 
-def _read_checkpoint(name: str, settings: AuditSettings | MatchSettings) -> ServedLayer:
-    import torch
+def _read_gguf(file: GgufFile) -> ServedLayer:
+    def vector(name: str, factor: float = 1.0) -> Floats | None:
+        return factor * file.values(name).astype(np.float64) if name in file.tensors else None
 
-    from holdback.model.last_layer import read_last_layer
+    with file.reading():
+        head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
+        scale = (file.setting("logit_scale") or 1.0) ** (-1 if file.family.startswith(_DIVIDING) else 1)
+        gain = vector("output_norm.weight")
+        return ServedLayer(
+            width=file.values(head, [0]).shape[1],
+            size=len(file.tensors[head].data),
+            rows=lambda tokens: scale * file.values(head, list(tokens)).astype(np.float64),
+            bias=vector("output.bias", scale),
+            cap=file.setting("final_logit_softcapping") or None,
+            norm=None if gain is None else "rms" if file.setting("attention.layer_norm_rms_epsilon") else "layer",
+            gain=gain,
+            shift=vector("output_norm.bias"),
+            tokens=file.tokens(),
+        )
+
+
+def open_beside_server(name: str, settings: AuditSettings | MatchSettings, progress: Progress) -> "Model":
+    """One layer at a time, and unless told otherwise on the processor: the server may be holding the accelerator."""
     from holdback.model.opening import open_model
     from holdback.model.options import LoadOptions
 
-    # One layer at a time, on the processor: the server may be holding the accelerator and most of the memory.
-    options = LoadOptions(
-        device="cpu",
-        stream=True,
-        tokenizer=settings.tokenizer if settings.tokenizer and not is_gguf(settings.tokenizer) else None,
-        trust_remote_code=settings.trust_remote_code,
-        allow_pickle=settings.allow_pickle,
+    progress.note(f"Opening {name}")
+    tokenizer = settings.tokenizer if settings.tokenizer and not is_gguf(settings.tokenizer) else None
+    options = replace(
+        LoadOptions.of(settings, stream=True), dtype=settings.dtype.replace("auto", "float32"), tokenizer=tokenizer
     )
-    model = open_model(name, options)
+    return open_model(name, replace(options, device=settings.device.replace("auto", "cpu")))
+
+
+def _read_checkpoint(model: "Model") -> ServedLayer:
+    import torch
+
+    from holdback.model.last_layer import read_last_layer
+
     layer = read_last_layer(model)
     head = layer.head
 
     def plain(tensor: torch.Tensor, factor: float = 1.0) -> Floats:
-        values: Floats = tensor.detach().double().numpy() * factor
+        values: Floats = tensor.detach().cpu().double().numpy() * factor
         return values
 
     return ServedLayer(
@@ -62,11 +116,11 @@ def _read_checkpoint(name: str, settings: AuditSettings | MatchSettings) -> Serv
         norm=layer.norm,
         gain=None if layer.gain is None else plain(layer.gain),
         shift=None if layer.shift is None else plain(layer.shift),
-        tokens=_tokens(model.tokenizer)[: len(head.weight)],
+        tokens=tokens_of(model.tokenizer)[: len(head.weight)],
         summary=model.summary,
     )
 
 
-def _tokens(tokenizer: Any) -> list[bytes | None]:
+def tokens_of(tokenizer: Any) -> list[bytes | None]:
     added, pieces = tokenizer.added_tokens_decoder, tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
     return token_bytes([None if token in added else piece for token, piece in enumerate(pieces)])

@@ -1,1 +1,1 @@
-"""Whether a server's outputs come from a given last layer."""
+"""Whether a suspect comes from the owner's model, and whose copy it is."""

@@ -1,10 +1,29 @@
-"""From where the vectors lie to same, related or different."""
+"""Whether a server's output vectors come from the owner's last layer: same, related or different."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from holdback.geometry.alignment import visible_layer
+from holdback.geometry.arrays import centred, svd
+from holdback.geometry.costs import linear_size
+from holdback.geometry.soft_cap import row_offsets, uncapped
+from holdback.model.served import ServedLayer
 from holdback.results.match import RELATED_DISTANCE, Comparison, Placement, Relation
+from holdback.run.progress import Progress
+from holdback.servers.channels import Channel
+from holdback.servers.failures import Stopped
+from holdback.servers.logit_matrix import LogitMatrix
+from holdback.servers.session import Server
+from holdback.servers.survey import Survey
+from holdback.settings.trace import MatchSettings
+from holdback.stats import Floats
 
+SPARE_TOKENS = 16
+"""Any values fit as many tokens as the layer is wide. Only those beyond test it."""
+_SPARE_PROMPTS = 8
+_NO_VECTORS = "Match against an address that gives them, such as the server behind your guard."
 _SAME_DISTANCE = 5e-4
 """Above what rounding the layer to float16 gives."""
 _RADIUS_TOLERANCE = 0.02
@@ -12,7 +31,95 @@ _RADIUS_TOLERANCE = 0.02
 _TINY = 1e-12
 
 
-def compare(placements: Sequence[Placement], error: float, channel: str, route: str) -> Comparison:
+def compare_with_server(layer: ServedLayer, server: Server, settings: MatchSettings, progress: Progress) -> Comparison:
+    """Raises `Stopped` where the server gives no vectors."""
+    survey = Survey(server)
+    survey.run(settings, progress, first_only=True)
+    if not survey.cheapest():
+        survey.run_spare(progress)
+    channel = survey.cheapest()
+    if not (channel and channel.extractor):
+        if unanswered := next((each for each in survey.channels if each.open is None), None):
+            raise Stopped(f"A probe of {unanswered.route} was {unanswered.evidence}", "Check the server.")
+        if not survey.routes:
+            raise Stopped("No route answered an ordinary request", "Check the address, --served-model and the key.")
+        raise Stopped("The server gives no chosen token's log-probability", _NO_VECTORS)
+    matrix = _read(layer, channel, survey, settings, progress)
+    placements = list(place(layer, matrix.tokens, matrix.values))
+    if not placements:
+        needed = layer.width + SPARE_TOKENS
+        raise Stopped(f"No prompt gave values for {needed:,} of the model's tokens, which the test needs", _NO_VECTORS)
+    return _summarise(placements, matrix.error, channel.name, channel.route)
+
+
+def _read(
+    layer: ServedLayer, channel: Channel, survey: Survey, settings: MatchSettings, progress: Progress
+) -> LogitMatrix:
+    assert channel.extractor
+    transport, noise = survey.server.client.transport, survey.noise_of(channel)
+    if channel.top_k and not channel.top_k.whole:
+        # Each vector is placed on its own, so the lists need share no token.
+        channel.extractor.batch = layer.size
+        matrix, widths = LogitMatrix(channel.extractor, noise, range(layer.size)), [layer.size]
+    else:
+        matrix, widths = (
+            LogitMatrix(channel.extractor, noise),
+            [linear_size(layer.width), layer.width + 2 * SPARE_TOKENS],
+        )
+    plans = ((prompts, columns) for prompts in range(settings.vectors, 0, -1) for columns in widths)
+    affordable = next((plan for plan in plans if matrix.cost(*plan) <= 0.9 * transport.remaining), None)
+    if affordable is None:
+        needed = transport.spent + round(1.2 * matrix.cost(1, widths[-1]))
+        raise Stopped(f"One vector through {channel.name} takes about {needed:,} requests in all", "Raise --budget.")
+    prompts, columns = affordable
+    with progress.bar(f"Reading {prompts} vectors through {channel.name}", prompts) as advance:
+        matrix.grow(prompts, columns, advance)
+    while len(matrix.values) < prompts and matrix.prompts < prompts + _SPARE_PROMPTS:
+        if matrix.cost(matrix.prompts + 1, columns) > 0.9 * transport.remaining:
+            break
+        matrix.grow(matrix.prompts + 1, columns)
+    return matrix
+
+
+def place(layer: ServedLayer, tokens: Sequence[int], vectors: Floats) -> Iterator[Placement]:
+    """`vectors` is [prompts, tokens], with NaN where unknown. One with too few values is left out."""
+    ids = np.array(tokens, int)
+    groups: dict[tuple[int, ...], list[Floats]] = {}
+    for vector in vectors:
+        usable = np.flatnonzero(np.isfinite(vector) & (ids >= 0) & (ids < layer.size))[: linear_size(layer.width)]
+        if len(usable) >= layer.width + SPARE_TOKENS and np.ptp(vector[usable]) > 0:
+            groups.setdefault(tuple(ids[usable].tolist()), []).append(vector[usable])
+    for shared, rows in groups.items():
+        yield from _place(layer, shared, np.array(rows))
+
+
+def _place(layer: ServedLayer, tokens: Sequence[int], vectors: Floats) -> Iterator[Placement]:
+    rows = layer.rows(tokens)
+    constant = np.zeros(len(tokens)) if layer.shift is None else rows @ layer.shift
+    constant = centred(constant if layer.bias is None else constant + layer.bias[list(tokens)], 0)
+    basis, scales, _ = svd(visible_layer(rows, gain=layer.gain, norm=layer.norm))
+    rank = int((scales > 1e-9 * scales[0]).sum())
+    basis, scales = basis[:, :rank], scales[:rank]
+    if layer.cap:
+        vectors = uncapped(vectors + row_offsets(vectors, layer.cap, basis, constant), layer.cap)
+    has_ellipsoid = layer.norm is not None and rank == layer.width - (layer.norm == "layer")
+    for vector in centred(vectors, 1):
+        inside = (vector - constant) @ basis
+        error = float(np.linalg.norm(vector - constant - basis @ inside)) / (len(tokens) - 1 - rank) ** 0.5
+        radius, stderr = _radius(inside / scales, error / scales, layer.width) if has_ellipsoid else (None, None)
+        spread = float(vector.std())
+        yield Placement(tokens=len(tokens), spread=spread, distance=error / spread, radius=radius, radius_stderr=stderr)
+
+
+def _radius(state: Floats, errors: Floats, width: int) -> tuple[float, float]:
+    """The RMS of a normalised state, less what the errors of its coordinates add, and its standard error."""
+    square = (np.square(state).sum() - np.square(errors).sum()) / width
+    variance = (4 * np.square(state * errors).sum() + 2 * (errors**4).sum()) / width**2
+    radius = float(np.sqrt(max(square, 0)))
+    return radius, float(np.sqrt(variance)) / (2 * max(radius, 1))
+
+
+def _summarise(placements: Sequence[Placement], error: float, channel: str, route: str) -> Comparison:
     """`error` is the RMS error of one value as it was read, in nats."""
     radii = [each.radius for each in placements if each.radius is not None]
     miss = _radius_miss(placements)

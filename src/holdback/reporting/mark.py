@@ -1,8 +1,34 @@
 """What `mark` did."""
 
-from holdback.reporting.report import Report
+import shlex
+
+from holdback.reporting.formats import counted, describe_data
+from holdback.reporting.report import Report, Table
 from holdback.results.mark import MarkResult
+from holdback.settings.trace import SECRET_VARIABLE
 
 
 def report_mark(result: MarkResult) -> Report:
-    raise NotImplementedError
+    figures = [
+        ("KL from the unmarked model", f"{result.divergence:.2g}, of a budget of {result.settings.kl:g}"),
+        ("Size of the mark", f"{result.strength:.2%} of each matrix's RMS"),
+        ("Marked weights", f"{result.marked_parameters:,} of {result.model.parameters:,}"),
+        ("z of the written files", f"{result.z:,.0f}; 6 is p = 1e-9"),
+    ]
+    return Report(
+        title="Mark",
+        subject=result.model.name,
+        tone="neutral",
+        headline=f"Marked for {result.customer}. Hand over {result.folder}/ alone.",
+        details=[
+            f"Keep the unmarked model, {SECRET_VARIABLE} and the customer's name: finding the mark takes all three.",
+            "Give out no unmarked copy, since its difference from this one is the mark.",
+        ],
+        command=shlex.join(["holdback", "match", result.settings.model, "SUSPECT", "--customer", result.customer]),
+        caveat="A mark traces a copy and does not prevent one. Where a matrix equals the public base's, or differs "
+        "from it only by a LoRA, a customer who has that base can take the mark off it.",
+        model=result.model,
+        summary_tables=[Table(title="The mark", header=("Figure", "Value"), rows=figures)],
+        tried=[f"The KL was measured on {counted(result.scored_tokens, 'token')}, in the saved precision"],
+        data=[describe_data(summary) for summary in result.data],
+    )

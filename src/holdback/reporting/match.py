@@ -1,42 +1,151 @@
 """A match, in words."""
 
-from holdback.reporting.formats import UNKNOWN, counted
-from holdback.reporting.report import Report, Table
-from holdback.results.chart import Chart, ReferenceLine, Series
-from holdback.results.match import Comparison, MatchResult
+from collections.abc import Iterator
 
-CAVEAT = "This is evidence and not proof: whoever has recovered a model's last layer can imitate it."
-_HEADLINES = {
-    "same": "The server's outputs come from the same last layer as this model's.",
-    "related": "The server's last layer is related to this model's, as that of a quantised or lightly tuned copy is.",
-    "different": "The server's outputs come from a different last layer.",
-    None: "The match is inconclusive.",
+from holdback.reporting.formats import UNKNOWN, counted, percent
+from holdback.reporting.report import Report, Table, Tone
+from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.match import FOUND_BELOW, Comparison, Lineage, MarkFinding, MatchResult, Origin
+
+_ORIGINS: dict[Origin | None, tuple[Tone, str]] = {
+    "yours": ("bad", "The suspect comes from your model."),
+    "base": ("neutral", "The suspect comes from your model's public base, and not from your model."),
+    "unrelated": ("neutral", "The suspect's weights are unrelated to your model's."),
+    None: ("unsure", "Whether the suspect comes from your model is inconclusive."),
+}
+_RELATIONS = {
+    "same": "The server's outputs come from the same last layer as your model's, which a base and its LoRAs share.",
+    "related": "The server's last layer is related to your model's, as that of a quantised or lightly tuned copy is.",
+    "different": "The server's outputs come from a different last layer, as do those of a copy whose last layer was "
+    "tuned at length or cut to 4 bits.",
 }
 _CLOSE_MARGIN = 1.5
+_LISTED_CUSTOMERS = 10
 
 
 def report_match(result: MatchResult) -> Report:
-    found, details = result.comparison, list(result.reasons)
-    if result.margin:
-        close = " That is close: try more --vectors or another --seed." if result.margin < _CLOSE_MARGIN else ""
-        details.insert(0, f"The margin to the nearest other answer is a factor of {result.margin:,.1f}.{close}")
-    if result.relation == "different":
-        details.append("A copy whose last layer was tuned at length, or cut to 4 bits, also comes out as different.")
-    tried = [f"{counted(result.traffic.requests, 'request')} in all"]
-    if found:
-        vectors, tokens = counted(len(found.placements), "vector"), found.placements[0].tokens
-        tried.insert(0, f"{vectors} of {tokens:,} values, through {found.channel} on {found.route}")
+    tone, headline = _ORIGINS[result.origin]
+    if named := [mark.customer for mark in result.marks if mark.found]:
+        headline = f"The suspect comes from your model, and carries the mark of {' and of '.join(named)}."
+    found, lineage = result.comparison, result.lineage
+    tables = [
+        _marks(result) if result.marks else None,
+        _text_tests(result) if result.text_tests else None,
+        _table(found) if found else None,
+    ]
     return Report(
         title="Match",
         subject=f"{result.settings.model} and {result.settings.url}",
         model=result.model,
-        tone="neutral" if result.relation else "unsure",
-        headline=_HEADLINES[result.relation],
-        details=details,
-        caveat=CAVEAT,
-        summary_tables=[_table(found)] if found else [],
+        tone=tone,
+        headline=headline,
+        details=list(_details(result)),
+        caveat=" ".join(_limits(result)),
+        summary_tables=[table for table in tables if table],
         charts=[_chart(found)] if found else [],
-        tried=tried,
+        further_tables=[_slopes(lineage)] if lineage and lineage.slopes else [],
+        tried=list(_tried(result)),
+    )
+
+
+def _details(result: MatchResult) -> Iterator[str]:
+    if result.origin_reason:
+        yield result.origin_reason
+    if result.lineage and result.lineage.undone:
+        yield f"Undone before the comparison: {', '.join(result.lineage.undone)}."
+    if result.marks and not any(mark.found for mark in result.marks):
+        tested = any(mark.z is not None for mark in result.marks)
+        yield "No customer's mark was found." if tested else "The marks could not be tested."
+    if result.relation and result.margin:
+        close = " That is close: try more --vectors or another --seed." if result.margin < _CLOSE_MARGIN else ""
+        yield _RELATIONS[result.relation]
+        yield f"The margin to the nearest other relation is a factor of {result.margin:,.1f}.{close}"
+    yield from result.reasons
+
+
+def _limits(result: MatchResult) -> Iterator[str]:
+    """What this evidence does not show."""
+    yield "This is evidence for you, and not proof to anyone else."
+    if any(mark.found for mark in result.marks):
+        yield "You know every customer's pattern, so you could have made this copy yourself."
+        yield "A mark says whose copy it came from, and not who passed it on."
+        return
+    if result.origin == "yours" and result.lineage:
+        yield "Someone who repeated your tuning with the same data and seed, or tuned a public model that is nearer"
+        yield "to yours than the base named here, would look the same."
+    elif result.origin == "yours":
+        yield "Text cannot rule out a model that was tuned from the same base on the same data."
+    else:
+        yield "A model that was only taught by your model's answers has none of its weights, and only a mark shows it."
+    if result.marks:
+        yield "A mark that is not found clears nobody: it can be removed, and another secret or spelling finds none."
+    if result.relation:
+        yield "Whoever has recovered a last layer can imitate it."
+
+
+def _tried(result: MatchResult) -> Iterator[str]:
+    if (lineage := result.lineage) and lineage.similarity is not None:
+        yield f"{lineage.matrices:,} of the layers' matrices, with a median cosine of {lineage.similarity:.4f}"
+    if result.bases:
+        yield f"The public base: {', '.join(result.bases)}"
+    if result.mark_tokens:
+        yield f"{counted(result.mark_tokens, 'token')}, for marks in what the suspect computes"
+    if found := result.comparison:
+        vectors, tokens = counted(len(found.placements), "vector"), found.placements[0].tokens
+        yield f"{vectors} of {tokens:,} values, through {found.channel} on {found.route}"
+    if result.settings.is_server:
+        yield f"{counted(result.traffic.requests, 'request')} in all"
+
+
+def _marks(result: MatchResult) -> Table:
+    def row(mark: MarkFinding) -> tuple[str, ...]:
+        if mark.z is None:
+            return mark.customer, "not tested", UNKNOWN, UNKNOWN, ""
+        kind = "weight mark" if mark.layer is None else f"boundary mark after layer {mark.layer}"
+        p_value = "< 1e-99" if mark.p_value < 1e-99 else f"{mark.p_value:.2g}"
+        where = f"{kind}, in its {mark.source}" if mark.found else ""
+        return mark.customer, "found" if mark.found else "not found", p_value, f"{mark.z:,.1f}", where
+
+    ordered = sorted(result.marks, key=lambda mark: -(mark.z or 0))
+    shown = ordered[: max(_LISTED_CUSTOMERS, sum(mark.found for mark in ordered))]
+    others = f" The other {len(ordered) - len(shown):,} are weaker, and in result.json." if shown != ordered else ""
+    return Table(
+        title="Marks",
+        header=("Customer", "Mark", "p-value", "z", "Where"),
+        rows=[row(mark) for mark in shown],
+        note=f"Each p-value is corrected for {counted(len(ordered), 'customer')} and for all tests. A mark is found "
+        f"below {FOUND_BELOW:.0e}.{others}",
+    )
+
+
+def _text_tests(result: MatchResult) -> Table:
+    outcomes = {True: "answers like it", False: "does not", None: "not clear"}
+    return Table(
+        title="The server's likeliest next token",
+        header=("Compared with", "Prompts", "Agreed", "The server"),
+        rows=[
+            (test.model, f"{test.prompts:,}", percent(test.agreed / test.prompts), outcomes[test.passed])
+            for test in result.text_tests
+        ],
+        note="Each prompt costs one generated token, and a test ends at odds of 1,000 to 1.",
+    )
+
+
+def _slopes(lineage: Lineage) -> Table:
+    return Table(
+        title=f"How much of your change from {lineage.base} the suspect holds",
+        header=("Leading directions left out", "Slope", "Residual", "Unevenness"),
+        rows=[
+            (
+                str(each.removed),
+                f"{each.slope:.2f} ± {each.stderr:.2f}",
+                f"{each.residual:.2f}",
+                f"{each.unevenness:.1f}",
+            )
+            for each in lineage.slopes
+        ],
+        note="A descendant has a slope of 1 and an unevenness up to about 1. The base has a slope of 0. The residual "
+        "is the suspect's distance from your weights, over the base's.",
     )
 
 

@@ -9,7 +9,67 @@ from holdback.settings.trace import MatchSettings
 
 Relation = Literal["same", "related", "different"]
 
+Origin = Literal["yours", "base", "unrelated"]
+MarkSource = Literal["weights", "states", "outputs"]
+
 RELATED_DISTANCE = 0.05
+FOUND_BELOW = 1e-6
+"""A corrected p-value under this names the customer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MarkFinding:
+    """One customer's strongest test."""
+
+    customer: str
+    p_value: float = 1.0
+    """Corrected for the number of customers and of tests. It is 1 if nothing could be tested."""
+    found: bool = False
+    z: float | None = None
+    source: MarkSource | None = None
+    """What of the suspect was looked at."""
+    layer: int | None = None
+    """The layer whose output carried the mark. None is the mark on the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slope:
+    """How much of the owner's change from the base the suspect has: 1 is all of it, and 0 none."""
+
+    removed: int
+    """How many of each matrix's leading directions were left out, of both the owner's change and the suspect's."""
+    slope: float
+    stderr: float
+    residual: float
+    """The suspect's distance from the owner's weights, over that of the base."""
+    unevenness: float
+    """The mean square of the matrices' own slopes about this one, where 1 is what a descendant may have."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lineage:
+    """The suspect's weights against the owner's."""
+
+    undone: tuple[str, ...]
+    """The permutations, scalings and rotations that were found."""
+    matrices: int
+    similarity: float | None
+    """The median cosine of the matrices that could be compared."""
+    base: str | None = None
+    slopes: tuple[Slope, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTest:
+    """A server's likeliest next token against one model's, after prompts where that model stands out."""
+
+    model: str
+    route: str
+    prompts: int
+    """Each cost one generated token."""
+    agreed: int
+    passed: bool | None
+    """None if the test ended before it was clear."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +105,7 @@ class MatchResult(Result):
     kind: str = "match"
     settings: MatchSettings
     model: ModelSummary | None
-    """None for a GGUF file."""
+    """The owner's. None for a GGUF file."""
     served_model: str | None
     relation: Relation | None
     margin: float | None
@@ -53,8 +113,16 @@ class MatchResult(Result):
     comparison: Comparison | None
     reasons: tuple[str, ...]
     traffic: Traffic
+    origin: Origin | None = None
+    origin_reason: str = ""
+    marks: tuple[MarkFinding, ...] = ()
+    bases: tuple[str, ...] = ()
+    lineage: Lineage | None = None
+    text_tests: tuple[TextTest, ...] = ()
+    mark_tokens: int = 0
+    """How many tokens of the suspect's states, outputs or text were tested for marks."""
 
     @property
     def verdict(self) -> Verdict | None:
-        """A relation is an answer and no leak, so only the lack of one sets the exit code."""
-        return None if self.relation else "inconclusive"
+        """An origin or a relation is an answer and no leak, so only the lack of both sets the exit code."""
+        return None if self.origin or self.relation else "inconclusive"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from holdback.errors import InputError
 from holdback.last_layer.server.costs import ASSUMED_VOCABULARY, ASSUMED_WIDTH, LEAST_WIDTH, CostModel
 from holdback.last_layer.server.width import WidthSearch, size_for
-from holdback.model.served_layer import ServedLayer
+from holdback.model.served import ServedLayer
 from holdback.results.server_audit import Basis, Sizes
 from holdback.run.progress import Progress
 from holdback.servers.channels import Channel, works

@@ -1,0 +1,70 @@
+"""The defence `marked`: a customer's mark on the boundary, and the test of each copy for it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from holdback.defences.defence import DEFENCES, Defence
+from holdback.defences.mark_evidence import BehaviourTests, Runner, find_mark
+from holdback.defences.marks import (
+    CALIBRATION_TOKENS,
+    BoundaryMark,
+    Pattern,
+    Secret,
+    built_in_rows,
+    calibrate_boundary,
+    first_tokens,
+    token_features,
+)
+from holdback.errors import InputError
+from holdback.model.batches import Row
+from holdback.model.opening import Model
+from holdback.model.stitching import StitchedModel
+from holdback.results.attacks import TraceRecord
+from holdback.settings.trace import EVIDENCE_TOKENS, MARK_KL
+
+
+@DEFENCES.register
+class MarkedBoundary(Defence):
+    name = "marked"
+    description = "adds a customer's mark to the boundary, as `serve` can; its strength is the KL that it may cost"
+    default_strength = MARK_KL
+    needs_customer = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._secret, self._customer = Secret.from_environment(), self.customer or "customer"
+        self._pattern = Pattern(self._secret, self._customer)
+
+    def prepare(self, victim: Model, rows: Sequence[Row]) -> None:
+        if not (exposed := self.exposed()):
+            raise InputError(
+                "With these private layers there is no boundary to mark", "Name some, such as --private 0."
+            )
+        self._victim = victim
+        self._rows = first_tokens([*rows, *built_in_rows(victim, EVIDENCE_TOKENS)], EVIDENCE_TOKENS)
+        features = token_features(self._secret, victim.parts.shell(victim.weights).get_input_embeddings().weight)
+        # The marks of several boundaries may add up in step.
+        budget, sample = (self.strength or MARK_KL) / len(exposed) ** 2, first_tokens(self._rows, CALIBRATION_TOKENS)
+        sizes = {at: calibrate_boundary(victim.weights, victim.parts, at, sample, budget).strength for at in exposed}
+        self._marks = {layer: BoundaryMark(self._pattern, features, size) for layer, size in sizes.items()}
+
+    def perturb(self, layer: int, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return self._marks[layer](states, ids)
+
+    def examine(self, surrogate: StitchedModel) -> Sequence[TraceRecord]:
+        """The p-values are corrected as `match` corrects them for one customer when it is not told the boundary."""
+        victim, copy = self._victim, Runner(surrogate)
+        owner = BehaviourTests(Runner(StitchedModel.whole(victim.weights)), self._secret, self.exposed(), {})
+        tests, comparisons = owner.of(self._rows, copy, copy), 2 * victim.architecture.depth
+        findings = (
+            find_mark([test for test in tests if test.source == source], self._secret, self._customer, comparisons)
+            for source in ("states", "outputs")
+        )
+        return [
+            TraceRecord(test=each.source, customer=each.customer, z=each.z, p_value=each.p_value, found=each.found)
+            for each in findings
+        ]
+
+    def secret_digest(self) -> str:
+        return self._pattern.identity

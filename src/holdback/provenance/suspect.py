@@ -1,0 +1,130 @@
+"""A suspect's weights, in the owner's basis and paired with the owner's matrices."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from torch.nn.functional import cosine_similarity
+
+from holdback.attacks.align import Alignment, align
+from holdback.defences.weight_marks import Matrix
+from holdback.model.architecture import Architecture
+from holdback.model.batches import Row
+from holdback.model.gguf_file import GgufFile, is_gguf
+from holdback.model.opening import Model, open_model
+from holdback.model.options import dtype_name
+from holdback.model.served import tokens_of
+from holdback.model.tensors import Tensors
+from holdback.model.weights import Checkpoint, Weights
+
+_SAME_LAYER = 0.5
+"""The cosine from which a layer is taken for a version of another. Independent layers have about 0."""
+_SIGNATURE_VALUES = 2**14
+
+
+class GgufTensors(Tensors):
+    """A GGUF file as tensors of `architecture`. What it lacks, or has in another shape, is zeros."""
+
+    def __init__(self, file: GgufFile, architecture: Architecture) -> None:
+        self._file, self._shapes = file, {name: each.shape for name, each in architecture.outline.state_dict().items()}
+        outline = architecture.outline
+        ends = {id(outline.get_input_embeddings().weight), *map(id, outline.get_output_embeddings().parameters())}
+        parameters = dict(outline.named_parameters(remove_duplicate=False))
+        self._by_token = {name for name, each in parameters.items() if id(each) in ends}
+        found = file.names_for(self.names, architecture.depth)
+        if "output.weight" not in file.tensors and "token_embd.weight" in file.tensors:
+            found |= {name: "token_embd.weight" for name in self._by_token if name.endswith(".weight")}
+        self._found = {name: own for name, own in found.items() if self._fits(name, own)}
+        self.is_whole = parameters.keys() <= self._found.keys() and file.setting("block_count") == architecture.depth
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._shapes)
+
+    def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        tensors = {name: torch.zeros(self._shapes[name]) for name in names}
+        for name in tensors.keys() & self._found.keys():
+            values = torch.from_numpy(self._file.as_in_transformers(self._found[name]))[: len(tensors[name])]
+            tensors[name][: len(values)] = values
+        return tensors
+
+    def _fits(self, name: str, own: str) -> bool:
+        shape, wanted = tuple(self._file.tensors[own].shape[::-1]), tuple(self._shapes[name])
+        if self._file.family == "gpt2" and own.startswith("blk."):
+            shape = shape[::-1]
+        return shape[1:] == wanted[1:] if name in self._by_token else shape == wanted
+
+
+@dataclass(frozen=True, eq=False)
+class Suspect:
+    owner: Model
+    weights: Weights
+    tokens: Sequence[bytes | None]
+    width: int | None
+    is_whole: bool = True
+    """False for a GGUF file of another shape than the owner's model, which is read in part and cannot be run."""
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def open(cls, name: str, owner: Model) -> "Suspect":
+        if is_gguf(name):
+            tensors = GgufTensors(file := GgufFile(name), owner.architecture)
+            weights = Checkpoint(owner.architecture, tensors)
+            return cls(owner, weights, file.tokens(), file.setting("embedding_length"), tensors.is_whole)
+        # Consent to run the owner's own code is also needed for a copy of it, so the flags pass on.
+        options = replace(owner.options, dtype=dtype_name(owner.architecture.dtype), fallback_base=None, stream=True)
+        model = open_model(name, options)
+        return cls(owner, model.weights, tokens_of(model.tokenizer), model.architecture.width, notes=model.notes)
+
+    @functools.cached_property
+    def alignment(self) -> Alignment | None:
+        return align(self.weights, self.owner.weights) if self.is_whole else None
+
+    @property
+    def aligned(self) -> Weights:
+        return self.alignment.published if self.alignment else self.weights
+
+    def reads_like_the_owner(self, rows: Sequence[Row]) -> bool:
+        own, used = tokens_of(self.owner.tokenizer), {token for row in rows for token in row}
+        if max(used) >= min(len(self.tokens), self.weights.architecture.vocabulary_size):
+            return False
+        return all(own[token] == self.tokens[token] or None in (own[token], self.tokens[token]) for token in used)
+
+    def pairs(self, matrices: Sequence[Matrix]) -> Iterator[tuple[Matrix, torch.Tensor, torch.Tensor]]:
+        """Each of the owner's matrices that the suspect has too, in both versions. One layer is held at a time."""
+        places = self._places(matrices)
+        for index, group in groupby(matrices, lambda matrix: matrix.layer):
+            if index not in places:
+                continue
+            own = self.owner.weights.layer(index).state_dict()
+            sources = [self.weights, *([self.aligned] if self.aligned is not self.weights else [])]
+            versions = [source.layer(places[index]).state_dict() for source in sources]
+            for matrix in group:
+                mine = own[matrix.name].float()
+                found = [each[matrix.name].float() for each in versions if matrix.name in each]
+                if found and found[0].shape == mine.shape and found[0].any():
+                    plain, turned = found[0].nan_to_num(0, 0, 0), found[-1].nan_to_num(0, 0, 0)
+                    # Fitting an alignment draws any model a little towards the owner's, so it must earn its place.
+                    yield matrix, mine, turned if (turned - mine).norm() < 0.7 * (plain - mine).norm() else plain
+
+    def _places(self, matrices: Sequence[Matrix]) -> dict[int, int]:
+        """Where each of the owner's layers stands in a suspect that may have dropped or repeated some."""
+        depth, their_depth = self.owner.architecture.depth, self.weights.architecture.depth
+        places = {index: index for index in range(min(depth, their_depth))}
+        if (depth == their_depth and self.is_whole) or self.width != self.owner.architecture.width:
+            return places
+        own = [_signature(self.owner.weights, index, matrices) for index in range(depth)]
+        theirs = [_signature(self.aligned, index, matrices) for index in range(their_depth)]
+        best = cosine_similarity(torch.stack(own)[:, None], torch.stack(theirs)[None], dim=2).max(1)
+        alike = {index: int(best.indices[index]) for index in range(depth) if best.values[index] >= _SAME_LAYER}
+        return alike or places
+
+
+def _signature(weights: Weights, index: int, matrices: Sequence[Matrix]) -> torch.Tensor:
+    tensors, signature = weights.layer(index).state_dict(), torch.zeros(_SIGNATURE_VALUES)
+    if name := next((matrix.name for matrix in matrices if matrix.name in tensors), None):
+        values = tensors[name].flatten()[:_SIGNATURE_VALUES].nan_to_num(0, 0, 0)
+        signature[: len(values)] = values
+    return signature
