@@ -7,7 +7,7 @@ import transformers
 
 import holdback
 from holdback.model.served import open_served
-from holdback.provenance.placing import place
+from holdback.provenance.relation import place
 from holdback.run.progress import SILENT
 from holdback.settings.trace import MatchSettings
 from tests.support.gguf_files import quantise, saved_both_ways, tiny_llama, write_gguf
