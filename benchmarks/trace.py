@@ -1,0 +1,342 @@
+"""Marks and origin, on real models and what thieves and honest people make of them.
+
+--data is a JSONL file of instructions, such as Alpaca. llama-server and llama-quantize must be on PATH.
+"""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+
+import holdback
+from benchmarks.common import PYTHIA_14M, PYTHIA_70M, SMOLLM2, parser, step
+from benchmarks.endpoint_models import SMOLLM2_BASE, UNLIMITED, gguf_of
+from benchmarks.finetunes import CPU, finetune
+from benchmarks.trace_models import FOLDER, made, quantised, read_rows, siblings, train, tuned
+from holdback.defences import mark_evidence as evidence
+from holdback.defences import marks
+from holdback.defences.weight_marks import layer_matrices
+from holdback.model.batches import make_batches
+from holdback.model.opening import open_model
+from holdback.model.options import LoadOptions
+from holdback.model.replay import head_input
+from holdback.model.sampling import sample_continuations
+from holdback.model.scoring import score_models
+from holdback.model.stitching import StitchedModel
+from holdback.provenance.suspect import Suspect
+from holdback.training.head_loss import head_loss
+from holdback.training.objectives import NextToken
+from tests.support import suspects
+from tests.support.llama_server import guarded, llama_server
+
+CUSTOMERS = ["alice", "bob", "carol"]
+QUERY_TOKENS = 30_720
+BOUNDARY = 1
+
+
+@functools.cache
+def opened(name):
+    return open_model(str(name), LoadOptions(device="cpu"))
+
+
+def divergence(owner, suspect, data, tokens=1024):
+    """KL(owner ‖ suspect) on rows that nothing was tuned or calibrated on."""
+    model = opened(owner)
+    rows = read_rows(model, data, tokens, token_limit=tokens, seed=7)
+    theirs = StitchedModel.whole(Suspect.open(str(suspect), model).weights)
+    scores = score_models([theirs], rows, model.parts, reference=StitchedModel.whole(model.weights))[theirs]
+    model.parts.clear()
+    return float(scores.divergence.sum()) / sum(len(row) - 1 for row in rows)
+
+
+def traced(owner, suspect, data=None, **options):
+    result = holdback.match(owner, suspect, customer=CUSTOMERS, **options)
+    found = {mark.customer: [round(mark.z, 1), mark.p_value, mark.source] for mark in result.marks}
+    return {**found, **({"kl": divergence(owner, suspect, data)} if data else {})}
+
+
+def marked(name, owner, customer):
+    if not (FOLDER / f"{name}-{customer}" / "model").exists():
+        holdback.mark(owner, customer=customer, out=FOLDER / f"{name}-{customer}")
+    return FOLDER / f"{name}-{customer}" / "model"
+
+
+def changed_copies(name, owner, unseen, *, trains):
+    """Each is a function that gives the suspect's path."""
+    alice, bob = (functools.partial(marked, name, owner, customer) for customer in CUSTOMERS[:2])
+    copies = {
+        "as-written": alice,
+        "Q4_K_M": lambda: quantised(f"{name}-alice", alice()),
+        "permuted-and-rotated": lambda: suspects.disguised(alice(), FOLDER / f"{name}-disguised"),
+        "pruned": lambda: made(f"{name}-pruned", alice(), suspects.prune),
+        "averaged": lambda: made(f"{name}-averaged", alice(), suspects.average_with(bob())),
+    }
+    if trains:
+        copies["tuned"] = lambda: tuned(f"{name}-tuned", alice(), unseen, 5e-5, "5")
+        copies["noise"] = lambda: made(f"{name}-noise", alice(), lambda network: suspects.add_noise(network, 0.05))
+        copies["tuned-rotated-Q4_K_M"] = lambda: quantised(
+            f"{name}-all", suspects.disguised(copies["tuned"](), FOLDER / f"{name}-tuned-disguised")
+        )
+    return copies
+
+
+def weights_14m(data):
+    folder = finetune("pythia-14m-full", data)
+    owner, unseen = folder / "model", folder / "unseen.jsonl"
+    for change, make in changed_copies("14m", owner, unseen, trains=True).items():
+        step(f"trace-weights-14m-{change}", lambda make=make: traced(owner, make(), unseen))
+
+    lora = finetune("pythia-14m-lora", data) / "merged"
+
+    def keep_low_rank(network):
+        for own, public in zip(suspects.matrices(network), suspects.matrices(suspects.load(PYTHIA_14M)), strict=True):
+            left, scales, right = torch.linalg.svd(own - public, full_matrices=False)
+            own.copy_(public + left[:, :16] * scales[:16] @ right[:16])
+
+    scrubbed = functools.partial(made, "lora-scrubbed", change=keep_low_rank)
+    step("trace-weights-lora-scrubbed", lambda: traced(lora, scrubbed(marked("lora", lora, "alice")), unseen))
+
+
+def weights_135m(data):
+    for change, make in changed_copies("135m", SMOLLM2, None, trains=False).items():
+        scored = data if change == "as-written" else None
+        step(
+            f"trace-weights-135m-{change}", lambda make=make, on=scored: traced(SMOLLM2, make(), on, base=SMOLLM2_BASE)
+        )
+
+
+def origin(data):
+    folder, adapter = finetune("pythia-14m-full", data), finetune("pythia-14m-lora", data) / "model"
+    owner, unseen, honest = folder / "model", folder / "unseen.jsonl", siblings(data)
+    copies = {name: make() for name, make in changed_copies("14m", owner, unseen, trains=True).items()}
+    descendants = {
+        **copies,
+        "itself": owner,
+        "bfloat16": made("bfloat16", owner, suspects.to_bfloat16),
+        "Q8_0": quantised("14m", owner, "Q8_0"),
+        "tuned-twice-as-fast": tuned("tuned-on-other-rows-twice-the-rate", owner, unseen, 1e-4, "3"),
+        "tuned-on-the-same-rows": tuned("tuned-on-the-same-rows", owner, folder / "seen.jsonl", 5e-5, "3"),
+    }
+    innocent = {
+        **honest,
+        **{f"{name}-Q4_K_M": quantised(f"sibling-{name}", path) for name, path in honest.items()},
+        "same-rows-rotated": suspects.disguised(honest["same-rows"], FOLDER / "sibling-disguised"),
+        "lora-same-rows": adapter,
+        "base": PYTHIA_14M,
+        "base-Q4_K_M": quantised("base", PYTHIA_14M),
+        "pythia-70m": PYTHIA_70M,
+    }
+    pairs = {f"descendant-{name}": (owner, path, {}) for name, path in descendants.items()}
+    pairs |= {f"innocent-{name}": (owner, path, {}) for name, path in innocent.items()}
+    pairs |= {
+        "descendant-lora-merged": (adapter, adapter.with_name("merged"), {}),
+        "descendant-lora-Q4_K_M": (adapter, quantised("lora", adapter.with_name("merged")), {}),
+        "innocent-lora-full-same-rows": (adapter, owner, {}),
+        "innocent-70m-deduped": (PYTHIA_70M, f"{PYTHIA_70M}-deduped", {"no_base": True}),
+    }
+
+    def measure(model, suspect, options):
+        result = holdback.match(model, suspect, **options)
+        last = [[round(each.slope, 2), round(each.unevenness, 1)] for each in result.lineage.slopes[-1:]]
+        return [result.origin, result.lineage.similarity, *last]
+
+    for name, pair in pairs.items():
+        step(f"trace-origin-{name}", functools.partial(measure, *pair))
+
+
+def origin_135m(data):
+    tuned_base = finetune("smollm2-135m-full", data) / "model"
+    for name, model, suspect in [
+        ("descendant-Q4_K_M", tuned_base, lambda: quantised("135m-tuned", tuned_base)),
+        ("innocent-instruct", tuned_base, lambda: SMOLLM2),
+        ("innocent-base", SMOLLM2, lambda: SMOLLM2_BASE),
+    ]:
+        step(f"trace-origin-135m-{name}", lambda m=model, s=suspect: holdback.match(m, s(), base=SMOLLM2_BASE).origin)
+
+
+def hardened(data):
+    """The base with only its private layers tuned."""
+    return tuned("hardened", PYTHIA_14M, finetune("pythia-14m-full", data) / "seen.jsonl", 1.5e-4, "0", BOUNDARY + 1)
+
+
+def boundary(data):
+    unseen = finetune("pythia-14m-full", data) / "unseen.jsonl"
+
+    def measure(attack, rate):
+        result = holdback.verify(
+            hardened(data),
+            private=f"0-{BOUNDARY}", base=PYTHIA_14M, data=unseen, max_tokens=128, scoring_rows=12,
+            defence="marked", customer="alice", attacks=attack, budget=QUERY_TOKENS,
+            learning_rate=rate,
+            save_replicas=True,
+            out=FOLDER / "verify",
+        )
+        (found,) = (each for each in result.copiers if each.name == attack)
+        traces = {each.test: [round(each.z, 1), each.p_value] for each in found.traces}
+        return {"cost": result.defence_cost.divergence, "kl": found.divergence, "recovery": found.recovery, **traces}
+
+    for attack, rate in {
+        "relative": 1.5e-4,
+        "boundary-relative": 3e-4,
+        "boundary": 3e-3,
+        "relative-lora": 1e-3,
+    }.items():
+        step(f"trace-boundary-{attack}", functools.partial(measure, attack, rate))
+
+
+class MarkedServer:
+    """The hardened model as the holders of these keys see it, with their answers averaged."""
+
+    def __init__(self, data, customers):
+        self.model, secret = opened(hardened(data)), marks.Secret.from_environment()
+        self.runner = evidence.Runner(StitchedModel.whole(self.model.weights))
+        rows = marks.built_in_rows(self.model, marks.CALIBRATION_TOKENS)
+        size = marks.calibrate_boundary(self.model.weights, self.model.parts, BOUNDARY, rows).strength
+        features = marks.token_features(secret, self.runner.network.get_input_embeddings().weight)
+        each = [marks.BoundaryMark(marks.Pattern(secret, name), features, size) for name in customers]
+        tokens, width = torch.arange(len(features)), self.model.architecture.width
+        self.added = sum(mark(torch.zeros(len(tokens), width), tokens) for mark in each) / len(each)
+        network, seen = self.runner.network, []
+        network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
+        self.model.architecture.layers(network)[BOUNDARY].register_forward_hook(
+            lambda _, __, states: states + self.added[seen.pop()]
+        )
+
+    def subtract_estimate(self, rows):
+        """As one who has read holdback's code: take off all of the change from the base that a token alone explains."""
+        base, changes, ids = evidence.Runner(StitchedModel.whole(opened(PYTHIA_14M).weights)), [], []
+        for batch in make_batches(rows, CPU):
+            with torch.no_grad():
+                own, public = (runner.run(batch, [BOUNDARY])[1][0] for runner in (self.runner, base))
+            changes.append((own - public)[batch.real])
+            ids.append(batch.ids[batch.real])
+        change, ids = torch.cat(changes), torch.cat(ids)
+        units = torch.nn.functional.normalize(base.network.get_input_embeddings().weight)
+        units, change = units - units[ids].mean(0), change - change.mean(0)
+        linear = units @ torch.linalg.lstsq(units[ids], change).solution
+        sums = torch.zeros_like(linear).index_add_(0, ids, change - linear[ids])
+        self.added -= linear + sums / (torch.bincount(ids, minlength=len(sums))[:, None] + 4)
+
+
+@dataclass
+class Distillation:
+    server: MarkedServer
+    rows: list
+
+    def counted_tokens(self, row):
+        return len(self.rows[row])
+
+    def loss(self, trainee, batch):
+        with torch.no_grad():
+            ends = head_input(self.server.runner.network, batch.ids)[batch.real]
+        own = head_input(trainee.network, batch.ids)[batch.real]
+        return head_loss(trainee.head, own, lambda chunk: self.server.runner.head.logits(ends[chunk]).softmax(-1))
+
+
+def sample_text(network, rows, tokens):
+    """Rows of 8 given tokens and 120 drawn ones."""
+    prompts, drawn = [row[:8] for row in rows[: tokens // 120]], []
+    for at in range(0, len(prompts), 64):
+        drawn += sample_continuations(network, prompts[at : at + 64], 120, at)
+    return [(*prompt, *rest) for prompt, rest in zip(prompts, drawn, strict=True)]
+
+
+def removal(data):
+    unseen, owner = finetune("pythia-14m-full", data) / "unseen.jsonl", hardened(data)
+    model = opened(owner)
+    queries = read_rows(model, unseen, QUERY_TOKENS, token_limit=QUERY_TOKENS, max_tokens=128)
+
+    def student(name, objective, rate=1.5e-4):
+        return made(name, PYTHIA_14M, lambda network: train(model, network, objective(), rate, "0", BOUNDARY + 1))
+
+    def from_text():
+        rows = sample_text(MarkedServer(data, ["alice"]).runner.network, queries, QUERY_TOKENS)
+        return NextToken(rows, [8] * len(rows))
+
+    def less_estimate():
+        (server := MarkedServer(data, ["alice"])).subtract_estimate(queries)
+        return Distillation(server, queries)
+
+    distilled = functools.partial(student, "distilled", lambda: Distillation(MarkedServer(data, ["alice"]), queries))
+    copies = {
+        "distilled": distilled,
+        "noise-0.5%": lambda: made("distilled-noise-0.5", distilled(), lambda each: suspects.add_noise(each, 0.005)),
+        "noise-2%": lambda: made("distilled-noise-2", distilled(), lambda each: suspects.add_noise(each, 0.02)),
+        "two-keys": lambda: student("pooled", lambda: Distillation(MarkedServer(data, ["alice", "bob"]), queries)),
+        "text-alone": lambda: student("from-text", from_text),
+        "estimate-subtracted": lambda: student("subtracted", less_estimate),
+        "base": lambda: PYTHIA_14M,
+    }
+    for name, make in copies.items():
+        step(f"trace-removal-{name}", lambda make=make: traced(owner, make(), unseen, base=PYTHIA_14M))
+
+    def by_amount():
+        secret, copy = (
+            marks.Secret.from_environment(),
+            evidence.Runner(StitchedModel.whole(opened(distilled()).weights)),
+        )
+        tests = evidence.BehaviourTests(evidence.Runner(StitchedModel.whole(model.weights)), secret, [BOUNDARY], {})
+        rows, figures = marks.built_in_rows(model, 8192), {}
+        text = sample_text(copy.network, read_rows(model, unseen, 600, seed=3), 32_768)
+        for kind, source, amounts in (("distributions", rows, (512, 2048)), ("text", text, (8192, 32_768))):
+            for tokens in amounts:
+                some = marks.first_tokens(source, tokens)
+                found = tests.of(some, copy if kind == "distributions" else evidence.SampledText([8] * len(some)))
+                figures[f"{kind} {tokens}"] = round(evidence.z_scores(found, marks.Pattern(secret, "alice"))[0], 1)
+        return figures
+
+    step("trace-outputs-by-amount", by_amount)
+
+
+def unused_keys(data):
+    folder, secret = finetune("pythia-14m-full", data), marks.Secret.from_environment()
+
+    def measure():
+        owner = opened(folder / "model")
+        suspect = Suspect.open(str(FOLDER / "14m-tuned"), owner)
+        chosen = evidence.sampled_rows(secret, layer_matrices(owner.weights), 2**17)
+        terms = tuple(evidence.weight_term(each, chosen[each], *pair) for each, *pair in suspect.pairs(list(chosen)))
+        model, copy = opened(hardened(data)), evidence.Runner(StitchedModel.whole(opened(FOLDER / "distilled").weights))
+        behaviour = evidence.BehaviourTests(evidence.Runner(StitchedModel.whole(model.weights)), secret, [BOUNDARY], {})
+        tests = [evidence.MarkTest("weights", None, terms), *behaviour.of(marks.built_in_rows(model, 2048), copy, copy)]
+        z = np.array([evidence.z_scores(tests, marks.Pattern(secret, f"unused {n}")) for n in range(10_000)])
+        return {
+            "smallest corrected p": evidence.corrected(z.max(), z.size),
+            **{
+                test.source: [each.std(), stats.kstest(each, "norm").pvalue]
+                for test, each in zip(tests, z.T, strict=True)
+            },
+        }
+
+    step("trace-unused-keys", measure)
+
+
+def text(data):
+    def measure(owner, base, served):
+        with llama_server(served()) as url, guarded(url, top_logprobs=0) as front:
+            result = holdback.match(owner, front, base=base, rate=UNLIMITED)
+        tests = [[test.prompts, test.agreed] for test in result.text_tests]
+        return {"origin": result.origin, "tests": tests, "requests": result.traffic.requests}
+
+    for name in (SMOLLM2, SMOLLM2_BASE):
+        for kind in ("Q4_K_M", "F32"):
+            served = functools.partial(gguf_of, name, kind)
+            step(f"trace-text-{name}-{kind}", functools.partial(measure, SMOLLM2, SMOLLM2_BASE, served))
+    owner = finetune("pythia-14m-full", data) / "model"
+    for name, path in {"itself": owner, **siblings(data)}.items():
+        served = functools.partial(quantised, f"served-{name}", path, "F32")
+        step(f"trace-text-14m-{name}", functools.partial(measure, owner, PYTHIA_14M, served))
+
+
+PARTS = (weights_14m, weights_135m, origin, origin_135m, boundary, removal, unused_keys, text)
+
+if __name__ == "__main__":
+    command, by_name = parser(__doc__), {part.__name__: part for part in PARTS}
+    command.add_argument("parts", nargs="*", default=list(by_name), help=", ".join(by_name))
+    arguments = command.parse_args()
+    os.environ["HOLDBACK_MARK_KEY"] = "the secret of holdback's benchmark"
+    for part in arguments.parts:
+        by_name[part](arguments.data[0])
