@@ -168,8 +168,15 @@ def boundary(data):
     def measure(attack, rate):
         result = holdback.verify(
             hardened(data),
-            private=f"0-{BOUNDARY}", base=PYTHIA_14M, data=unseen, max_tokens=128, scoring_rows=12,
-            defence="marked", customer="alice", attacks=attack, budget=QUERY_TOKENS,
+            private=f"0-{BOUNDARY}",
+            base=PYTHIA_14M,
+            data=unseen,
+            max_tokens=128,
+            scoring_rows=12,
+            defence="marked",
+            customer="alice",
+            attacks=attack,
+            budget=QUERY_TOKENS,
             learning_rate=rate,
             save_replicas=True,
             out=FOLDER / "verify",

@@ -116,7 +116,7 @@ def test_nothing_handed_over_names_the_customer_and_nothing_holds_the_secret(tra
 def test_a_mark_that_rounding_would_erase_is_refused(trained, changed, tmp_path):
     coarse = changed(trained.victim, suspects.to_bfloat16)
     with pytest.raises(holdback.InputError, match="does not survive saving in bfloat16"):
-        holdback.mark(coarse, customer="ann", kl=1e-12, out=tmp_path)
+        holdback.mark(coarse, customer="ann", kl=1e-8, out=tmp_path)
     assert not (tmp_path / "model").exists()
     holdback.mark(coarse, customer="ann", out=tmp_path)
     assert open_model(str(tmp_path / "model"), LoadOptions()).config_json["dtype"] == "bfloat16"

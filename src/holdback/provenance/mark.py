@@ -32,6 +32,8 @@ _SPENT = 0.75
 """Of the budget, on the text at hand. The rest is left for other text."""
 _LEAST_Z = 12
 """Twice what p < 1e-9 takes. A mark that starts weaker would not outlast any change."""
+_LEAST_KEPT = 0.2
+"""Of the z that the mark would have with no rounding."""
 
 
 def mark_model(settings: MarkSettings, run: Run) -> MarkResult:
@@ -61,7 +63,8 @@ def mark_model(settings: MarkSettings, run: Run) -> MarkResult:
     write_model(model, target, stream(marked), card=_CARD, bases=bases, shard_bytes=settings.shard_mib * 2**20)
     z = _z(model.weights.files, TensorFiles(sorted(target.glob("*.safetensors"))), matrices, secret, pattern)
     cache.drop()
-    if z < _LEAST_Z:
+    count = sum(math.prod(matrix.shape) for matrix in matrices)
+    if z < max(_LEAST_Z, _LEAST_KEPT * math.sqrt(min(count, SAMPLED_WEIGHTS))):
         shutil.rmtree(target)
         precision = dtype_name(marked[matrices[0].on_disk].dtype)
         raise InputError(
@@ -81,7 +84,7 @@ def mark_model(settings: MarkSettings, run: Run) -> MarkResult:
         divergence=found.divergence,
         scored_tokens=sum(len(row) - 1 for row in rows),
         data=corpus.summaries,
-        marked_parameters=sum(math.prod(matrix.shape) for matrix in matrices),
+        marked_parameters=count,
         z=z,
     )
 
