@@ -71,11 +71,11 @@ def interleaved(sides, work, rounds):
     return seen[direct], seen[guarded]
 
 
-def throughput(clients, rounds):
+def throughput(clients, tokens, rounds):
     requests = max(clients, 4)
     with servers(16) as sides, ThreadPoolExecutor(clients) as pool:
         ask(sides[1][0], 4)
-        work = functools.partial(ask, tokens=32, stream=True)
+        work = functools.partial(ask, tokens=tokens, stream=True)
         direct, guarded = interleaved(sides, lambda url: list(pool.map(work, [url] * requests)), rounds)
     _, server, guard = map(sum, zip(*guarded, strict=True))
     return {
@@ -142,7 +142,8 @@ if __name__ == "__main__":
     step("guard-bursts", bursts)
     step("guard-stalled-uploads", stalled_uploads)
     step("guard-abuse-no-keys", lambda: abuse(False, 1, 32, 3))
-    step("guard-abuse-many-requests", lambda: abuse(True, 1, 32, 9))
-    step("guard-abuse-many-prompts", lambda: abuse(True, 16, 2, 9))
-    for clients in (1, 16, 64):
-        step(f"guard-clients-{clients}", functools.partial(throughput, clients, rounds if clients < 64 else 2))
+    step("guard-abuse-many-requests", lambda: abuse(True, 1, 32, 7))
+    step("guard-abuse-many-prompts", lambda: abuse(True, 16, 1, 7))
+    step("guard-clients-1", lambda: throughput(1, 32, rounds))
+    step("guard-clients-16", lambda: throughput(16, 32, rounds))
+    step("guard-clients-64", lambda: throughput(64, 8, max(1, rounds // 4)))

@@ -124,7 +124,7 @@ def test_a_key_waits_behind_its_own_requests_only(start, upstream, requests, pro
             await asyncio.sleep(0.005)
         return {"choices": [{"index": 0}], "usage": {"completion_tokens": 1}}
 
-    upstream.reply, client = held, start(slots=4)
+    upstream.reply, client = held, start(slots=5)
     modest, flood = {"prompt": "ann", "max_tokens": 1}, {"prompt": [str(n) for n in range(prompts)], "max_tokens": 1}
     client.post(COMPLETIONS, json=modest, headers=ANN)
     with ThreadPoolExecutor(requests) as pool:

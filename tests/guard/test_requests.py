@@ -317,6 +317,11 @@ def test_a_body_is_bounded_in_values_and_depth(guarded, body, status):
     assert guarded().post(COMPLETIONS, content=body).status_code == status
 
 
+def test_the_owners_cap_goes_under_the_name_that_every_server_knows(guarded, upstream):
+    guarded(max_output_tokens=100).post(CHAT, json={"max_completion_tokens": 5})
+    assert upstream.got[0].body == {"max_completion_tokens": 5, "max_tokens": 5}
+
+
 def test_embeddings_and_routes_are_the_owners_choice(guarded, upstream):
     client = guarded(allow_embeddings=True, close_route=["/v1/messages"])
     upstream.reply = {"data": [{"index": 0, "embedding": [0.5, 1]}], "hidden_states": [1.5]}

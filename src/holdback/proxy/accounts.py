@@ -47,6 +47,7 @@ class Accounts:
             await account.settled.wait_for(lambda: not account.reserved or left() >= wanted())
         if samples and not request.max_tokens and left() < wanted():
             request.limit_to(max(1, left() // request.choices))
+        request.spell_out_limit()
         self._usage.charge(customer, reserved := wanted())
         account.reserved += reserved
         try:
@@ -80,4 +81,6 @@ class Accounts:
 
     def _share(self) -> int:
         since = time.monotonic() - _ACTIVE_SECONDS
-        return self._slots // sum(bool(each.running or each.last_seen > since) for each in self._accounts.values())
+        active = sum(bool(each.running or each.last_seen > since) for each in self._accounts.values())
+        # Keys that compete leave a slot for the next to come.
+        return self._slots if active == 1 else (self._slots - 1) // active

@@ -252,11 +252,11 @@ class ReplyReader:
             self._data += line.removeprefix(b"data:") + b"\n"
         if line or not self._data:
             return b""
-        data, self._data = self._data.strip(), bytearray()
+        data, self._data = bytes(self._data).strip(), bytearray()
         self._finished |= data == b"[DONE]"
         return self._event(data) if data not in (b"[DONE]", b"") else b""
 
-    def _event(self, data: bytes | bytearray) -> bytes:
+    def _event(self, data: bytes) -> bytes:
         item = self._clean(data)
         self._events += 1
         self._finished |= item.get("done") is True or item.get("type") in _LAST_EVENTS

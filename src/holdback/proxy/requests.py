@@ -65,6 +65,11 @@ class Admitted:
                 self.settings[name] = tokens
                 self.changed.append(name)
 
+    def spell_out_limit(self) -> None:
+        """Ollama ignores max_completion_tokens, so a limit that others rely on goes under the usual name too."""
+        if self.max_tokens:
+            self.settings.setdefault(self.route.length_fields[0], self.max_tokens)
+
     def parts(self, key: bytes, *, split: bool) -> list[bytes]:
         """The bodies to send. Servers seed each prompt of a list alike, so equal ones must go apart to differ."""
         prompts = self.prompts
@@ -212,6 +217,8 @@ def _limit_work(request: Admitted, policy: GuardPolicy) -> None:
     # vLLM refuses a limit past its context, so none is made up unless the owner set one or it is small.
     if request.max_tokens or policy.max_output_tokens or share < USUAL_TOKENS:
         request.limit_to(share)
+    if policy.max_output_tokens:
+        request.spell_out_limit()
 
 
 def _grant_logprobs(request: Admitted, policy: GuardPolicy) -> None:

@@ -32,7 +32,7 @@ class Route:
     required: str | None = None
     """A reply without this field is not the route's."""
     length_fields: tuple[str, ...] = ()
-    """The names for the most tokens to write. Only a route that samples has any."""
+    """Names for the most tokens to write. Every server knows the first, and only a route that samples has any."""
     embeds: bool = False
 
 
@@ -50,6 +50,10 @@ def opaque(value: Any) -> Any:
 def logprobs(value: Any) -> Any:
     """Stands for the request's `LogprobFilter`."""
     raise TypeError("not filtered")
+
+
+def _emptied(_: Any) -> list[Any]:
+    return []
 
 
 def _counts(usage: Json) -> Json:
@@ -77,9 +81,9 @@ def _by_rule(names: str, **nested: Shape) -> dict[str, Shape]:
 
 _SAMPLER = "temperature top_p top_k min_p seed stop frequency_penalty presence_penalty repeat_penalty repeat_last_n"
 _EXTRAS = (
-    f"model stream user {_SAMPLER} repetition_penalty logit_bias min_tokens ignore_eos stop_token_ids cache_salt "
-    "cache_prompt lora_path add_special_tokens skip_special_tokens spaces_between_special_tokens no_stop_trim "
-    "include_stop_str_in_output truncate_prompt_tokens store metadata service_tier safety_identifier "
+    f"model stream user {_SAMPLER} repetition_penalty logit_bias max_tokens min_tokens ignore_eos stop_token_ids "
+    "cache_salt cache_prompt lora_path add_special_tokens skip_special_tokens spaces_between_special_tokens "
+    "no_stop_trim include_stop_str_in_output truncate_prompt_tokens store metadata service_tier safety_identifier "
     "prompt_cache_key prompt_cache_retention"
 )
 _TEMPLATE = (
@@ -92,7 +96,7 @@ _TOOLS: Shape = [ByType({"function": _plain("", function=_FUNCTION)}, default="f
 _CALLS: Shape = [_plain("index id type", function=_plain("index name", arguments=opaque))]
 _SCHEMA = _plain("name description strict", schema=opaque)
 _COMPLETING = _by_rule(
-    f"{_EXTRAS} max_tokens n logprobs",
+    f"{_EXTRAS} max_completion_tokens n logprobs",
     stream_options=_plain("include_usage"),
     response_format=ByType(
         {
@@ -126,7 +130,9 @@ _COMPLETED = _plain(
 
 _RESPONSE_PART = ByType(
     {
-        **dict.fromkeys(("input_text", "output_text", "text", "summary_text", "reasoning_text"), _plain("text")),
+        **dict.fromkeys(("input_text", "text", "summary_text", "reasoning_text"), _plain("text")),
+        # Clients send earlier output back as they got it.
+        "output_text": _plain("text", annotations=_emptied, logprobs=_emptied),
         "refusal": _plain("refusal"),
         "input_image": _plain("image_url file_id detail"),
         "input_file": _plain("file_data file_id file_url filename"),
@@ -151,7 +157,7 @@ _RESPONDING = _by_rule(
     reasoning=_plain("effort summary"),
     text=_plain("verbosity", format=ByType({"text": {}, "json_object": {}, "json_schema": _SCHEMA})),
 )
-_OUTPUT_PART = _plain("type text refusal", annotations=lambda _: [], logprobs=logprobs)
+_OUTPUT_PART = _plain("type text refusal", annotations=_emptied, logprobs=logprobs)
 _OUTPUT_ITEM = _plain(
     "type id role status phase call_id name arguments encrypted_content", content=[_OUTPUT_PART], summary=[_OUTPUT_PART]
 )
@@ -231,7 +237,7 @@ ROUTES: dict[str, Route] = {
         api="chat",
         request=_COMPLETING
         | _by_rule(
-            f"{_TEMPLATE} max_completion_tokens top_logprobs parallel_tool_calls verbosity modalities",
+            f"{_TEMPLATE} top_logprobs parallel_tool_calls verbosity modalities",
             messages=[_CHAT_MESSAGE],
             tools=_TOOLS,
             tool_choice=ByType({"function": {"function": _plain("name")}}),
@@ -246,10 +252,13 @@ ROUTES: dict[str, Route] = {
         request=_COMPLETING | _by_rule("prompt suffix echo"),
         reply=_COMPLETED,
         required="choices",
-        length_fields=("max_tokens",),
+        length_fields=("max_tokens", "max_completion_tokens"),
     ),
     "/v1/responses": Route(
-        api="responses", request=_RESPONDING, reply=_RESPONSE | _RESPONSE_EVENT, length_fields=("max_output_tokens",)
+        api="responses",
+        request=_RESPONDING,
+        reply=_RESPONSE | _RESPONSE_EVENT,
+        length_fields=("max_output_tokens", "max_tokens"),
     ),
     "/v1/messages": Route(
         api="messages",

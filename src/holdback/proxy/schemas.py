@@ -40,7 +40,7 @@ def choice_in(schema: Any) -> str | None:
             if not isinstance(value, str) or not _REFERENCE.fullmatch(value):
                 return "a $ref outside its $defs"
         elif keyword not in _HARMLESS or (keyword in ("type", "format") and _holds_objects(value)):
-            return keyword[:40]
+            return str(keyword)[:40]
     return next(filter(None, map(choice_in, parts)), None)
 
 

@@ -137,6 +137,7 @@ FIELDS: dict[str, Field] = {
         "functions function_call prediction audio web_search_options output_format background conversation container "
         "mcp_servers priority stop_regex session_params mm_processor_kwargs media_io_kwargs kv_transfer_params "
         "vllm_xargs custom_params thinking_token_budget thinking_budget_tokens repetition_detection "
+        "reasoning_budget adaptive_target guided_whitespace_pattern guided_decoding_backend adapter_id "
         "generation_config sampling_seed sampling_params parameters extra_body",
         Field("unvetted"),
     ),

@@ -1,5 +1,6 @@
 """Prometheus metrics and the log of requests. Neither holds a prompt, a key or any other text of a caller's."""
 
+import functools
 import json
 import re
 import time
@@ -10,6 +11,7 @@ from holdback.web import asgi
 from holdback.web.asgi import App, Message, Receive, Scope, Send, Visit
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_METRICS_TYPE = (b"content-type", b"text/plain; version=0.0.4; charset=utf-8")
 _METHODS = ("GET", "HEAD", "POST", "OPTIONS", "PUT", "PATCH", "DELETE")
 _REFUSAL_LINES_A_MINUTE = 120
 """So that a flood fills no disk. The metrics count every one."""
@@ -40,7 +42,7 @@ class MonitorMiddleware:
         self._minute, self._lines, self._skipped = 0, 0, 0
         registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        self._exposition = lambda: (prometheus.CONTENT_TYPE_LATEST.encode(), prometheus.generate_latest(registry))
+        self._exposition = functools.partial(prometheus.generate_latest, registry)
         counter, gauge = prometheus.Counter, prometheus.Gauge
         self._requests = counter("holdback_requests", "Requests answered.", ["route", "status"], registry=registry)
         self._refusals = counter("holdback_refusals", "Refusals and errors, by code.", ["code"], registry=registry)
@@ -56,9 +58,8 @@ class MonitorMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         if (scope["method"], asgi.route_of(scope)) == ("GET", "/metrics"):
-            kind, body = self._exposition()
-            await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})
-            return await send({"type": "http.response.body", "body": body})
+            await send({"type": "http.response.start", "status": 200, "headers": [_METRICS_TYPE]})
+            return await send({"type": "http.response.body", "body": self._exposition()})
         # nginx's number for a caller who left before the reply.
         status, visit, began = 499, asgi.visit_of(scope), time.monotonic()
 
@@ -70,6 +71,9 @@ class MonitorMiddleware:
         try:
             with self._in_flight.track_inprogress():
                 await self._app(scope, receive, noting)
+        except Exception:
+            status = 500
+            raise
         finally:
             self._record(scope, visit, status, time.monotonic() - began)
 
