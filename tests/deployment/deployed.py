@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import shutil
 
 import httpx
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from holdback.deployment import wire
@@ -13,8 +15,10 @@ from holdback.deployment.serve.app import serving
 from holdback.run.progress import SILENT
 from holdback.settings.serve import ServeSettings
 from tests.guard.servers import running
+from tests.support.stored import STORED
 
 ACME, BOLT = "acme-key-for-tests-0001", "bolt-key-for-tests-0002"
+RELEASED = STORED / "format-1" / "split"
 
 
 @contextlib.contextmanager
@@ -23,6 +27,12 @@ def served(halves, port=0, tls=None, **flags):
     settings = ServeSettings(private=str(halves / "private"), **flags)
     with serving(settings, SILENT) as app, running(app, port, **(tls or {})) as url:
         yield url
+
+
+def changed_copy(folder, target, change):
+    tensors = load_file(shutil.copytree(folder, target) / "model.safetensors")
+    save_file(change({name: value.clone() for name, value in tensors.items()}), target / "model.safetensors")
+    return target
 
 
 def write_keys(folder, quota=10**9, acme_adapters=()):

@@ -10,23 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import holdback
 from holdback import InputError
 from holdback.deployment import splitting
 from holdback.deployment.bundles import open_bundle
+from tests.deployment.deployed import changed_copy
 from tests.support import plain, tiny
 
 
 def tensors_in(folder):
     return {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
-
-
-def changed_copy(folder, target, change):
-    tensors = load_file(shutil.copytree(folder, target) / "model.safetensors")
-    save_file(change({name: value.clone() for name, value in tensors.items()}), target / "model.safetensors")
-    return target
 
 
 def test_the_command_takes_its_layers_from_a_plan(command, tiny_folder, tmp_path):

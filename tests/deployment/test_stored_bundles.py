@@ -11,7 +11,7 @@ from tests.deployment import deployed
 from tests.support import plain
 from tests.support.stored import STORED
 
-HALVES, ADAPTER = STORED / "format-1" / "split", STORED / "format-1" / "tune" / "adapter"
+HALVES, ADAPTER = deployed.RELEASED, STORED / "format-1" / "tune" / "adapter"
 
 
 def test_they_join_serve_and_load(tmp_path):

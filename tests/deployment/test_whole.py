@@ -9,12 +9,16 @@ import openai
 import peft
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import holdback
 from holdback import InputError
+from holdback.deployment.serve import completions, generation
+from holdback.deployment.serve import whole as whole_server
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT
-from tests.support import plain, tiny
+from tests.support import gguf_files, plain, tiny
+from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # OpenAI's word on completions.
 
@@ -158,6 +162,9 @@ def test_a_sampled_token_outside_the_top_k_has_no_value(client):
         ("completions", {"prompt": None}, "invalid_value"),
         ("completions", {"prompt": "a" * 256}, "context_length_exceeded"),
         ("completions", {"prompt": "a" * 2**21}, "body_too_large"),
+        ("completions", {"suffix": "z"}, "not_supported"),
+        ("completions", {"min_tokens": 3}, "not_supported"),
+        ("completions", {"skip_special_tokens": False}, "not_supported"),
         ("completions", {"n": 9}, "batch_too_large"),
         ("completions", {"stop": ["a"] * 17}, "invalid_value"),
         ("chat/completions", {"messages": []}, "invalid_value"),
@@ -188,13 +195,101 @@ def test_odd_but_valid_requests_are_answered(home, address):
         holdback.load(home / "public", address, api_key=ACME)
 
 
-def test_a_quota_ends_an_answer_and_then_refuses(home, tmp_path):
+def test_what_is_written_counts_towards_the_limit_on_a_request(home):
+    with deployed.served(home, whole=True, max_batch_tokens=40) as url:
+        client = client_of(url)
+        for too_much in ({"n": 64, "max_tokens": -1}, {"n": 4, "max_tokens": 10}):
+            with pytest.raises(openai.BadRequestError, match="could pass 40 tokens"):
+                complete(client, **too_much)
+
+        assert complete(client, max_tokens=-1).usage.total_tokens == 40
+        open_ended = client.chat.completions.create(model="tiny", messages=MESSAGES, n=3, temperature=0)
+        assert open_ended.usage.total_tokens == 19 + 3 * 7
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mamba"])
+def test_a_long_prompt_is_run_once_for_all_its_choices(family, halves, tiny_folder, monkeypatch):
+    read, extend, prompt = [], generation.TextGenerator._extended, "a long prompt " * 5
+    monkeypatch.setattr(
+        generation.TextGenerator, "_extended", lambda *args: (read.append(args[2].numel()), extend(*args))[1]
+    )
+    with deployed.served(halves(family, 2), whole=True) as url:
+        client = client_of(url)
+        reply = complete(client, prompt, client.models.list().data[0].id, n=3, max_tokens=4, logprobs=1)
+
+    expected = greedy(plain.load(tiny_folder(family)), prompt, 4)[1].amax(-1).tolist()
+    assert [choice.logprobs.token_logprobs for choice in reply.choices] == [pytest.approx(expected, abs=1e-4)] * 3
+    assert sum(read) == 70 + 3 * 3 <= reply.usage.total_tokens
+
+
+def test_no_caller_can_hold_the_draw_while_a_setting_moves(client, monkeypatch):
+    requests, read = [], completions.read_request
+    monkeypatch.setattr(whole_server, "read_request", lambda *a, **k: requests.append(read(*a, **k)) or requests[-1])
+    moved = [{"temperature": 1.01}, {"top_p": 0.9}, {"min_p": 0.01}, {"top_k": 50}, {"repeat_penalty": 1.5}]
+    moved += [{"presence_penalty": 1}, {"add_special_tokens": False}, {"prompt": "8 is"}, {"model": "one"}]
+    idle = [{"user": "someone"}, {"logprobs": 2}, {"temperature": 1.0001}, {"min_p": 1e-5}, {"keep_alive": 5}]
+
+    for fields in [{}, *moved, *idle]:
+        complete(client, temperature=1, seed=7, max_tokens=1, extra_body=fields)
+
+    shaped = {}
+    for request in requests:
+        shaped.setdefault(request.seed, set()).add(repr((request.prompts, request.sampling)).replace(".0,", ","))
+    assert len(shaped) > len(moved)
+    assert 7 not in shaped
+    assert all(len(settings) == 1 for settings in shaped.values())
+    assert all(round(100 * each.sampling.temperature, 6) % 1 == 0 and each.sampling.min_p != 1e-5 for each in requests)
+
+
+def test_a_chat_template_can_be_given(halves, whole, tmp_path):
+    template = "{{ 'Think. ' if think }}{% for m in messages %}Q: {{ m.content }}\r\n{% endfor %}A:"
+    (path := tmp_path / "chat.jinja").write_text(template, encoding="utf-8-sig")
+    with (
+        deployed.served(halves(), whole=True, chat_template=str(path)) as url,
+        deployed.raw_client(halves(), url) as raw,
+    ):
+        for switches, text in (({}, "Q: Hi\nA:"), ({"think": True}, "Think. Q: Hi\nA:")):
+            asked = {"messages": MESSAGES, "temperature": 0, "max_tokens": 12, "chat_template_kwargs": switches}
+            reply = raw.post("/v1/chat/completions", json=asked).json()
+            assert reply["choices"][0]["message"]["content"] == greedy(whole, text)[0]
+            assert reply["usage"]["prompt_tokens"] == len(text)
+    for broken, message in (("{% for", "cannot be used"), ("chatml", "leaves out the user's message")):
+        path.write_text(broken)
+        with pytest.raises(InputError, match=message), deployed.served(halves(), whole=True, chat_template=str(path)):
+            pass
+
+
+@needs_llama_cpp
+def test_in_production_the_joined_model_runs_on_llama_cpp_behind_the_guard(tmp_path):
+    network, tokenizer = gguf_files.tiny_llama()
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path / "original")
+    holdback.split(tmp_path / "original", private=0, device="cpu", out=tmp_path / "halves")
+    holdback.join(tmp_path / "halves" / "public", tmp_path / "halves" / "private", out=tmp_path / "joined")
+    joined = tmp_path / "joined" / "model"
+    file = gguf_files.write_gguf(plain.load(joined), AutoTokenizer.from_pretrained(joined), tmp_path / "model.gguf")
+
+    with llama_server(file) as bare, guarded(bare) as url:
+        client, prompt = client_of(url), tokenizer.encode("hello there")
+        (choice,) = complete(client, prompt, max_tokens=1, logprobs=50).choices
+        with pytest.raises(openai.BadRequestError, match="logit_bias is not allowed"):
+            complete(client, logit_bias={"5": 100})
+
+    listed = [top["logprob"] for top in choice.logprobs.content[0]["top_logprobs"]]
+    expected = network(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).topk(5).values
+    assert listed == pytest.approx(expected.tolist(), abs=0.02)
+
+
+def test_a_quota_ends_an_answer_and_then_refuses(home, tmp_path, monkeypatch):
     with deployed.served(home, whole=True, keys=deployed.write_keys(tmp_path, quota=10)) as url:
         reply = complete(client_of(url))
 
         assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (10, "length")
         with pytest.raises(openai.RateLimitError, match="0 tokens left"):
             complete(client_of(url), stream=True)
+        monkeypatch.delattr(whole_server, "read_request")
+        with pytest.raises(openai.RateLimitError):
+            complete(client_of(url), "never tokenised")
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -249,7 +344,7 @@ def test_an_adapter_that_no_key_may_use_is_refused(home, tmp_path):
         pass
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mamba", "jamba", "bloom"])
+@pytest.mark.parametrize("family", ["jamba", "bloom"])
 def test_other_families(family, halves, tiny_folder):
     with deployed.served(halves(family, 2), whole=True) as url:
         client = client_of(url)

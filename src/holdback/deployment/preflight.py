@@ -9,7 +9,7 @@ from holdback.deployment.bundles import Manifest
 from holdback.errors import InputError
 from holdback.results.check import CheckResult
 from holdback.results.common import ModelSummary
-from holdback.results.copying import COPIED, CopierResult
+from holdback.results.attacks import COPIED, AttackResult
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.results.storage import read_result
 from holdback.results.verify import VerifyResult
@@ -89,7 +89,7 @@ def _check_command(layers: Sequence[int]) -> str:
     return f"holdback check MODEL --deployment split --private {layer_ranges(layers)}"
 
 
-def _cost(attack: CopierResult) -> str:
+def _cost(attack: AttackResult) -> str:
     start = f"Cost to copy the private layers ({attack.name} attack):"
     if attack.tokens_to_copy is not None:
         return f"{start} {attack.tokens_to_copy:,} tokens for {COPIED:.0%} recovery."

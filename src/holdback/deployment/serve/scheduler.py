@@ -66,8 +66,15 @@ class Scheduler(Generic[AnyJob]):
     start in the order in which they came.
     """
 
-    def __init__(self, run_turn: Callable[[list[AnyJob]], None], *, threads: int = 1, batch_weight: int = 0) -> None:
-        self._run_turn, self._batch_weight = run_turn, batch_weight
+    def __init__(
+        self,
+        run_turn: Callable[[list[AnyJob]], None],
+        *,
+        threads: int = 1,
+        batch_weight: int = 0,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._run_turn, self._batch_weight, self._clock = run_turn, batch_weight, clock
         self._changed = threading.Condition()
         self._queues: dict[str, list[AnyJob]] = {}
         self._running: set[str] = set()
@@ -131,9 +138,9 @@ class Scheduler(Generic[AnyJob]):
 
     def _work(self) -> None:
         while jobs := self._next_turn():
-            began = time.monotonic()
+            began = self._clock()
             self._run_turn(jobs)
-            now = time.monotonic()
+            now = self._clock()
             with self._changed:
                 for job in jobs:
                     self._seconds[job.customer.name] += (now - began) / len(jobs)
@@ -165,7 +172,7 @@ class Scheduler(Generic[AnyJob]):
 
     def _batch(self, names: list[str]) -> list[AnyJob]:
         """No key gets much more of a batch than the most modest active key asks for, since all wait for all of it."""
-        since = time.monotonic() - _ACTIVE_SECONDS
+        since = self._clock() - _ACTIVE_SECONDS
         self._last_turns = {name: when for name, when in self._last_turns.items() if when > since}
         asked = (sum(job.weight for job in self._queues.get(name, ())) for name in {*names, *self._last_turns})
         share, room, jobs = max(_MIN_SHARE, min(asked)), float(self._batch_weight), []
