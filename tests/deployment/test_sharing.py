@@ -7,6 +7,7 @@ import json
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -23,9 +24,11 @@ from holdback.deployment.halves.transcripts import transcribe
 from holdback.deployment.loading import load_private
 from holdback.deployment.serve import generation, scheduler
 from holdback.deployment.serve.app import serving
+from holdback.deployment.serve.conversations import Conversations
 from holdback.model.options import LoadOptions
 from holdback.run.progress import SILENT
 from holdback.settings.serve import ServeSettings
+from holdback.web.asgi import Refusal
 from holdback.web.keys import Customer
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT, raw_client, served, tokens_left, write_keys
@@ -315,3 +318,33 @@ def test_a_released_split_can_be_marked(tmp_path, monkeypatch):
 
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
+
+
+def cache_of(mib):
+    return SimpleNamespace(nbytes=mib * 2**20)
+
+
+def test_the_customer_with_the_most_loses_its_oldest_conversation():
+    store = Conversations(10 * 2**20, 60)
+    store.put("modest", "first", cache_of(2))
+    for number in range(20):
+        store.put("greedy", str(number), cache_of(2))
+        assert store.nbytes <= 10 * 2**20
+
+    assert [number for number in range(20) if store.take("greedy", str(number))] == [17, 18, 19]
+    assert store.take("modest", "first")
+    with pytest.raises(Refusal, match="whole cache"):
+        store.put("greedy", "huge", cache_of(10))
+
+
+def test_idle_conversations_expire():
+    clock = SimpleNamespace(now=0)
+    store = Conversations(10 * 2**20, 60, lambda: clock.now)
+    for clock.now, name in [(0, "old"), (50, "new")]:
+        store.put("acme", name, cache_of(1))
+
+    clock.now = 61
+    store.drop_expired()
+
+    assert 2**20 < store.nbytes < 2 * 2**20
+    assert (store.take("acme", "old"), store.take("acme", "new")) == (None, cache_of(1))

@@ -7,9 +7,9 @@ from pathlib import Path
 from holdback import policy
 from holdback.deployment.bundles import Manifest
 from holdback.errors import InputError
+from holdback.results.attacks import COPIED, AttackResult
 from holdback.results.check import CheckResult
 from holdback.results.common import ModelSummary
-from holdback.results.attacks import COPIED, AttackResult
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.results.storage import read_result
 from holdback.results.verify import VerifyResult

@@ -1,4 +1,4 @@
-"""What a customer and the private half's server say to each other. docs/deploy-formats.md describes it."""
+"""What a customer and the private half's server say to each other. docs/serve.md describes it."""
 
 import hashlib
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class Request:
     @property
     def cost(self) -> int:
         """Padding has states too, so it counts."""
-        return self.tokens[..., ID].numel()
+        return self.tokens.shape[0] * self.tokens.shape[1]
 
 
 def digests(transcript: torch.Tensor, length: int) -> tuple[bytes, ...]:

@@ -1,5 +1,6 @@
 """The cache of each half of a split model."""
 
+import copy
 import functools
 import inspect
 import secrets
@@ -83,6 +84,13 @@ class PrivateCache:
         slots[:] = [caches.DynamicLayer() if type(s) is caches.DynamicSlidingWindowLayer else s for s in slots]
         self.transcript: torch.Tensor | None = None
 
+    def empty_copy(self) -> "PrivateCache":
+        """Of an empty one. Reading a config again takes as long as a small layer does."""
+        twin = copy.copy(self)
+        twin.cache, slots = copy.copy(self.cache), self.cache.layers
+        twin.cache.layers = [(copy.copy if type(s) is caches.DynamicLayer else copy.deepcopy)(s) for s in slots]
+        return twin
+
     @property
     def length(self) -> int:
         return 0 if self.transcript is None else self.transcript.shape[1]
@@ -95,7 +103,7 @@ class PrivateCache:
     def nbytes(self) -> int:
         held = [self.transcript]
         for slot in self.cache.layers:
-            for value in vars(slot).values():
+            for value in (slot.keys, slot.values) if type(slot) is caches.DynamicLayer else vars(slot).values():
                 held += value.values() if type(value) is dict else [value]
         tensors = {id(value): value for value in held}.values()
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors if isinstance(tensor, torch.Tensor))

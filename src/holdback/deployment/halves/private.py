@@ -61,6 +61,10 @@ class PrivateHalf:
             module.forward = _one_at_a_time(module.forward)
 
     def new_cache(self) -> PrivateCache:
+        return self._empty_cache.empty_copy()
+
+    @functools.cached_property
+    def _empty_cache(self) -> PrivateCache:
         return PrivateCache(self.network.config)
 
     @torch.no_grad()

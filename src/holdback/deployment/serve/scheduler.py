@@ -83,7 +83,9 @@ class Scheduler(Generic[AnyJob]):
         self._last_turns: dict[str, float] = {}
         self._unread: collections.Counter[str] = collections.Counter()
         self._closed = False
-        self._threads = [threading.Thread(target=self._work, name="holdback-model") for _ in range(threads)]
+        self._threads = [
+            threading.Thread(target=self._work, name="holdback-model", daemon=True) for _ in range(threads)
+        ]
         for thread in self._threads:
             thread.start()
 
