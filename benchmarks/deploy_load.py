@@ -54,6 +54,7 @@ class Server:
         return [self.request(key, json.dumps({"temperature": 1, **fields}).encode(), "/v1/completions")]
 
     async def repeat(self, requests, times):
+        """Without `times` the caller is abusive, and asks again at once whatever the answer."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         with contextlib.closing(writer):
             while True:
@@ -62,14 +63,15 @@ class Server:
                     writer.write(request)
                     head = await reader.readuntil(b"\r\n\r\n")
                     await reader.readexactly(int(head.split(b"content-length: ")[1].split()[0]))
-                    assert head.startswith(b"HTTP/1.1 200"), head
-                    times.append(time.perf_counter() - began)
+                    if times is not None:
+                        assert head.startswith(b"HTTP/1.1 200"), head
+                        times.append(time.perf_counter() - began)
 
     def load(self, clients, seconds, beside=()):
         """The time of each request that `clients` finished, and the server's processor seconds."""
 
         async def run():
-            tasks = [asyncio.create_task(self.repeat(requests, [])) for requests in beside]
+            tasks = [asyncio.create_task(self.repeat(requests, None)) for requests in beside]
             await asyncio.sleep(0.3 if beside else 0)
             times, before = [], self.seconds()
             tasks += [asyncio.create_task(self.repeat(requests, times)) for requests in clients]
@@ -143,6 +145,7 @@ def measure_split(home, seconds, source=None):
         server.settle(5)
         abuses = {
             "100_conversations": [server.conversation(ABUSIVE, number) for number in range(100)],
+            "300_connections": [server.rows(ABUSIVE, 1, 1)] * 300,
             "64_prompts_of_32": [server.rows(ABUSIVE, 1, 32)] * 64,
             "8_largest_requests": [server.rows(ABUSIVE, 64, 512)] * 8,
         }
@@ -163,6 +166,7 @@ def measure_whole(home, seconds):
 if __name__ == "__main__":
     command = parser(__doc__, data=False)
     command.add_argument("--private", default="0")
+    command.add_argument("--only", choices=["split", "whole", "release"])
     command.add_argument("--seconds", type=float, default=3)
     arguments = command.parse_args()
     private, seconds = arguments.private, arguments.seconds
@@ -170,6 +174,10 @@ if __name__ == "__main__":
         home = Path(scratch)
         holdback.split(SMOLLM2, private=private, no_base=True, device="cpu", out=home)
         (home / "keys.toml").write_text("".join(f'[{key}]\nkey = "{key}"\nquota = 1_000_000_000\n' for key in KEYS))
-        step(f"serve-load-{private}", lambda: measure_split(home, seconds))
-        step(f"serve-load-whole-{private}", lambda: measure_whole(home, seconds))
-        step(f"serve-load-release-{private}", lambda: measure_split(home, seconds, release_source()))
+        measures = {
+            "split": lambda: measure_split(home, seconds),
+            "whole": lambda: measure_whole(home, seconds),
+            "release": lambda: measure_split(home, seconds, release_source()),
+        }
+        for name in [arguments.only] if arguments.only else measures:
+            step(f"serve-load-{name}-{private}", measures[name])

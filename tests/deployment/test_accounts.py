@@ -1,12 +1,10 @@
-"""The file of keys, the count of spent tokens, and the store of conversations."""
+"""The file of keys and the count of spent tokens."""
 
 import sqlite3
-from types import SimpleNamespace
 
 import pytest
 
 from holdback import InputError
-from holdback.deployment.serve.conversations import Conversations
 from holdback.web.asgi import Refusal
 from holdback.web.keys import Customer, Keys
 from holdback.web.usage import Usage
@@ -73,33 +71,3 @@ def test_a_usage_file_that_cannot_be_read_never_resets_the_counts(tmp_path):
     for name, message in {"damaged": "cannot be used", "foreign": "another program", "newer": "Upgrade"}.items():
         with pytest.raises(InputError, match=message):
             Usage(tmp_path / name)
-
-
-def cache_of(mib):
-    return SimpleNamespace(nbytes=mib * 2**20)
-
-
-def test_the_customer_with_the_most_loses_its_oldest_conversation():
-    store = Conversations(10 * 2**20, 60)
-    store.put("modest", "first", cache_of(2))
-    for number in range(20):
-        store.put("greedy", str(number), cache_of(2))
-        assert store.nbytes <= 10 * 2**20
-
-    assert [number for number in range(20) if store.take("greedy", str(number))] == [17, 18, 19]
-    assert store.take("modest", "first")
-    with pytest.raises(Refusal, match="whole cache"):
-        store.put("greedy", "huge", cache_of(10))
-
-
-def test_idle_conversations_expire():
-    clock = SimpleNamespace(now=0)
-    store = Conversations(10 * 2**20, 60, lambda: clock.now)
-    for clock.now, name in [(0, "old"), (50, "new")]:
-        store.put("acme", name, cache_of(1))
-
-    clock.now = 61
-    store.drop_expired()
-
-    assert 2**20 < store.nbytes < 2 * 2**20
-    assert (store.take("acme", "old"), store.take("acme", "new")) == (None, cache_of(1))

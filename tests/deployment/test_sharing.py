@@ -22,12 +22,13 @@ from holdback.deployment.bundles import open_bundle
 from holdback.deployment.halves.private import PrivateHalf, Step, can_batch
 from holdback.deployment.halves.transcripts import transcribe
 from holdback.deployment.loading import load_private
-from holdback.deployment.serve import generation, scheduler
+from holdback.deployment.serve import generation, routing, scheduler
 from holdback.deployment.serve.app import serving
 from holdback.deployment.serve.conversations import Conversations
 from holdback.model.options import LoadOptions
 from holdback.run.progress import SILENT
 from holdback.settings.serve import ServeSettings
+from holdback.web import asgi
 from holdback.web.asgi import Refusal
 from holdback.web.keys import Customer
 from tests.deployment import deployed
@@ -223,6 +224,25 @@ def test_nothing_more_is_made_for_a_key_that_does_not_read(halves, tmp_path, mon
 
     assert made <= 2
     assert all(max(sent) <= 2**16 < 1024 * 32 * 4 < sum(sent) for sent in replies)
+
+
+def test_a_flood_of_refusals_waits_and_another_keys_does_not(monkeypatch):
+    delays = []
+
+    async def refuse(scope, _receive, send):
+        asgi.visit_of(scope).customer = scope["key"]
+        await send({"type": "http.response.start", "status": 503})
+
+    async def scene():
+        app = routing.PacedRefusals(refuse)
+        for key in ["flood"] * 2000 + ["other"]:
+            await app({"key": key}, None, asyncio.Queue().put)
+
+    monkeypatch.setattr(routing, "time", SimpleNamespace(monotonic=lambda: 100.0))
+    monkeypatch.setattr(routing, "asyncio", SimpleNamespace(sleep=lambda s: delays.append(s) or asyncio.sleep(0)))
+    asyncio.run(scene())
+
+    assert [delays[at] for at in (0, 200, 1999, 2000)] == pytest.approx([0, 1, 5, 0])
 
 
 def turns_of(asked, *, batch_weight=0, seconds=lambda _name: 0):

@@ -19,7 +19,7 @@ from holdback.errors import HoldbackError, InputError, first_line
 from holdback.inputs import private_layers
 from holdback.model import folders
 from holdback.model.internals import names_in_memory
-from holdback.model.opening import Model, open_model, open_relative
+from holdback.model.opening import Model, open_base, open_model
 from holdback.model.options import LoadOptions
 from holdback.model.source import Source
 from holdback.model.tensors import TensorFiles, Tensors
@@ -135,7 +135,7 @@ def _compare(settings: SplitSettings, model: Model, layers: tuple[int, ...], pro
     for name in names:
         progress.note(f"Comparing the public tensors with {name}")
         try:
-            base = open_relative(model, name, named_by_user=bool(settings.base))
+            base = open_base(model, name, named_by_user=bool(settings.base))
             equality = compare_with_base(model, base, layers)
         except (HoldbackError, OSError) as error:
             if settings.base:

@@ -18,6 +18,7 @@ from holdback.deployment.preflight import preflight
 from holdback.deployment.serve import whole
 from holdback.deployment.serve.conversations import Conversations
 from holdback.deployment.serve.generation import TextGenerator
+from holdback.deployment.serve.routing import PacedRefusals
 from holdback.deployment.serve.states import Mark, StateService, states_app
 from holdback.deployment.wire import Limits
 from holdback.errors import InputError, first_line
@@ -58,7 +59,7 @@ def serving(settings: ServeSettings, progress: Progress) -> Iterator[App]:
         start(settings, private, keys, usage, progress) as server,
     ):
         log = Progress(shown=True).note if settings.log_requests else progress.note
-        admitted = AuthMiddleware(server.app, keys, usage, server.body_bytes)
+        admitted = PacedRefusals(AuthMiddleware(server.app, keys, usage, server.body_bytes))
         yield MonitorMiddleware(admitted, server.routes, gauges=server.gauges, log=log, log_all=settings.log_requests)
 
 

@@ -1,7 +1,9 @@
-"""What both servers share of HTTP: one shape for refusals, and replies that a caller must keep reading."""
+"""What both servers share of HTTP: one shape for refusals, and the pace at which replies go out."""
 
 import asyncio
+import collections
 import contextlib
+import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -12,9 +14,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from holdback.web import asgi
-from holdback.web.asgi import Header, Receive, Refusal, Scope, Send
+from holdback.web.asgi import App, Header, Receive, Refusal, Scope, Send
 
 _CHUNK_BYTES, _STALL_SECONDS = 2**16, 60
+_SECONDS_BETWEEN_REFUSALS, _MAX_DELAY_SECONDS = 0.005, 5
 
 
 class PacedResponse(Response):
@@ -41,6 +44,28 @@ class PacedResponse(Response):
                     part = await anext(parts, None) if self._streams else None
                 if self._streams:
                     await _send(send, _body(b"", False))
+
+
+class PacedRefusals:
+    """Spaces out a key's refusals and look-ups. They skip the scheduler, so a flood would fill the event loop."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._due: dict[str | None, float] = collections.defaultdict(float)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = asgi.visit_of(scope)
+
+        async def paced(message: asgi.Message) -> None:
+            status = message.get("status")
+            if status and status != 499 and (status >= 400 or (visit.customer and scope["method"] == "GET")):
+                now = time.monotonic()
+                delay = min(max(self._due[visit.customer] - now, 0), _MAX_DELAY_SECONDS)
+                self._due[visit.customer] = now + delay + _SECONDS_BETWEEN_REFUSALS
+                await asyncio.sleep(delay)
+            await send(message)
+
+        await self._app(scope, receive, paced)
 
 
 def new_app(routes: list[Route], **options: Any) -> Starlette:
