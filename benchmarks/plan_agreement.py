@@ -8,7 +8,7 @@ MODELS = [PYTHIA_14M, PYTHIA_70M, "distilbert/distilgpt2", "HuggingFaceTB/SmolLM
 
 def outcome(model, data, samples):
     out = WORK / f"plan-{model.split('/')[-1]}-{samples or 'default'}"
-    result = holdback.plan(model, data=data, samples=samples, no_relative=bool(samples), out=out)
+    result = holdback.plan(model, data=data, samples=samples, no_base=True, fit_tokens=0, out=out)
     return {
         "layers": result.private_layers,
         "decision": result.decision,
@@ -16,7 +16,6 @@ def outcome(model, data, samples):
         "victim": result.victim_loss,
         "full": result.full_score,
         "scores": [score.mean for score in result.scores],
-        "copiers": {copier.name: [copier.recovery, copier.stderr] for copier in result.copiers},
     }
 
 

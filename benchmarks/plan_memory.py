@@ -35,7 +35,7 @@ def large_model(samples):
     folder = WORK / "random-7b"
     if not (folder / "model.safetensors.index.json").exists():
         write_checkpoint(folder)
-    figures = plan(folder, "plan-7b", "--samples", samples, "--max-tokens", 32)
+    figures = plan(folder, "plan-7b", "--samples", samples, "--max-tokens", 32, "--fit-tokens", 256)
     files = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 2**30
     shutil.rmtree(folder)
     return {**figures, "checkpoint_gib": files, "peak_over_checkpoint": figures["peak_gib"] / files}

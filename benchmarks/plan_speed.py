@@ -29,6 +29,7 @@ def compare(model, data):
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--model", default=SMOLLM2)
+    options.add_argument("models", nargs="*", default=[SMOLLM2])
     arguments = options.parse_args()
-    step(f"plan-speed-{arguments.model}", lambda: compare(arguments.model, arguments.data))
+    for name in arguments.models:
+        step(f"plan-speed-{name}", lambda name=name: compare(name, arguments.data))

@@ -8,18 +8,12 @@ from holdback.reporting.formats import counted, describe_data, number, percent, 
 from holdback.reporting.report import Report, Table, Tone
 from holdback.results.chart import Chart, ReferenceLine, Series
 from holdback.results.layers import name_layers
-from holdback.results.plan import PlanAttack, PlanResult, Score
+from holdback.results.plan import DeploymentOutlook, PlanAttack, PlanResult, Score
 
 CAVEAT = (
     "Nothing in software stops a customer who has all the weights, and a split sends every token to the owner. "
     "A plan can find a leak, but it is not a proof that the model cannot be copied: `holdback check` gives the verdict."
 )
-_GETS = {
-    "whole": "all weights",
-    "split": "later layers and hidden states",
-    "hosted": "later layers and answers",
-    "api": "answers alone",
-}
 
 
 def report_plan(result: PlanResult) -> Report:
@@ -96,7 +90,7 @@ def _method(result: PlanResult, attack: PlanAttack) -> str:
     layers, base = name_layers(attack.layers or result.private_layers or ()), attack.base or result.relative
     if attack.query_tokens:
         trained = name_layers(attack.trained_layers or attack.layers)
-        return f"fits {trained} to a split's hidden states, starting from {attack.base or 'random weights'}"
+        return f"starts from {attack.base or 'random weights'} and fits {trained} to a split's hidden states"
     methods = {"skip": f"skips {layers}", **dict.fromkeys(("relative", "align"), f"borrows {layers} from {base}")}
     return methods.get(attack.name, f"runs the attack {attack.name} on {layers}")
 
@@ -137,20 +131,17 @@ def _deployment_table(result: PlanResult) -> Table:
     layers = name_layers(result.deployed_layers) if result.deployed_layers else "every layer"
     return Table(
         title="The four ways to ship it as it is",
-        header=("Deployment", "Verdict", "Who can copy it", "Cost", "Evidence"),
-        rows=[
-            (
-                f"{each.name}: {_GETS[each.name]}",
-                each.verdict,
-                each.who,
-                each.cost,
-                "measured" if each.measured else "certain" if each.verdict == "leaks" else "still to be checked",
-            )
-            for each in result.deployments
-        ],
-        note=f"Split and hosted keep {layers} private. A cost is an upper bound: a better attack may pay less.",
+        header=("Deployment", "Verdict", "Who can copy it", "At what cost"),
+        rows=[(each.name, each.verdict, each.who, each.cost + _evidence(each)) for each in result.deployments],
+        note="A customer gets all weights (whole), the later layers and the private layers' hidden states (split), "
+        f"the later layers and answers (hosted), or answers alone (api). Split and hosted keep {layers} private. "
+        "A measured cost is an upper bound: a better attack may pay less.",
         prose=True,
     )
+
+
+def _evidence(outlook: DeploymentOutlook) -> str:
+    return " (measured)" if outlook.measured else "" if outlook.verdict == "leaks" else " (still to be checked)"
 
 
 def _reason_table(result: PlanResult) -> Table:
@@ -188,7 +179,7 @@ def _attack_table(result: PlanResult, attacks: Sequence[PlanAttack]) -> Table:
             for each in attacks
         ],
         note="Recovery, which the headline uses, is the share of the KL divergence from the attack's start to the "
-        "model that it closes. Gain in loss is the same for the held-out loss, where the model clearly has a gain. "
+        "model that it closes. Gain in loss is the same for the held-out loss, where the model has a gain. "
         f"The model's own perplexity is {perplexity(attacks[0].victim_loss)}; "
         + "; ".join(f"the start of {' and '.join(by_start[start])} is {text}" for start, text in origins.items())
         + ".",

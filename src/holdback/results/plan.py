@@ -58,7 +58,7 @@ class PlanAttack:
     base: str | None = None
     """The public base whose layers it began with."""
     loss_recovery: float | None = None
-    """The share of the victim's gain in loss over the start. None where it has no clear gain."""
+    """The share of the victim's gain in loss over the start. None where that gain is within its standard error."""
     loss_recovery_stderr: float | None = None
     trained_layers: tuple[int, ...] = ()
 

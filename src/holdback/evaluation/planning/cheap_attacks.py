@@ -10,7 +10,7 @@ import torch
 from holdback.attacks.align import Alignment
 from holdback.attacks.attack import ATTACKS, Attack, AttackerAccess
 from holdback.attacks.base_models import BaseModel
-from holdback.attacks.measures import gap_closed, loss_gain_closed
+from holdback.attacks.measures import MATCHES_VICTIM, gap_closed
 from holdback.defences.defence import PrivateLayers
 from holdback.errors import InputError
 from holdback.model import replay
@@ -22,6 +22,7 @@ from holdback.model.weights import RandomInit
 from holdback.results.attacks import COPIED
 from holdback.results.plan import PlanAttack
 from holdback.run.progress import Progress
+from holdback.stats import ratio_of_sums
 
 _WANTED_STDERR = 0.025
 _MAX_ROWS = 128
@@ -194,7 +195,10 @@ class AttackScorer:
             return None
         tokens = scored_tokens(self.rows[:rows])
         recovery = gap_closed(own.divergence[None, :rows], start.divergence[None, :rows], tokens)
-        gain = loss_gain_closed(own.loss[None, :rows], start.loss[None, :rows], victim.loss[:rows])
+        # A few rows seldom prove a gain, so its share is given, with its error, once it exceeds one standard error.
+        gains = start.loss[:rows] - victim.loss[:rows]
+        has_gain = (whole := ratio_of_sums(gains, tokens)).mean > max(whole.stderr or 0, MATCHES_VICTIM)
+        gain = ratio_of_sums(start.loss[:rows] - own.loss[:rows], gains) if has_gain else None
         loss, start_loss, victim_loss = (float(each.loss[:rows].sum() / tokens.sum()) for each in (own, start, victim))
         return PlanAttack(
             name=attempt.name,

@@ -46,7 +46,7 @@ def outlooks(plan: PlanResult) -> tuple[DeploymentOutlook, ...]:
             name="api",
             verdict=assess("api").verdict,
             reason="No weight is published. What the server gives away is for `check --deployment api` to find.",
-            who="A customer who trains on its answers, or reads the last layer from log-probabilities",
+            who="A customer who trains on its answers, or probes its last layer",
             cost="Queries; how many depends on the server",
             measured=False,
         ),
@@ -64,7 +64,8 @@ def _partly_published(plan: PlanResult, assessment: Assessment) -> DeploymentOut
         who = "A customer, from the hidden states" if best.query_tokens else "Anyone who has the published layers"
         cost = _cost(best) + (f"; {_cost(fit).lower()}" if fit and fit is not best else "")
     elif verdict == "holds":
-        verdict, who, cost = "inconclusive", "Only a customer who trains on its answers", "As much as with api"
+        verdict, who = "inconclusive", "Only a customer who trains on its answers"
+        cost = "Queries, as with api: the published layers give 0%"
         reason = (
             f"With {name_layers(assessment.private_layers)} private, all that is published is the public base, "
             "value for value. `check --deployment hosted` will pass it on that ground."
@@ -72,12 +73,14 @@ def _partly_published(plan: PlanResult, assessment: Assessment) -> DeploymentOut
     elif fit:
         who, cost = "Probably a customer, from the hidden states", f"{_cost(fit)}; more queries will get more"
     else:
-        who, cost, measured = "Perhaps a customer who trains the missing layers", "Not known", False
+        who, cost, measured = "Perhaps a customer who trains the missing layers", "Queries and training", False
     return DeploymentOutlook(name=deployment, verdict=verdict, reason=reason, who=who, cost=cost, measured=measured)
 
 
 def _cost(attack: PlanAttack) -> str:
-    share = "an unknown share" if attack.recovery is None else f"{max(0, attack.recovery):.1%}".replace(".0%", "%")
+    share = (
+        "an unknown share" if attack.recovery is None else f"{max(0, attack.recovery):.{int(attack.recovery > 0.99)}%}"
+    )
     return f"{attack.query_tokens:,} query tokens for {share}" if attack.query_tokens else f"No query for {share}"
 
 
@@ -107,7 +110,7 @@ def recommend(plan: PlanResult) -> Recommendation:
         )
     return Recommendation(
         deployment="api",
-        advice="Publish no weights: serve answers alone (api), and check that server.",
+        advice="Publish no weights: serve answers alone (api), and check your server, giving its address as --url.",
         reason=_why_not_harden(plan),
         command=_command("check", plan.settings, None, "--deployment", "api", "--url", _SERVER),
     )
