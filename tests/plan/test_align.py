@@ -169,6 +169,12 @@ def test_neurons_show_a_descent_that_a_far_tuned_embedding_hides(tiny_folder, tm
     assert (found.outcome, found.similarity < 0.9) == ("aligned", True)
 
 
+def test_a_new_embedding_does_not_make_the_layers_unrelated(tiny_folder, tmp_path):
+    network = tuned(plain.load(tiny_folder()))
+    torch.nn.init.normal_(network.get_input_embeddings().weight, std=0.1)
+    assert align(weights_of(tiny.save(network, tmp_path)), weights_of(tiny_folder())).outcome == "same"
+
+
 def test_what_cannot_be_done_is_said(tiny_folder):
     with pytest.raises(InputError, match="cannot be rotated"):
         rotate(weights_of(tiny_folder("gemma2")), 0)

@@ -11,6 +11,7 @@ from holdback.attacks.attack import ATTACKS, Attack
 from holdback.evaluation.planning import boundary_fit
 from holdback.reporting.page import render_page
 from holdback.reporting.plan import report_plan
+from tests.plan.test_align import tuned
 from tests.plan.test_plan import inputs_of
 from tests.support import plain, taught, tiny
 
@@ -162,6 +163,17 @@ def test_an_adapter_gives_the_numbers_of_its_merged_model(trained, tmp_path):
     own = plan(tmp_path / "adapter", trained, fit_tokens=1000)
     assert (own.relative, len(own.attacks)) == (str(trained.base), 7)
     assert numbers(own) == pytest.approx(numbers(plan(merged, trained, base=trained.base, fit_tokens=1000)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("gpt2", "bfloat16"), ("nemotron_h", "auto"), ("gemma4_shared_keys", "auto")]
+)
+def test_unusual_models_get_a_curve_and_a_fit(tiny_folder, tmp_path, family, dtype):
+    victim = tiny.save(tuned(plain.load(tiny_folder(family)), 0.01), tmp_path)
+    result = holdback.plan(
+        victim, base=tiny_folder(family), samples=2, seeds=1, max_tokens=16, fit_tokens=64, dtype=dtype
+    )
+    assert (len(result.base_curve), result.boundary_fit.query_tokens, result.bases[0].alignment) == (4, 64, "same")
 
 
 def test_a_new_attack_with_no_stage_is_run(trained, monkeypatch):

@@ -233,7 +233,7 @@ def _predict(
 ) -> Iterator[dict[StitchedModel, Prediction]]:
     """The models of one shell at a time, beginning with the first model's."""
     work = len(stitched_models) * sum(len(batch.rows) for batch in batches)
-    known = {stitched: states for stitched in stitched_models if (states := kept.get(stitched, batches))}
+    known = {stitched: found for stitched in stitched_models if (found := kept.get(stitched, batches))}
     unknown = [stitched for stitched in stitched_models if stitched not in known]
     branches = [
         _Branch([stitched for stitched in unknown if stitched.shell == weights], _enter(weights, batches, parts))

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from holdback.attacks.align.stream import StreamFit, agreement, fit_stream
+from holdback.attacks.align.stream import agreement, fit_stream
 from holdback.attacks.align.units import match_units, share_neurons
 from holdback.model.symmetries import Basis, Rebased, Symmetries
 from holdback.model.weights import Weights
@@ -63,9 +63,12 @@ def align(published: Weights, reference: Weights, readable: Collection[int] | No
     fit = agreement(own, other) or fit_stream(own, other, centres=theirs.centres)
     del own, other
     basis, undone = fit.basis, fit.basis is None or theirs.allows(fit.basis)
-    if not fit.similarity >= _RELATED and not (undone and _share_neurons(published, theirs, fit, sample)):
-        summary = f"the two models are unrelated: at best, their embeddings have a cosine of {fit.similarity:.2f}"
-        return unchanged("unrelated", summary, fit.similarity)
+    if not fit.similarity >= _RELATED and not (undone and _share_neurons(published, theirs, basis, sample)):
+        # A new embedding, as for another language, says nothing of layers that stayed where they were.
+        if basis is None or not _share_neurons(published, theirs, None, sample):
+            summary = f"the two models are unrelated: at best, their embeddings have a cosine of {fit.similarity:.2f}"
+            return unchanged("unrelated", summary, fit.similarity)
+        basis, undone = None, True
     changes = _stream_changes(basis)
     if not undone:
         summary = f"the published model has {_listed(changes)}, which cannot be undone in this architecture"
@@ -96,14 +99,14 @@ def _match(
     return match_units(part, target.part(index), layout, inner)
 
 
-def _share_neurons(published: Weights, theirs: Symmetries, fit: StreamFit, sample: Collection[int]) -> bool:
+def _share_neurons(published: Weights, theirs: Symmetries, basis: Basis | None, sample: Collection[int]) -> bool:
     for index in sample:
         layer, target = theirs.part(index), published.layer(index).float()
         try:
             layout, inner = theirs.layout(index), theirs.inner(index)
         except KeyError:
             continue
-        layout.change_basis(layer, fit.basis or Basis())
+        layout.change_basis(layer, basis or Basis())
         for norm in (norm for norm in layout.norms if norm.readers):
             for each in (layer, target):
                 norm.set_gain(each, torch.ones_like(norm.gain(each)))

@@ -85,7 +85,9 @@ def without_queries(
     not_tried += [f"relative: {reason}" for each in bases if (reason := why_cannot_lend(victim, each, layers))]
     lenders = [each for each in bases if why_cannot_lend(victim, each, layers) is None]
     for attack in (kind() for kind in ATTACKS if not kind.needs_boundary):
-        for each in {"needed": lenders, "optional": lenders or [None], "unused": [None]}[attack.base]:
+        usable = [] if attack.base == "unused" else lenders
+        origins: Sequence[AlignedBase | None] = usable if usable or attack.base == "needed" else [None]
+        for each in origins:
             repeats_relative = attack.name == "align" and each and each.alignment.outcome != "aligned"
             if not repeats_relative and not attack.stages(access_of(victim, layers, each, seed)):
                 surrogate = _start(attack, victim, layers, each, seed)

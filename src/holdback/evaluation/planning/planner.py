@@ -160,8 +160,10 @@ def _fit(
     related = [each for each in scorer.bases if each.alignment.outcome != "unrelated"]
     lender = scorer.nearest_base(list(borrowing(victim, related, layers)))
     base = next((each for each in related if each.base.name == lender), None)
-    budget = settings.fit_tokens or (
-        boundary_fit.TOKENS_AFTER_BORROWING if base and not hardened else boundary_fit.TOKENS
+    budget = (
+        max(2, settings.fit_tokens)
+        if settings.fit_tokens
+        else (boundary_fit.TOKENS_AFTER_BORROWING if base and not hardened else boundary_fit.TOKENS)
     )
     if settings.samples:
         examples = read_corpus(settings, victim, rows=MAX_ROWS).examples
