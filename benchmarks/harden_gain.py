@@ -43,6 +43,31 @@ def instruct(data):
     harden("smollm2-135m-instruct", SMOLLM2, **flags)
 
 
+def outsider(data):
+    """What the published part gives away: with no query, and to the attacks on a hosted release."""
+
+    def free(model):
+        result = holdback.plan(model, data=data, samples=16, max_tokens=128, device="cpu")
+        return {attack.name: attack.recovery for attack in result.attacks}
+
+    def hosted():
+        flags = {"attacks": "relative,relative-lora,relative-full", "budget": 6000, "scoring_rows": 16, "seeds": 1}
+        result = holdback.verify(
+            pythia(data),
+            private="0-1",
+            deployment="hosted",
+            data=data,
+            max_tokens=128,
+            device="cpu",
+            out=RUNS / "verify",
+            **flags,
+        )
+        return {attack.name: [attack.verdict, attack.reason] for attack in result.copiers}
+
+    step("harden-outsider-plan", lambda: free(pythia(data)))
+    step("harden-outsider-verify", hosted)
+
+
 def customer(data, task):
     def tune(name, model):
         holdback.split(model, private="0-1", device="cpu", out=(halves := RUNS / f"halves-{name}"))
@@ -57,7 +82,7 @@ def customer(data, task):
 
 
 if __name__ == "__main__":
-    steps = {each.__name__: each for each in (pythia, smollm2, instruct)}
+    steps = {each.__name__: each for each in (pythia, outsider, smollm2, instruct)}
     command = parser(__doc__)
     command.add_argument("steps", nargs="*", default=list(steps), help=", ".join(steps))
     command.add_argument("--task", help="also tune on this file as a customer, on the plain split and the hardened one")

@@ -66,7 +66,7 @@ def test_the_rest_is_the_base_and_the_gain_is_what_transformers_measures(hardene
 
 
 def test_the_search_finds_the_shortest_in_few_tries():
-    for depth in range(1, 41):
+    for depth in range(2, 41):
         for needed in range(1, depth + 1):
             tried = []
             found = shortest_prefix(depth, lambda count: tried.append(count) or count >= needed)  # noqa: B023
@@ -208,6 +208,8 @@ def test_benchmarks_are_those_of_the_three_models(harden, trained, sample_data, 
 def test_what_cannot_be_hardened_is_refused(command, trained, tiny_folder, tmp_path):
     shallow = tiny.save(tiny.perturbed(tiny.config_of("llama", num_hidden_layers=2)), tmp_path / "shallow")
     shutil.copytree(trained.base, tmp_path / "taken" / "model")
+    shutil.copytree(trained.victim, tmp_path / "own")
+    (tmp_path / "own" / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
     usual = f"{trained.victim} --base {trained.base}"
     for line, message in {
         f"{trained.victim}": "from scratch has none.*`api`",
@@ -218,6 +220,7 @@ def test_what_cannot_be_hardened_is_refused(command, trained, tiny_folder, tmp_p
         f"{usual} --private none": "gives no layer",
         f"{usual} --keep 90": "at most 1",
         f"{usual} --from-base": "nothing to train on",
+        f"own --from-base --data {trained.data}": "unclear which of them is public",
         f"{usual} --out taken": "never overwritten",
         f"{usual} --out {trained.base}": "base's own folder",
     }.items():

@@ -47,8 +47,6 @@ def harden_model(settings: HardenSettings, run: Run) -> HardenResult:
 
 def shortest_prefix(depth: int, meets: Callable[[int], bool]) -> int | None:
     """From a quarter of the layers, double until one meets the target and then bisect. One layer is left to publish."""
-    if depth < 2:
-        return None
     fails, count = 0, max(1, depth // 4)
     while not meets(count):
         if count >= depth - 1:
@@ -68,6 +66,8 @@ class _Hardening:
         self._pair = pair = ModelPair(settings, run.progress)
         self._depth = pair.base.architecture.depth
         self._fixed = None if settings.private is None else _prefix_length(settings.private, self._depth)
+        if self._depth < 2 and self._fixed is None:
+            raise InputError(f"{settings.model} has one layer, so none would be left to publish", "Deploy it as `api`.")
         self._texts = texts = Texts.read(settings, pair)
         self._suite = Suite.of(settings)
         models = [
@@ -82,7 +82,7 @@ class _Hardening:
         self._hardware = Hardware(world, lowered, settings.recompute, settings.micro_batch_tokens, head)
         run.progress.note(_estimate(pair.base.architecture, settings, texts.tokens, self._fixed, self._hardware))
         self._trainer = PrefixTrainer(settings, pair, texts, self._hardware, self._cache, run.progress)
-        teacher = pair.tuned and (pair.tuned.weights, pair.teacher_head())
+        teacher = pair.tuned and (pair.tuned.weights, pair.teacher_head)
         self._scorer = HeldOutScorer(self._trainer.held_out, teacher, world, self._cache / "scores")
         self._gain = self._measure_gain()
         self._trained: dict[int, tuple[PrefixGain, Checkpoint]] = {}

@@ -1,5 +1,7 @@
 """A fine-tune and its base, and the base with other first layers: in memory, as stored tensors, and as a folder."""
 
+import copy
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +15,7 @@ from holdback.model import folders, internals
 from holdback.model.architecture import Architecture
 from holdback.model.head import Head, read_head
 from holdback.model.internals import Network
-from holdback.model.opening import Model, check_can_lend, open_model, open_relative
+from holdback.model.opening import Model, check_can_lend, open_base, open_model
 from holdback.model.options import LoadOptions
 from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.weights import Checkpoint, Weights
@@ -87,8 +89,14 @@ class ModelPair:
             progress.note(f"Opening the public base {(name := settings.base or _named_base(given))}")
             # With --tokenizer for the base too, tokens that it lacks would go unseen.
             own_tokenizer = replace(given, options=replace(given.options, tokenizer=None))
-            self.base = open_relative(own_tokenizer, name, named_by_user=bool(settings.base))
+            self.base = open_base(own_tokenizer, name, named_by_user=bool(settings.base))
             _check_is_base(given, self.base)
+        elif parents := given.source.bases():
+            # Taking an owner's own fine-tune for the public base would publish it, with a clean verdict.
+            raise InputError(
+                f"{given.source.name} is itself tuned from {parents[0]}, so it is unclear which of them is public",
+                "Name the public one with --base.",
+            )
         differs = any(changed_tensors(given, self.base, given.architecture.outline.state_dict()))
         if not (differs or settings.from_base):
             raise InputError(
@@ -114,6 +122,7 @@ class ModelPair:
                 _TOKENS_FIX,
             )
 
+    @functools.cached_property
     def teacher_head(self) -> Head:
         """The fine-tune's, over the base's vocabulary. It gives next to nothing to rows that it lacks."""
         head = read_head(self.given.architecture, self.given.parts.shell(self.given.weights))
@@ -139,7 +148,8 @@ class ModelPair:
             )
         if tokens := [repr(token) for _, token in sorted(self._new_tokens.items())]:
             notes.append(
-                f"The base has no room for the added tokens, which were dropped: {_listed(tokens)}."
+                f"The base has no room for the added tokens, which were dropped: {_listed(tokens)}. The "
+                "generation settings may name them, so those are the base's too."
                 if self._loses_tokens
                 else f"The added tokens keep the base's rows of the embedding and the head, so the hardened model may "
                 f"read them but seldom write them: {_listed(tokens)}."
@@ -167,13 +177,14 @@ class ModelPair:
     def write(self, weights: Checkpoint, count: int, target: Path, shard_bytes: int) -> None:
         """The base's config, with the fine-tune's tokenizer and generation settings where they fit it."""
         given, base = self.given, self.base
+        special = {key: value for key, value in given.config_json.items() if key.endswith("os_token_id")}
+        like = replace(
+            base, source=given.source, tokenizer=given.tokenizer, config_json={**base.config_json, **special}
+        )
         if self._loses_tokens:
-            base.tokenizer.chat_template, tokenizer = given.tokenizer.chat_template, base.tokenizer
-            like = replace(base, tokenizer=tokenizer)
-        else:
-            special = {key: value for key, value in given.config_json.items() if key.endswith("os_token_id")}
-            config = {**base.config_json, **special}
-            like = replace(base, source=given.source, tokenizer=given.tokenizer, config_json=config)
+            like = replace(like, source=base.source, tokenizer=copy.deepcopy(base.tokenizer))
+            for name in ("chat_template", "bos_token", "eos_token"):
+                setattr(like.tokenizer, name, getattr(given.tokenizer, name))
         # Other commands must find the base from any working folder.
         name = base.source.name if base.source.repository else str(base.source.folder.resolve())
         layers = range(count)

@@ -174,7 +174,7 @@ class PrefixTrainer:
                 states.write(block, capture_states(tuned.weights, tuned.parts, some, ["head"])["head"])
                 advance(1)
         self._world.barrier()
-        return DistillationLoss(rows, self._pair.teacher_head(), states)
+        return DistillationLoss(rows, self._pair.teacher_head, states)
 
     def _sample(self, name: str, prompts: Sequence[Example], tokens: int) -> list[Example]:
         if tokens < 2:
