@@ -42,7 +42,7 @@ def released_default(patience):
 
 def first_leak(patience):
     now = step("verify-first-leak", lambda: verify(PYTHIA_14M, "--private", 0, "--stop-at-leak"))
-    before = step("verify-released-default", lambda: released_default(patience))
+    before = step("verify-released-default", lambda: released_default(round(patience * now["seconds"])))
     print(f"{'' if before['finished'] else 'At least '}{before['seconds'] / now['seconds']:.1f} times sooner")
 
 
@@ -58,7 +58,7 @@ def six_attacks(data, budget):
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--budget", type=int, default=100_000, help="of the six attacks, which need --data")
-    options.add_argument("--patience", type=int, default=3600, help="the most seconds for the release's default run")
+    options.add_argument("--patience", type=float, default=100, help="stop the release at this many times the new time")
     options.add_argument("--only", choices=("first-leak", "six"))
     arguments = options.parse_args()
     if arguments.only != "six":

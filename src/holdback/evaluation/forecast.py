@@ -43,8 +43,10 @@ def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_t
         "sampling": (sampler.peak_bytes + head) * (method.sampled_tokens > 0),
         "running benchmarks": (1.25 * whole + head) * bool(settings.benchmarks),
     }
-    # The head's inputs and a boundary; then two checkpoints, as the old one stays until the new one is whole.
-    disk = 2 * method.query_tokens * architecture.width * architecture.dtype.itemsize + 2 * 12 * architecture.parameters
+    places = (settings.outputs == "logits") * (1 + bool(settings.defence)) + (settings.deployment == "split")
+    disk = places * method.query_tokens * architecture.width * architecture.dtype.itemsize
+    # The old checkpoint stays until the new one is whole.
+    disk += 2 * 12 * architecture.parameters
     kept = testbed.inspector.has_work(None) * (len(testbed.attacks) + 1) * method.seeds
     disk += kept * (4 * architecture.parameters + whole * settings.save_replicas)
     return Forecast(hardware.seconds_for(flops), phases, disk, free_bytes(hardware.world.device))

@@ -78,7 +78,8 @@ def _attack(testbed: Testbed, release: Release, *, stop_at_leak: bool) -> tuple[
     attacks, budget, error_rate = testbed.attacks, testbed.texts.budget, ERROR_RATE
     if stop_at_leak:
         attacks = list(_needed(testbed, release))
-        quick = [attack for attack in attacks if attack.quick]
+        # The rule on benchmarks has one error rate, which several looks would exceed.
+        quick = [attack for attack in attacks if attack.quick and not testbed.settings.benchmarks]
         looks = [int(share * budget) for share in _EARLY_SHARES if quick and share * budget >= _MIN_EARLY_BUDGET]
         for early in looks:
             testbed.progress.note(f"Looking for a leak within {early:,} query tokens")
