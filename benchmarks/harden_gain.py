@@ -47,11 +47,13 @@ def outsider(data):
     """What the published part gives away: with no query, and to the attacks on a hosted release."""
 
     def free(model):
-        result = holdback.plan(model, data=data, samples=16, max_tokens=128, device="cpu")
-        return {attack.name: attack.recovery for attack in result.attacks}
+        result = holdback.plan(model, data=data, samples=12, max_tokens=96, device="cpu")
+        return {each.name: [each.recovery, each.loss_recovery] for each in result.attacks} | {
+            "base_curve": list(map(dataclasses.asdict, result.base_curve))
+        }
 
     def hosted():
-        flags = {"attacks": "relative,relative-lora,relative-full", "budget": 6000, "scoring_rows": 16, "seeds": 1}
+        flags = {"attacks": "relative,relative-full", "budget": 3000, "scoring_rows": 12, "seeds": 1}
         result = holdback.verify(
             pythia(data),
             private="0-1",
@@ -62,7 +64,9 @@ def outsider(data):
             out=RUNS / "verify",
             **flags,
         )
-        return {attack.name: [attack.verdict, attack.reason] for attack in result.copiers}
+        return {
+            attack.name: [attack.verdict, attack.recovery, attack.advantage, attack.reason] for attack in result.copiers
+        }
 
     step("harden-outsider-plan", lambda: free(pythia(data)))
     step("harden-outsider-verify", hosted)
@@ -79,6 +83,7 @@ def customer(data, task):
     plain, hardened = (step(f"harden-customer-{name}", lambda n=name: tune(n, models[n])) for name in models)
     gains = [each["before"] - each["after"] for each in (plain, hardened)]
     print(f"The customer gains {gains[1]:.3f} on the hardened split: {gains[1] / gains[0]:.1%} of the plain one's.")
+    print(f"From the plain split's start, it is {(plain['before'] - hardened['after']) / gains[0]:.1%}.")
 
 
 if __name__ == "__main__":
