@@ -48,7 +48,7 @@ def outsider(data):
 
     def free(model):
         result = holdback.plan(model, data=data, samples=12, max_tokens=96, device="cpu")
-        return {each.name: [each.recovery, each.loss_recovery] for each in result.attacks} | {
+        return {each.name: [each.recovery, each.loss_recovery] for each in result.copiers} | {
             "base_curve": list(map(dataclasses.asdict, result.base_curve))
         }
 

@@ -148,7 +148,7 @@ class Gain:
         return sum(len(each.ids) - max(1, each.answer_start * (self.tokens == "answers")) for each in self.examples)
 
     def _gains(self, scores: HeldOutScores, tokens: ScoredTokens) -> Floats:
-        return np.array(self.base.on(tokens).loss) - np.array(scores.on(tokens).loss)
+        return np.asarray(np.subtract(self.base.on(tokens).loss, scores.on(tokens).loss))
 
 
 def benchmark_gains(base: RowScores, tuned: RowScores | None, hardened: RowScores) -> Iterator[BenchmarkGain]:

@@ -82,7 +82,7 @@ class _Hardening:
         self._hardware = Hardware(world, lowered, settings.recompute, settings.micro_batch_tokens, head)
         run.progress.note(_estimate(pair.base.architecture, settings, texts.tokens, self._fixed, self._hardware))
         self._trainer = PrefixTrainer(settings, pair, texts, self._hardware, self._cache, run.progress)
-        teacher = pair.tuned and (pair.tuned.weights, pair.teacher_head)
+        teacher = (pair.tuned.weights, pair.teacher_head) if pair.tuned else None
         self._scorer = HeldOutScorer(self._trainer.held_out, teacher, world, self._cache / "scores")
         self._gain = self._measure_gain()
         self._trained: dict[int, tuple[PrefixGain, Checkpoint]] = {}
@@ -105,15 +105,15 @@ class _Hardening:
             settings=settings,
             model=pair.given.summary,
             base=pair.base.summary,
-            hardened=hardened and hardened.summary,
+            hardened=hardened.summary if hardened else None,
             equality=compare_with_base(hardened, pair.base, range(count)) if hardened and count else None,
             private_layers=tuple(range(count)) if count else None,
-            gain_kept=chosen and chosen.gain_kept,
-            gain_kept_interval=chosen and chosen.interval,
+            gain_kept=chosen.gain_kept if chosen else None,
+            gain_kept_interval=chosen.interval if chosen else None,
             measure=gain.measure,
             scored_tokens=gain.tokens,
             base_loss=gain.loss(gain.base),
-            tuned_loss=gain.tuned and gain.loss(gain.tuned),
+            tuned_loss=gain.loss(gain.tuned) if gain.tuned else None,
             scoring_rows=len(gain.examples),
             curve=tuple(self._trained[layers][0] for layers in sorted(self._trained)),
             untrained_curve=tuple(untrained),
@@ -146,7 +146,8 @@ class _Hardening:
     def _measure_gain(self) -> Gain:
         pair, scorer = self._pair, self._scorer
         self._progress.note(f"Scoring {len(scorer.examples):,} held-out rows")
-        base, tuned = scorer.score("base", pair.base.weights), pair.tuned and scorer.score("tuned", pair.tuned.weights)
+        base = scorer.score("base", pair.base.weights)
+        tuned = scorer.score("tuned", pair.tuned.weights) if pair.tuned else None
         if tuned is None and self._fixed is None:
             # The search needs a gain to keep a share of.
             tuned = scorer.score("every-layer", self._trainer.prefix(self._depth))
@@ -201,7 +202,7 @@ class _Hardening:
                 return suite.score(network, model.tokenizer, world=self._world, cache=cache)
 
         pair = self._pair
-        return tuple(benchmark_gains(score(pair.base), pair.tuned and score(pair.tuned), score(hardened)))
+        return tuple(benchmark_gains(score(pair.base), score(pair.tuned) if pair.tuned else None, score(hardened)))
 
     def _not_tried(self) -> tuple[str, ...]:
         benchmarks = self._suite.not_tried if self._suite else ["none were asked for with --benchmarks"]
