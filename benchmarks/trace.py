@@ -185,6 +185,7 @@ def boundary(data):
         traces = {each.test: [round(each.z, 1), each.p_value] for each in found.traces}
         return {"cost": result.defence_cost.divergence, "kl": found.divergence, "recovery": found.recovery, **traces}
 
+    step("trace-boundary-cost", lambda: cost_by_customer(data))
     for attack, rate in {
         "relative": 1.5e-4,
         "boundary-relative": 3e-4,
@@ -203,9 +204,9 @@ class MarkedServer:
         rows = marks.built_in_rows(self.model, marks.CALIBRATION_TOKENS)
         size = marks.calibrate_boundary(self.model.weights, self.model.parts, BOUNDARY, rows).strength
         features = marks.token_features(secret, self.runner.network.get_input_embeddings().weight)
-        each = [marks.BoundaryMark(marks.Pattern(secret, name), features, size) for name in customers]
-        tokens, width = torch.arange(len(features)), self.model.architecture.width
-        self.added = sum(mark(torch.zeros(len(tokens), width), tokens) for mark in each) / len(each)
+        zeros, tokens = torch.zeros(len(features), self.model.architecture.width), torch.arange(len(features))
+        self.mark_of = lambda name: marks.BoundaryMark(marks.Pattern(secret, name), features, size)(zeros, tokens)
+        self.added = sum(map(self.mark_of, customers)) / len(customers)
         network, seen = self.runner.network, []
         network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
         self.model.architecture.layers(network)[BOUNDARY].register_forward_hook(
@@ -249,6 +250,23 @@ def sample_text(network, rows, tokens):
     for at in range(0, len(prompts), 64):
         drawn += sample_continuations(network, prompts[at : at + 64], 120, at)
     return [(*prompt, *rest) for prompt, rest in zip(prompts, drawn, strict=True)]
+
+
+def cost_by_customer(data):
+    """The size of a boundary mark is set once for all customers."""
+    server, unseen = MarkedServer(data, ["alice"]), finetune("pythia-14m-full", data) / "unseen.jsonl"
+    batches = make_batches(read_rows(server.model, unseen, 512, token_limit=512, max_tokens=64, seed=7), CPU)
+
+    def answers(added):
+        server.added = added
+        ends = torch.cat([server.runner.run(batch, ())[0][batch.real] for batch in batches])
+        return server.runner.head.logits(ends).log_softmax(-1)
+
+    with torch.no_grad():
+        clean = answers(0 * server.added)
+        return sorted(
+            float((clean.exp() * (clean - answers(server.mark_of(str(n))))).sum(-1).mean()) for n in range(10)
+        )
 
 
 def removal(data):

@@ -74,6 +74,18 @@ def test_other_models_are_unrelated(trained, tiny_folder, tmp_path):
     assert (result.marks[0].p_value, result.marks[0].z, "states and outputs" in result.not_tried[0]) == (1, None, True)
 
 
+def test_a_suspect_needs_no_tokenizer_and_its_own_code_is_never_run(trained, tmp_path):
+    suspects.load(trained.victim).save_pretrained(bare := tmp_path / "bare")
+    assert origin(trained, bare) == "yours"
+    config = json.loads((bare / "config.json").read_text())
+    config |= {"model_type": "theirs", "auto_map": {"AutoConfig": "code.A", "AutoModelForCausalLM": "code.B"}}
+    (bare / "config.json").write_text(json.dumps(config))
+    (bare / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(holdback.InputError, match="never run"):
+        origin(trained, bare, trust_remote_code=True)
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.fixture
 def planted():
     generator = torch.Generator().manual_seed(0)

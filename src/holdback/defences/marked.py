@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from holdback.defences.defence import DEFENCES, Defence
-from holdback.defences.mark_evidence import BehaviourTests, Runner, find_mark
+from holdback.defences.mark_evidence import BehaviourTests, Runner, corrected, z_scores
 from holdback.defences.marks import (
     CALIBRATION_TOKENS,
     BoundaryMark,
@@ -21,6 +21,7 @@ from holdback.model.batches import Row
 from holdback.model.opening import Model
 from holdback.model.stitching import StitchedModel
 from holdback.results.attacks import TraceRecord
+from holdback.results.match import FOUND_BELOW
 from holdback.settings.trace import EVIDENCE_TOKENS, MARK_KL
 
 
@@ -57,14 +58,13 @@ class MarkedBoundary(Defence):
         victim, copy = self._victim, Runner(surrogate)
         owner = BehaviourTests(Runner(StitchedModel.whole(victim.weights)), self._secret, self.exposed(), {})
         tests, comparisons = owner.of(self._rows, copy, copy), 2 * victim.architecture.depth
-        findings = (
-            find_mark([test for test in tests if test.source == source], self._secret, self._customer, comparisons)
-            for source in ("states", "outputs")
-        )
-        return [
-            TraceRecord(test=each.source, customer=each.customer, z=each.z, p_value=each.p_value, found=each.found)
-            for each in findings
-        ]
+        scores = list(zip(tests, z_scores(tests, self._pattern), strict=True))
+
+        def record(source: str) -> TraceRecord:
+            p_value = corrected(z := max(z for test, z in scores if test.source == source), comparisons)
+            return TraceRecord(test=source, customer=self._customer, z=z, p_value=p_value, found=p_value < FOUND_BELOW)
+
+        return [record("states"), record("outputs")]
 
     def secret_digest(self) -> str:
         return self._pattern.identity

@@ -184,7 +184,7 @@ def calibrate_boundary(
         starts = [marked(stream, batch, size) for stream, batch in zip(boundary, batches, strict=True)]
         ends = zip(run(starts, range(layer + 1, architecture.depth)), batches, strict=True)
         states = [replay.leave(architecture, shell, batch.ids, stream.hidden)[batch.real] for stream, batch in ends]
-        return torch.cat(states).split(head.chunk_tokens)
+        return tuple(torch.cat(states).split(head.chunk_tokens))
 
     def divergence(size: float) -> float:
         total = 0.0

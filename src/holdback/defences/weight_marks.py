@@ -1,5 +1,6 @@
 """The mark on a whole model: each layer's matrices plus a customer's pattern."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ def layer_matrices(weights: Checkpoint) -> list[Matrix]:
     uses, parameters = Counter(in_memory.values()), dict(outline.named_parameters())
     found = []
     for on_disk, name in in_memory.items():
-        layer, shape = architecture.layer_of(name), parameters[name].shape if name in parameters else ()
+        layer, shape = architecture.layer_of(name), list(parameters[name].shape if name in parameters else ())
         if layer is None or len(shape) != 2 or min(shape) < _SHORTEST_SIDE or not name.endswith(".weight"):
             continue
         if uses[name] == 1 and str(layer) in on_disk.split(".") and not internals.is_converted(outline, on_disk):
@@ -76,4 +77,4 @@ class MarkedTensors(Tensors):
 
 
 def rms(values: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(values.float(), dim=-1).double().norm()) / float(values.numel()) ** 0.5
+    return float(torch.linalg.vector_norm(values.float(), dim=-1).double().norm()) / math.sqrt(values.numel())

@@ -32,7 +32,7 @@ _SPENT = 0.75
 """Of the budget, on the text at hand. The rest is left for other text."""
 _LEAST_Z = 12
 """Twice what p < 1e-9 takes. A mark that starts weaker would not outlast any change."""
-_LEAST_KEPT = 0.2
+_LEAST_KEPT = 0.25
 """Of the z that the mark would have with no rounding."""
 
 

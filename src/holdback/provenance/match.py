@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
+
 from holdback.attacks.base_models import BaseModel, find_bases
 from holdback.data import check_sources
 from holdback.defences.mark_evidence import (
@@ -111,6 +113,8 @@ def _result(settings: MatchSettings, model: ModelSummary | None, found: _Finding
         found.reasons.append("The server's values are too coarse or too noisy to tell this model from a near relative.")
     if found.comparison and found.comparison.on_ellipsoid is None:
         found.not_tried.append("ellipsoid: the model has no final norm, or its layer lacks full rank")
+    if relation and not found.text_tests:
+        found.not_tried.append("other layers: a model that was tuned with its last layer frozen matches as the same")
     if not found.marks:
         found.not_tried.append("marks: no customer was named, by --customer or --keys")
     if any(mark.found for mark in found.marks):
@@ -194,16 +198,15 @@ class _Case:
         found.reasons += [f"Of the suspect: {note}" for note in suspect.notes]
         chosen = sampled_rows(self._secret, self._matrices, SAMPLED_WEIGHTS) if self._secret else {}
         descents, similarities, terms, identical = [Descent() for _ in self._bases], [], [], True
-        base_layer = functools.lru_cache(len(descents))(lambda base, index: base.layer(index).state_dict())
+        base_layer = functools.lru_cache(len(descents))(self._base_layer)
         with progress.bar("Comparing the weights", len(self._matrices)) as advance:
             for matrix, own, theirs in suspect.pairs(self._matrices):
                 similarities.append(cosine(own, theirs))
                 identical = identical and bool((own - theirs).norm() <= 1e-5 * own.norm())
                 if chosen:
                     terms.append(weight_term(matrix, chosen[matrix], own, theirs))
-                for base, descent in zip(self._bases, descents, strict=True):
-                    shared = matrix.layer < base.weights.architecture.depth
-                    public = base_layer(base.weights, matrix.layer).get(matrix.name) if shared else None
+                for at, descent in enumerate(descents):
+                    public = base_layer(at, matrix.layer).get(matrix.name)
                     if public is not None and public.shape == own.shape:
                         descent.add(own, theirs, public)
                 advance(1)
@@ -239,6 +242,10 @@ class _Case:
                 tests = self._behaviour(rows, sampled, None) if rows else []
                 self._test_marks(tests, len(tests))
         return generator
+
+    def _base_layer(self, base: int, index: int) -> dict[str, torch.Tensor]:
+        weights = self._bases[base].weights
+        return weights.layer(index).state_dict() if index < weights.architecture.depth else {}
 
     def _judge_text(self, probe: TextProbe) -> None:
         found, own = self._found, self.owner.weights

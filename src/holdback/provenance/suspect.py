@@ -10,13 +10,15 @@ from torch.nn.functional import cosine_similarity
 
 from holdback.attacks.align import Alignment, align
 from holdback.defences.weight_marks import Matrix
+from holdback.errors import InputError
 from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
 from holdback.model.gguf_file import GgufFile, is_gguf
 from holdback.model.opening import Model, open_model
 from holdback.model.options import dtype_name
 from holdback.model.served import tokens_of
-from holdback.model.tensors import Tensors
+from holdback.model.source import locate
+from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.weights import Checkpoint, Weights
 
 _SAME_LAYER = 0.5
@@ -73,9 +75,26 @@ class Suspect:
             tensors = GgufTensors(file := GgufFile(name), owner.architecture)
             weights = Checkpoint(owner.architecture, tensors)
             return cls(owner, weights, file.tokens(), file.setting("embedding_length"), tensors.is_whole)
-        # Consent to run the owner's own code is also needed for a copy of it, so the flags pass on.
-        options = replace(owner.options, dtype=dtype_name(owner.architecture.dtype), fallback_base=None, stream=True)
-        model = open_model(name, options)
+        source, own = locate(name), owner.architecture
+        has_code = owner.options.trust_remote_code and "auto_map" in owner.config_json
+        if has_code and not source.has_adapter and "auto_map" in source.config_json():
+            # A suspect's code is a stranger's, and could read the secret. The owner's code runs its weights instead.
+            files = TensorFiles(source.weight_files(allow_pickle=owner.options.allow_pickle))
+            return cls(owner, Checkpoint(own, files), tokens_of(owner.tokenizer), own.width)
+        options = replace(
+            owner.options, dtype=dtype_name(own.dtype), stream=True, trust_remote_code=False, tokenizer=None
+        )
+        if not source.has_tokenizer():
+            home = owner.source if owner.source.has_tokenizer() else owner.weights_source
+            options = replace(options, tokenizer=owner.options.tokenizer or str(home.folder))
+        try:
+            model = open_model(name, options)
+        except InputError as error:
+            if "--trust-remote-code" not in error.fix:
+                raise
+            raise InputError(
+                error.cause, "A suspect's own code is never run. Serve it, and match its address."
+            ) from error
         return cls(owner, model.weights, tokens_of(model.tokenizer), model.architecture.width, notes=model.notes)
 
     @functools.cached_property
