@@ -8,6 +8,7 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
+import peft
 import torch
 from scipy import stats
 
@@ -27,14 +28,15 @@ from holdback.model.sampling import sample_continuations
 from holdback.model.scoring import score_models
 from holdback.model.stitching import StitchedModel
 from holdback.provenance.suspect import Suspect
-from holdback.training.head_loss import head_loss
-from holdback.training.objectives import NextToken
+from holdback.training.head_loss import Teacher, head_loss
+from holdback.training.objectives import NextTokenLoss
 from tests.support import suspects
 from tests.support.llama_server import guarded, llama_server
 
 CUSTOMERS = ["alice", "bob", "carol"]
 QUERY_TOKENS = 30_720
 BOUNDARY = 1
+LINEAR = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
 
 
 @functools.cache
@@ -186,12 +188,7 @@ def boundary(data):
         return {"cost": result.defence_cost.divergence, "kl": found.divergence, "recovery": found.recovery, **traces}
 
     step("trace-boundary-cost", lambda: cost_by_customer(data))
-    for attack, rate in {
-        "relative": 1.5e-4,
-        "boundary-relative": 3e-4,
-        "boundary": 3e-3,
-        "relative-lora": 1e-3,
-    }.items():
+    for attack, rate in {"relative": 1.5e-4, "boundary-relative": 3e-4, "boundary": 3e-3}.items():
         step(f"trace-boundary-{attack}", functools.partial(measure, attack, rate))
 
 
@@ -241,7 +238,7 @@ class Distillation:
         with torch.no_grad():
             ends = head_input(self.server.runner.network, batch.ids)[batch.real]
         own = head_input(trainee.network, batch.ids)[batch.real]
-        return head_loss(trainee.head, own, lambda chunk: self.server.runner.head.logits(ends[chunk]).softmax(-1))
+        return head_loss(trainee.head, own, Teacher(self.server.runner.head, ends))
 
 
 def sample_text(network, rows, tokens):
@@ -279,7 +276,14 @@ def removal(data):
 
     def from_text():
         rows = sample_text(MarkedServer(data, ["alice"]).runner.network, queries, QUERY_TOKENS)
-        return NextToken(rows, [8] * len(rows))
+        return NextTokenLoss(rows, [8] * len(rows))
+
+    def with_lora(network):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=LINEAR, layers_to_transform=[*range(BOUNDARY + 1)])
+        wrapped = peft.get_peft_model(network, config)
+        train(model, network, Distillation(MarkedServer(data, ["alice"]), queries), 2e-3, "0")
+        wrapped.merge_and_unload()
 
     def less_estimate():
         (server := MarkedServer(data, ["alice"])).subtract_estimate(queries)
@@ -288,12 +292,11 @@ def removal(data):
     distilled = functools.partial(student, "distilled", lambda: Distillation(MarkedServer(data, ["alice"]), queries))
     copies = {
         "distilled": distilled,
-        "noise-0.5%": lambda: made("distilled-noise-0.5", distilled(), lambda each: suspects.add_noise(each, 0.005)),
-        "noise-2%": lambda: made("distilled-noise-2", distilled(), lambda each: suspects.add_noise(each, 0.02)),
+        "noise-1%": lambda: made("distilled-noise", distilled(), lambda each: suspects.add_noise(each, 0.01)),
+        "lora": lambda: made("distilled-lora", PYTHIA_14M, with_lora),
         "two-keys": lambda: student("pooled", lambda: Distillation(MarkedServer(data, ["alice", "bob"]), queries)),
         "text-alone": lambda: student("from-text", from_text),
         "estimate-subtracted": lambda: student("subtracted", less_estimate),
-        "base": lambda: PYTHIA_14M,
     }
     for name, make in copies.items():
         step(f"trace-removal-{name}", lambda make=make: traced(owner, make(), unseen, base=PYTHIA_14M))
@@ -347,9 +350,8 @@ def text(data):
         return {"origin": result.origin, "tests": tests, "requests": result.traffic.requests}
 
     for name in (SMOLLM2, SMOLLM2_BASE):
-        for kind in ("Q4_K_M", "F32"):
-            served = functools.partial(gguf_of, name, kind)
-            step(f"trace-text-{name}-{kind}", functools.partial(measure, SMOLLM2, SMOLLM2_BASE, served))
+        served = functools.partial(gguf_of, name, "Q4_K_M")
+        step(f"trace-text-{name}-Q4_K_M", functools.partial(measure, SMOLLM2, SMOLLM2_BASE, served))
     owner = finetune("pythia-14m-full", data) / "model"
     for name, path in {"itself": owner, **siblings(data)}.items():
         served = functools.partial(quantised, f"served-{name}", path, "F32")

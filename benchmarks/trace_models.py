@@ -10,7 +10,7 @@ from holdback.data import load_corpus
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
 from holdback.run.process_group import ProcessGroup
-from holdback.training.objectives import NextToken
+from holdback.training.objectives import NextTokenLoss
 from holdback.training.schedule import Schedule, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import Trainer
@@ -66,7 +66,7 @@ def tuned(name, source, data, rate, order, layers=None):
     def change(network):
         model = open_model(str(source), LoadOptions(device="cpu"))
         rows = read_rows(model, data, 400)
-        train(model, network, NextToken(rows, [0] * len(rows)), rate, order, layers)
+        train(model, network, NextTokenLoss(rows, [0] * len(rows)), rate, order, layers)
 
     return made(name, source, change)
 
