@@ -1,6 +1,7 @@
 """A sweep, in words and charts."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from holdback.reporting.attacks import (
     CAVEAT,
@@ -61,8 +62,8 @@ def _extremes(result: SweepResult) -> list[str]:
         return []
     (least, best), (most, worst) = ranked[0], ranked[-1]
     return [
-        f"The private set that gave away least is {best} (an advantage of {percent(least)}), "
-        f"and the most {worst} ({percent(most)})."
+        f"The private set that gave away least is {best}, with an advantage of {percent(least)}, "
+        f"and the most {worst}, with {percent(most)}."
     ]
 
 
@@ -101,12 +102,13 @@ def _correlation_table(result: SweepResult) -> Table:
 def _charts(result: SweepResult) -> list[Chart]:
     def by_set(title: str, caption: str, read: Callable[[AttackResult], float | None], line: ReferenceLine) -> Chart:
         x = tuple(range(len(result.sets)))
+        style: Literal["points", "marked"] = "points" if result.settings.baselines else "marked"
         return Chart(
             title=f"{title} by private layers",
             caption=caption,
             x_label="Private layers",
             y_label=title,
-            series=tuple(Series(label=each[0].name, x=x, y=tuple(map(read, each))) for each in by_attack),
+            series=tuple(Series(label=each[0].name, x=x, y=tuple(map(read, each)), style=style) for each in by_attack),
             marks=(line,),
             categories=labels,
             percent=True,
@@ -117,6 +119,8 @@ def _charts(result: SweepResult) -> list[Chart]:
         tuple(t.scheme or layer_ranges(t.layers)[:12] for t in result.sets),
         tuple(t.score for t in result.sets),
     )
+    # A set with and without noise has one score, and two labels there would overlap.
+    once = tuple(label * (scores.index(scores[at]) == at) for at, label in enumerate(labels))
     return [
         by_set(
             "Advantage",
@@ -137,7 +141,7 @@ def _charts(result: SweepResult) -> list[Chart]:
             y_label="Recovery",
             series=tuple(
                 Series(
-                    label=each[0].name, x=scores, y=tuple(a.recovery for a in each), style="points", point_labels=labels
+                    label=each[0].name, x=scores, y=tuple(a.recovery for a in each), style="points", point_labels=once
                 )
                 for each in by_attack
             ),

@@ -58,11 +58,10 @@ def _details(result: VerifyResult, assessment: Assessment) -> Iterator[str]:
         yield f"No prefix was shown to hold at {result.method.query_tokens:,} query tokens."
     if assessment.verdict == "leaks":
         attack = strongest(result.copiers)
-        cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query"
-        by_loss = f", and {percent(attack.loss_recovery)} of its gain in loss" * (attack.loss_recovery is not None)
+        by_loss = f", and {percent(attack.loss_recovery)} of the victim's gain in held-out loss"
         yield (
-            f"With {cost}, {attack.name} recovers {recovery(attack)} of the model by KL divergence{by_loss}. By KL, "
-            f"that is an advantage of {percent(attack.advantage)} over having nothing published."
+            f"The headline's figures are by KL divergence. The nearest copy that leaks, by {attack.name}, recovers "
+            f"{recovery(attack)} by that measure{'' if attack.loss_recovery is None else by_loss}."
         )
     elif result.copiers:
         yield f"Each attack had at most {result.method.query_tokens:,} query tokens, and is judged by KL divergence."
