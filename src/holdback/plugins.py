@@ -29,7 +29,7 @@ class Registry(Generic[Kind]):
         if not kind.__module__.startswith(self._package + "."):
             self._import_own()
         name = vars(kind)["name"]
-        if self._classes.setdefault(name, kind) is not kind:
+        if self._classes.setdefault(name, kind) != kind:
             raise InputError(f"Two classes claim to be the {self._noun} {name}", "Rename or uninstall the plug-in.")
         return kind
 

@@ -178,7 +178,7 @@ class Evaluation:
 
     def _access(self, release: Release, base: BaseModel | None = None, seed: int = 0) -> AttackerAccess:
         sees_boundary = self._testbed.settings.deployment == "split" and bool(release.defence.exposed())
-        return AttackerAccess(release.public, base and release.alignment(base).reference, sees_boundary, seed)
+        return AttackerAccess(release.public, release.alignment(base).reference if base else None, sees_boundary, seed)
 
     def _flops_per_token(self, attack: Attack, release: Release) -> float:
         """Random weights stand in for a base, whose alignment is not needed to count arithmetic."""
@@ -209,7 +209,8 @@ class Evaluation:
                     obstacles.append(error.cause)
         if attack.base == "needed" and not usable:
             return flagged(blank, "unusable-base", "; ".join(obstacles))
-        result = _worst([self._from(attack, release, oracle, base, blank) for base in usable or [None]])
+        origins: list[BaseModel | None] = [*usable] or [None]
+        result = _worst([self._from(attack, release, oracle, base, blank) for base in origins])
         return flagged(result, "unusable-base", obstacles[0]) if obstacles and result.verdict == "holds" else result
 
     def _from(
@@ -230,13 +231,13 @@ class Evaluation:
             )
             for seed in self._seeds
         ]
-        stages, alignment = trainings[0].stages, base and release.alignment(base)
+        stages, alignment = trainings[0].stages, release.alignment(base) if base else None
         blank = replace(
             blank,
             query_tokens=blank.query_tokens if stages else 0,
             needs_boundary=blank.needs_boundary or not all(stage.reaches_head for stage in stages),
-            start=base.start_name if base else "a fresh model",
-            base=base and base.name,
+            start=self._start_name(base),
+            base=base.name if base else None,
             notes=(f"Alignment with {base.name}: {alignment.summary}.",) if base and alignment else (),
         )
         starts, baselines = self._starts(base), self._baselines(release, stages)
