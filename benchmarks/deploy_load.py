@@ -72,7 +72,7 @@ class Server:
 
         async def run():
             tasks = [asyncio.create_task(self.repeat(requests, None)) for requests in beside]
-            await asyncio.sleep(0.3 if beside else 0)
+            await asyncio.sleep(1 if beside else 0)
             times, before = [], self.seconds()
             tasks += [asyncio.create_task(self.repeat(requests, times)) for requests in clients]
             for failed in (await asyncio.wait(tasks, timeout=seconds, return_when="FIRST_EXCEPTION"))[0]:
@@ -146,7 +146,7 @@ def measure_split(home, seconds, source=None):
         abuses = {
             "100_conversations": [server.conversation(ABUSIVE, number) for number in range(100)],
             "300_connections": [server.rows(ABUSIVE, 1, 1)] * 300,
-            "64_prompts_of_32": [server.rows(ABUSIVE, 1, 32)] * 64,
+            "64_prompts_of_16": [server.rows(ABUSIVE, 1, 16)] * 64,
             "8_largest_requests": [server.rows(ABUSIVE, 64, 512)] * 8,
         }
         return figures | {"slowdown": slowdown(server, server.conversation(HONEST, 0), abuses, seconds)}

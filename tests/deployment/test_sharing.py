@@ -242,7 +242,7 @@ def test_a_flood_of_refusals_waits_and_another_keys_does_not(monkeypatch):
     monkeypatch.setattr(routing, "asyncio", SimpleNamespace(sleep=lambda s: delays.append(s) or asyncio.sleep(0)))
     asyncio.run(scene())
 
-    assert [delays[at] for at in (0, 200, 1999, 2000)] == pytest.approx([0, 1, 5, 0])
+    assert [delays[at] for at in (40, 100, 1999, 2000)] == pytest.approx([0, 1, 20, 0])
 
 
 def turns_of(asked, *, batch_weight=0, seconds=lambda _name: 0):

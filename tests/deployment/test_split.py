@@ -106,6 +106,8 @@ def test_a_hardened_model_is_recorded_as_its_base(hardened, tiny_folder, tmp_pat
     )
     assert str(tiny_folder().parent).encode() not in published(tmp_path)
 
+    assert split(hardened, tmp_path).assessment.base == "named"
+
     with deployed.served(tmp_path) as url:
         holdback.load(tmp_path / "public", url, device="cpu").save_pretrained(tmp_path / "tuned")
     assert open_bundle(str(tmp_path / "tuned"), "public").manifest.base_equality is None

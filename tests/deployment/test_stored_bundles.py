@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import holdback
+from holdback.deployment.bundles import read_manifest
 from tests.deployment import deployed
 from tests.support import plain
 from tests.support.stored import STORED
@@ -30,3 +31,12 @@ def test_they_join_serve_and_load(tmp_path):
         found = raw.post("/v1/completions", json=asked).json()["choices"][0]["logprobs"]["token_logprobs"]
     logits = peft.PeftModel.from_pretrained(whole, ADAPTER)(torch.tensor([[5, 6]])).logits
     assert found == pytest.approx([logits[0, -1].log_softmax(-1).max().item()], abs=1e-5)
+
+
+def test_a_hardened_splits_result_and_manifest_keep_their_equality():
+    folder = STORED / "format-1" / "split-hardened"
+    result, manifest = holdback.load_result(folder), read_manifest(folder / "public" / "holdback.json")
+
+    assert (result.assessment.verdict, result.hosted_assessment.verdict) == ("inconclusive", "holds")
+    assert manifest.base_equality == result.base_equality
+    assert manifest.base_equality.equal

@@ -69,6 +69,8 @@ def split_model(settings: SplitSettings, run: Run) -> SplitResult:
     )
     kept_public, kept_private = _written_before(out, manifest)
     base = _compare(settings, model, defence.private, progress)
+    if kept_private and kept_private.manifest.base_status == "named":
+        base = replace(base, status="named")
     named = base.equality and replace(base.equality, base=base.public_name)
     manifest = replace(manifest, base_status=base.status, base_equality=named)
     progress.note("Checking the halves against the whole model")

@@ -15,7 +15,8 @@ def report_split(result: SplitResult) -> Report:
     verdict = split.verdict if split else "inconclusive"
     may_publish = hosted is not None and hosted.verdict == "holds"
     share = percent(result.model.share_of(result.private_layers))
-    if split is None or (verdict == "inconclusive" and not result.settings.verified):
+    doubts = {each.check for each in split.requirements if each.verdict != "holds"} if split else set()
+    if split is None or (doubts == {"missing-attack"} and not result.settings.verified):
         headline = "Not checked: nothing shows yet that a customer cannot copy this split."
     elif verdict == "holds":
         headline = split.reason
@@ -25,10 +26,10 @@ def report_split(result: SplitResult) -> Report:
         headline = f"Do not publish public/{'' if verdict == 'leaks' else ' yet'}. {split.reason}"
     rows = [
         (name, assessment.verdict, assessment.reason)
-        for name, assessment in (("`serve`: hidden states", split), ("`serve --whole`: answers", hosted))
+        for name, assessment in (("public/ and hidden states", split), ("public/ and answers alone", hosted))
         if assessment
     ]
-    deployments = Table(title="With public/ published", header=("Served", "Verdict", "Why"), rows=rows, prose=True)
+    deployments = Table(title="Deployments", header=("Handed over", "Verdict", "Why"), rows=rows, prose=True)
     return Report(
         title="Split",
         subject=result.model.name,
@@ -89,7 +90,7 @@ def _split_caveat(verdict: Verdict, may_publish: bool) -> str:
     if verdict == "holds":
         return "Publish public/ alone. The verdict covers the attacks and the budget that were tried, and no others."
     if may_publish:
-        return "public/ holds only beside `serve --whole`. Whoever gets hidden states can fit a copy to them."
+        return "Only the hosted release, with `serve --whole`, holds. Whoever gets hidden states can fit a copy."
     return "Keep both folders to yourself for now: what is handed over cannot be taken back. `serve --whole` runs both."
 
 

@@ -17,7 +17,7 @@ from holdback.web import asgi
 from holdback.web.asgi import App, Header, Receive, Refusal, Scope, Send
 
 _CHUNK_BYTES, _STALL_SECONDS = 2**16, 60
-_SECONDS_BETWEEN_REFUSALS, _MAX_DELAY_SECONDS = 0.005, 5
+_SECONDS_BETWEEN_REFUSALS, _BURST_SECONDS, _MAX_DELAY_SECONDS = 0.02, 1, 20
 
 
 class PacedResponse(Response):
@@ -60,9 +60,9 @@ class PacedRefusals:
             status = message.get("status")
             if status and status != 499 and (status >= 400 or (visit.customer and scope["method"] == "GET")):
                 now = time.monotonic()
-                delay = min(max(self._due[visit.customer] - now, 0), _MAX_DELAY_SECONDS)
+                delay = min(max(self._due[visit.customer] - now, -_BURST_SECONDS), _MAX_DELAY_SECONDS)
                 self._due[visit.customer] = now + delay + _SECONDS_BETWEEN_REFUSALS
-                await asyncio.sleep(delay)
+                await asyncio.sleep(max(delay, 0))
             await send(message)
 
         await self._app(scope, receive, paced)

@@ -33,7 +33,7 @@ Mark = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _NAME = re.compile(r"[0-9A-Za-z_-]{1,64}")
 _SWEEP_SECONDS = 5
 _RESEND = "Send it again from its first token."
-_MAX_SMALL_WEIGHT, _MAX_BATCH_WEIGHT = 32, 256
+_MAX_SMALL_TOKENS, _MAX_SMALL_WEIGHT, _MAX_BATCH_WEIGHT = 16, 32, 256
 _PAST_TOKENS_PER_WEIGHT = 128
 """A request weighs one for each new token, and one for this many cached ones, which a batch has to copy."""
 
@@ -61,7 +61,8 @@ class StateService:
         self._large.close()
 
     def scheduler_of(self, job: _StatesJob) -> Scheduler[_StatesJob]:
-        return self._small if job.weight <= _MAX_SMALL_WEIGHT else self._large
+        is_small = job.request.cost <= _MAX_SMALL_TOKENS and job.weight <= _MAX_SMALL_WEIGHT
+        return self._small if is_small else self._large
 
     def _run_turn(self, jobs: list[_StatesJob]) -> None:
         groups: dict[object, list[tuple[_StatesJob, Step]]] = collections.defaultdict(list)
