@@ -154,6 +154,29 @@ def test_waiting_requests_share_a_pass_and_keep_their_own_marks(halves, whole, t
     assert SECRET not in capsys.readouterr().err
 
 
+def test_a_batch_that_fails_halfway_spoils_nobodys_answer(halves, whole, monkeypatch):
+    together = PrivateHalf.run_together
+
+    def fail_at_the_end(half, steps):
+        together(half, steps)
+        failures.append(len(steps))
+        raise MemoryError
+
+    failures, inputs = [], deployed.prompts(padding=(0,))
+    with served(halves()) as url, concurrent.futures.ThreadPoolExecutor() as pool:
+        model, gate = holdback.load(halves() / "public", url, device="cpu"), Gate(monkeypatch)
+        monkeypatch.setattr(PrivateHalf, "run_together", fail_at_the_end)
+        pool.submit(states_of, halves(), url, None, torch.tensor([[1]]))
+        assert gate.reached.wait(60)
+        waiting = [pool.submit(deployed.generate, model, inputs) for _ in range(2)]
+        wait_until(lambda: in_flight(url) == 3)
+        gate.open.set()
+
+        for each in waiting:
+            deployed.assert_same(each.result(), deployed.generate(whole, inputs))
+    assert failures
+
+
 def test_a_mark_needs_the_secret(halves, tmp_path, monkeypatch):
     monkeypatch.delenv("HOLDBACK_MARK_KEY", raising=False)
 

@@ -74,14 +74,23 @@ class StateService:
                 size = (step.tokens.shape[1] - 1).bit_length(), (step.past_length // 256).bit_length()
                 groups[size if len(jobs) > 1 and can_batch(step) else job].append((job, step))
         for group in groups.values():
-            found = None
-            if len(group) > 1:
-                # If the batch fails, each runs alone, and only the one at fault is refused.
-                with contextlib.suppress(Exception):
-                    found = self._half.run_together([step for _, step in group])
-            for number, (job, step) in enumerate(group):
-                with job.ending_on_failure():
-                    self._answer(job, step, found[number] if found else self._half.run(*step))
+            self._run_group(group)
+
+    def _run_group(self, group: list[tuple[_StatesJob, Step]]) -> None:
+        if len(group) == 1:
+            ((job, step),) = group
+            with job.ending_on_failure():
+                self._answer(job, step, self._half.run(*step))
+            return
+        try:
+            found = self._half.run_together([step for _, step in group])
+        except Exception:  # Each starts over alone, without a cache that may be half changed.
+            for job, _ in group:
+                self._run_turn([job])
+            return
+        for (job, step), states in zip(group, found, strict=True):
+            with job.ending_on_failure():
+                self._answer(job, step, states)
 
     def _answer(self, job: _StatesJob, step: Step, states: torch.Tensor) -> None:
         if self._marks is not None:
