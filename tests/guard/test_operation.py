@@ -15,12 +15,13 @@ import pytest
 from fastapi.responses import JSONResponse
 from prometheus_client.parser import text_string_to_metric_families
 
-from holdback import GuardPolicy
+from holdback import GuardPolicy, InputError
 from holdback.proxy.app import guarding
 from holdback.settings.guard import GuardSettings
 from holdback.web import bodies
 from holdback.web.asgi import Refusal
 from holdback.web.bodies import BodyReader
+from holdback.web.keys import Keys
 from tests.guard.servers import running, stream_of
 
 COMPLETIONS = "/v1/completions"
@@ -156,6 +157,13 @@ def test_refusals_are_counted_and_logged_without_the_callers_text(start):
     assert json.loads(lines[1]).items() >= expected.items()
     assert all(line.isprintable() for line in lines)
     assert (len(lines) <= 240, "PRIVATE" in metrics + "".join(lines)) == (True, False)
+
+
+@pytest.mark.parametrize("rate", ["0", "1.5", '"60"'])
+def test_a_bad_rate_is_refused_and_its_name_stays_text(rate, tmp_path):
+    (path := tmp_path / "keys.toml").write_text(KEYS.replace("minute = 2", f"minute = {rate}"))
+    with pytest.raises(InputError, match=r"rate of \[e\\x1b\\nve\]"):
+        Keys(path)
 
 
 def test_named_origins_take_the_place_of_the_servers(start, upstream):

@@ -281,6 +281,12 @@ def test_anthropics_route_takes_no_seed_so_a_fixed_one_holds_the_draw(server):
     assert len({server.post(server.guard + "/v1/messages", json=body).json()["content"][0]["text"] for _ in "ab"}) == 1
 
 
+def test_only_ollama_ignores_the_seed_on_the_responses_route(server, request):
+    body = {"model": OLLAMA_MODEL, "input": "hello", "max_output_tokens": 8, "extra_body": {"temperature": 2}}
+    texts = {openai_at(server.guard).responses.create(**body).output_text for _ in "ab"}
+    assert len(texts) == (1 if "ollama" in request.node.callspec.id else 2)
+
+
 @needs_llama_cpp
 def test_an_enum_compares_unlikely_tokens_which_is_why_it_needs_a_flag(llama_cpp):
     def winner(url, names):
@@ -306,8 +312,8 @@ def test_in_production_the_joined_model_answers_as_the_original(tmp_path, monkey
         part.save_pretrained(tmp_path / "model")
     holdback.split(tmp_path / "model", private="0", out=tmp_path / "split")
     holdback.join(tmp_path / "split/public", tmp_path / "split/private", out=tmp_path / "joined")
-    folder = next(tmp_path.glob("joined/**/config.json")).parent
-    served = write_gguf(transformers.AutoModelForCausalLM.from_pretrained(folder), tokenizer, tmp_path / "joined.gguf")
+    joined = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "joined/model")
+    served = write_gguf(joined, tokenizer, tmp_path / "joined.gguf")
     (tmp_path / "keys.toml").write_text('[acme]\nkey = "acme-0123456789abcdef"\nquota = 100\n')
     monkeypatch.setenv("HOLDBACK_API_KEY", "owner")
     with (

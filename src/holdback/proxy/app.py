@@ -39,6 +39,8 @@ def guarding(settings: GuardSettings, policy: GuardPolicy, progress: Progress) -
             app = AuthMiddleware(app, keys, usage, body_bytes, rate=settings.requests_per_minute, is_public=_is_public)
             gauges["requests_waiting"] = ("Requests that wait for their key's turn.", lambda: accounts.waiting)
             progress.note(f"The keys share {settings.slots} slots. Set --slots to what your server runs at once.")
+            if any(customer.adapters for customer in keys.customers):
+                progress.note("The keys' adapters apply to `serve` only. Here any key may name any of your models.")
         if settings.cors_origin:
             app = CORSMiddleware(app, settings.cors_origin, ("GET", "POST"), ("*",), expose_headers=_EXPOSED_HEADERS)
         if policy.allow_embeddings:
