@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from holdback import InputError
 from holdback.model import folders
 from holdback.model.assembly import assemble
-from holdback.model.opening import open_model, open_relative
+from holdback.model.opening import open_model, open_base
 from holdback.model.options import LoadOptions
 from holdback.model.stitching import StitchedModel
 from tests.support import plain, tiny
@@ -178,7 +178,7 @@ def test_an_adapter_beside_weights_is_applied_and_noted(adapter, tiny_folder):
     assert model.summary.fingerprint == expected
     assert "counts twice" in model.summary.notes[0]
     torch.testing.assert_close(logits(model), plain.load(adapter)(IDS).logits, atol=1e-4, rtol=1e-4)
-    beneath = open_relative(model, str(adapter), named_by_user=False)
+    beneath = open_base(model, str(adapter), named_by_user=False)
     assert beneath.summary.fingerprint == opened(tiny_folder()).summary.fingerprint
 
 
