@@ -7,8 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import SMOLLM2, parser, release_source, run_measured, step
-
 
 def read(path):
     from holdback.data import load_corpus
@@ -71,5 +69,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] in (["--read"], ["--open"]):
         print(json.dumps((read if sys.argv[1] == "--read" else fingerprint)(sys.argv[2])))
     else:
+        # Not above, since the measured process may have the release's holdback, which this does not fit.
+        from benchmarks.common import SMOLLM2, parser, release_source, run_measured, step
+
         parser(__doc__, data=False).parse_args()
         main()
