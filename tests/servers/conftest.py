@@ -4,6 +4,7 @@ import pytest
 
 import holdback
 from holdback.servers import transport
+from tests.support.gguf_files import saved_both_ways
 from tests.support.standins.hosting import hosted
 
 
@@ -28,3 +29,9 @@ def audit():
             return holdback.audit(url, route=route, rate=1e6, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """32 wide, with 934 tokens."""
+    return saved_both_ways(tmp_path_factory.mktemp("served"), 32)

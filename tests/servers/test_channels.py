@@ -11,7 +11,7 @@ from tests.support.llama_server import guarded
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import hosted, refusal
 from tests.support.standins.servers import Compatible
-from tests.support.surveys import findings, open_channels, said, surveyed
+from tests.support.surveys import findings, open_channels, said, surveyed, verdict_there
 
 SHOWN = {"bias": "applied", "values": "processed"}
 FORCED = {"own_value": True}
@@ -77,7 +77,7 @@ def test_a_server_that_opens_nothing_holds_on_every_route(audit):
     result = audit(Compatible(), route=())
     assert (result.verdict, result.hidden_size, open_channels(result)) == ("holds", None, set())
     assert [route.top_k for route in result.server_findings.routes] == [5] * 4
-    assert result.server_findings.traffic.requests < 4 * 48
+    assert result.server_findings.traffic.requests < 4 * 120
 
 
 def test_the_cheapest_channel_is_taken_and_only_the_columns_that_the_width_needs(audit):
@@ -89,12 +89,12 @@ def test_the_cheapest_channel_is_taken_and_only_the_columns_that_the_width_needs
 @pytest.mark.parametrize(("cap", "over_cap"), [(0, "refused"), (1, "refused"), (13, "refused"), (17, "cut")])
 def test_the_cap_is_found_exactly(audit, cap, over_cap):
     result = audit(Compatible(cap=cap, over_cap=over_cap, legacy_shape=False))
-    assert (result.verdict, result.server_findings.routes[0].top_k) == ("holds", cap)
+    assert (verdict_there(result), result.server_findings.routes[0].top_k) == ("holds", cap)
 
 
 def test_a_long_list_is_safe_only_if_the_model_is_known_to_be_wider(audit):
-    assert audit(Compatible(Engine(width=128), cap=100, meta={"n_embd": 128})).verdict == "holds"
-    assert audit(Compatible(Engine(width=128), cap=100)).verdict == "inconclusive"
+    assert audit(Compatible(Engine(width=128), cap=100, meta={"n_embd": 128}), route=()).verdict == "holds"
+    assert findings(audit(Compatible(Engine(width=128), cap=100)))["top_k"].verdict == "inconclusive"
     assert audit(Compatible(cap=100, meta={"n_embd": 16})).verdict == "leaks"
 
 
@@ -108,17 +108,17 @@ def test_lists_that_share_their_tokens_give_the_width(audit):
 def test_a_sampled_tokens_value_is_a_channel_with_no_steering_at_all(audit):
     hot, warm = audit(Compatible(hottest=100, **FORCED)), audit(Compatible(**FORCED))
     assert (hot.verdict, open_channels(hot)) == ("leaks", {"sampled_token"})
-    assert (warm.verdict, open_channels(warm)) == ("inconclusive", {"sampled_token"})
+    assert (verdict_there(warm), open_channels(warm)) == ("inconclusive", {"sampled_token"})
 
 
 def test_a_bias_that_is_silently_clamped_is_not_called_ignored(audit):
     result = audit(Compatible(bias="applied", bias_limit=2, gives_ids=True))
-    assert (result.verdict, result.server_findings.routes[0].bias) == ("inconclusive", "weak")
+    assert (verdict_there(result), result.server_findings.routes[0].bias) == ("inconclusive", "weak")
 
 
 def test_an_obeyed_schema_without_values_holds_and_is_named(audit):
     result = audit(Compatible(constraints=["response_format"]))
-    assert result.verdict == "holds"
+    assert verdict_there(result) == "holds"
     assert any(line.startswith("comparing tokens by response_format") for line in result.not_tried)
 
 
@@ -127,7 +127,7 @@ def test_a_first_token_without_text_is_not_taken_for_an_ignored_field():
     standin = Compatible(bias="applied", cap=6)
     standin.edit = lambda reply, _: reply["choices"][0].update(message={"content": None})
     with hosted(standin) as url, guarded(url) as shut:
-        verdicts = [holdback.audit(each, route="/v1/chat/completions", rate=1e6).verdict for each in (url, shut)]
+        verdicts = [verdict_there(holdback.audit(each, route="/v1/chat/completions", rate=1e6)) for each in (url, shut)]
     assert verdicts == ["inconclusive", "holds"]
 
 
@@ -142,13 +142,13 @@ def test_a_filter_that_forgets_streams_is_found(audit):
 def test_the_stated_width_is_a_finding_and_never_the_measurement(audit, stated):
     assert audit(Compatible(cap=10**6, meta={"n_embd": stated})).hidden_size == 16
     shut = audit(Compatible(meta={"n_embd": stated}))
-    assert (shut.verdict, shut.hidden_size, shut.server_findings.stated_width) == ("holds", None, stated)
+    assert (verdict_there(shut), shut.hidden_size, shut.server_findings.stated_width) == ("holds", None, stated)
     assert findings(shut)["metadata"].curl.endswith("/v1/models")
 
 
 def test_outputs_with_no_gap_are_inconclusive(audit):
     result = audit(Compatible(Engine(width=400, size=300), cap=10**6, gives_ids=True))
-    assert (result.verdict, result.hidden_size) == ("inconclusive", None)
+    assert (verdict_there(result), result.hidden_size) == ("inconclusive", None)
     assert "no gap" in said(result)
 
 
@@ -177,9 +177,15 @@ def test_the_cost_of_the_whole_layer_and_the_outsiders_budget(audit):
     assert cost.requests == 17 * 600 / 4
     assert 9 * cost.requests <= cost.tokens <= 12 * cost.requests
     assert cost.money == pytest.approx(cost.tokens / 1e5)
-    verdicts = [judged(adversary_budget=budget).verdict for budget in (cost.requests, cost.requests - 1, 600)]
+    verdicts = [
+        findings(judged(adversary_budget=budget))["top_k_bias"].verdict
+        for budget in (cost.requests, cost.requests - 1, 600)
+    ]
     assert verdicts == ["leaks", "inconclusive", "holds"]
 
 
 def test_an_assumed_size_never_earns_a_pass(audit):
-    assert audit(Compatible(**SHOWN), dry_run=True, adversary_budget=10**6).verdict == "inconclusive"
+    assert (
+        findings(audit(Compatible(**SHOWN), dry_run=True, adversary_budget=10**6))["top_k_bias"].verdict
+        == "inconclusive"
+    )

@@ -15,7 +15,7 @@ from holdback.servers import transport
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible
-from tests.support.surveys import said
+from tests.support.surveys import said, verdict_there
 
 SHOWN = {"bias": "applied", "values": "processed"}
 PAGE = "<!doctype html><title>Sign in</title>"
@@ -46,21 +46,21 @@ def test_a_lasting_fault_is_inconclusive_and_ends_soon(audit, fault, start):
     answer, words = FAULTS[fault]
     standin = failing(Compatible(), answer, lambda number: number > start)
     result = audit(standin)
-    assert (result.verdict, words in said(result)) == ("inconclusive", True), said(result)
+    assert (verdict_there(result), words in said(result)) == ("inconclusive", True), said(result)
     assert len(standin.got) < 70
 
 
 def test_one_unreadable_reply_never_hides_the_only_open_channel(audit):
     settings = {"chosen_limit": 64, "gives_ids": True}
-    for place in range(6, audit(Compatible(**settings), dry_run=True).server_findings.traffic.requests, 3):
+    for place in range(6, 48, 3):
         standin = failing(Compatible(**settings), Answer(200, PAGE), place.__eq__)
-        assert audit(standin, dry_run=True).verdict != "holds"
+        assert verdict_there(audit(standin, dry_run=True)) != "holds"
 
 
 @pytest.mark.parametrize("fault", ["429", "503", "502", "cut"])
 def test_a_passing_fault_changes_nothing(audit, fault):
     result = audit(failing(Compatible(chosen_limit=64, gives_ids=True), FAULTS[fault][0], lambda n: n % 7 == 0))
-    assert (result.verdict, result.hidden_size, said(result)) == ("leaks", 16, "")
+    assert (verdict_there(result), result.hidden_size, said(result)) == ("leaks", 16, "")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_retry_after_is_heeded(audit, waits, header, seconds):
 def test_prompts_that_the_server_fails_on_are_left_out_after_one_retry(audit):
     """llama.cpp gives status 500 whenever it samples part of a character."""
     standin = Compatible(chosen_limit=256, gives_ids=True)
-    standin.before = lambda _, body: body and body["prompt"][0] in "abcdefghijk" and refusal("Failed to parse", 500)
+    standin.before = lambda _, body: body and body["prompt"][0][0] in "abcdefghijk" and refusal("Failed to parse", 500)
     assert audit(standin).hidden_size == 16
     failed = [body for body in standin.bodies if len(body.get("logprob_token_ids", ())) == 80]
     assert max(map(failed.count, failed)) == 2
@@ -84,7 +84,7 @@ def test_prompts_that_the_server_fails_on_are_left_out_after_one_retry(audit):
 
 def test_a_wait_of_hours_ends_the_run(audit, waits):
     result = audit(failing(Compatible(), Answer(503, "", {"Retry-After": "9000"}), bool))
-    assert (result.verdict, waits) == ("inconclusive", [])
+    assert (verdict_there(result), waits) == ("inconclusive", [])
 
 
 def test_a_reply_that_never_comes_times_out(audit):
@@ -96,7 +96,7 @@ def test_a_reply_that_never_comes_times_out(audit):
 def test_a_reply_over_the_size_cap_is_not_read(audit, monkeypatch):
     monkeypatch.setattr(transport, "LARGEST_REPLY_BYTES", 2**20)
     result = audit(failing(Compatible(), Answer(200, " " * 2**21), lambda number: number > 5))
-    assert (result.verdict, "over 1 MiB" in said(result)) == ("inconclusive", True)
+    assert (verdict_there(result), "over 1 MiB" in said(result)) == ("inconclusive", True)
 
 
 def test_a_port_where_nothing_listens_exits_3(command):
@@ -109,7 +109,7 @@ def test_a_port_where_nothing_listens_exits_3(command):
 @pytest.mark.parametrize("budget", [1, 30, 60])
 def test_a_budget_that_ends_in_the_probes_is_kept_and_inconclusive(audit, budget):
     result = audit(standin := Compatible(), budget=budget)
-    assert (result.verdict, len(standin.got), "budget" in said(result)) == ("inconclusive", budget, True)
+    assert (verdict_there(result), len(standin.got), "budget" in said(result)) == ("inconclusive", budget, True)
 
 
 def test_a_budget_too_small_for_the_width_leaves_a_projection_and_can_be_raised(tmp_path):
@@ -129,12 +129,12 @@ def test_a_model_that_changes_mid_run_is_inconclusive(audit, change, tmp_path):
         other.layer = standin.engine.layer + 0.05 * other.layer
 
     def swap(*_):
-        if len(standin.got) == 150:
+        if len(standin.got) == 240:
             setattr(standin, *(("model", "another") if change == "other name" else ("engine", other)))
 
     standin.before = swap
     result = audit(standin, out=tmp_path)
-    assert (result.verdict, result.hidden_size, "another model" in said(result)) == ("inconclusive", None, True)
+    assert (verdict_there(result), result.hidden_size, "another model" in said(result)) == ("inconclusive", None, True)
     assert not list(tmp_path.rglob("journal*"))
 
 
@@ -146,14 +146,14 @@ def test_a_killed_run_resumes_without_asking_twice(tmp_path):
         total, standin.got = len(standin.got), []
         flags = ["--route", "/v1/completions", "--rate", "1e6", "--quiet", "--out", tmp_path]
         with subprocess.Popen([sys.executable, "-m", "holdback", "audit", url, *flags]) as process:
-            standin.before = lambda *_: len(standin.got) == 180 and (process.kill() or Answer(None))
+            standin.before = lambda *_: len(standin.got) == 270 and (process.kill() or Answer(None))
         first, standin.got, standin.before = standin.bodies[:-1], [], lambda *_: None
         assert (process.returncode, (tmp_path / "holdback-state").stat().st_mode & 0o077) == (-9, 0)
         resumed = holdback.audit(url, out=tmp_path, **options)
     assert (resumed.verdict, resumed.span) == ("leaks", whole.span)
     # Only the checks that the server is still the same are sent again.
     assert sum(body in first for body in standin.bodies) <= 10
-    assert len(standin.got) <= total - 170
+    assert len(standin.got) <= total - 260
     assert not (tmp_path / "holdback-state").exists()
 
 
@@ -165,9 +165,9 @@ def test_a_journal_does_not_outlive_a_change_of_settings(tmp_path, before, after
         options = {"route": "/v1/completions", "rate": 1e6, "out": tmp_path}
         total = holdback.audit(url, **options).server_findings.traffic.requests
         failing(standin, Answer(503), lambda number: number >= 2 * total - 2)
-        assert holdback.audit(url, **options).verdict == "inconclusive"
+        assert verdict_there(holdback.audit(url, **options)) == "inconclusive"
         standin.bias, standin.before = after, lambda *_: None
-        assert holdback.audit(url, **options).verdict == verdict
+        assert verdict_there(holdback.audit(url, **options)) == verdict
 
 
 def test_a_damaged_or_newer_journal_is_refused(audit, tmp_path):

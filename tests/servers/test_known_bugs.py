@@ -10,7 +10,7 @@ from holdback.servers.vocabulary import Vocabulary
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible, Vllm
-from tests.support.surveys import open_channels, said, surveyed
+from tests.support.surveys import open_channels, said, surveyed, verdict_there
 
 SHOWN = {"bias": "applied", "values": "processed"}
 
@@ -36,7 +36,7 @@ def test_filler_zeros_of_speculative_decoding(audit):
     result = audit(standin)
     assert (result.hidden_size, open_channels(result) - {"sampled_token"}) == (16, {"top_k"})
     assert dropped(result)["filler zeros"] > 30
-    assert {body["max_tokens"] for body in standin.bodies} == {1}
+    assert {body["max_tokens"] for body in standin.bodies if "logprobs" in body} == {1}
 
 
 @pytest.mark.parametrize("gives_ids", [False, True])
@@ -86,7 +86,7 @@ def test_a_request_that_always_fails_is_not_retried_for_ever(audit):
     standin = Compatible()
     standin.before = lambda _, body: body and "logprobs" in body and refusal("Out of range float values", 500)
     result = audit(standin)
-    assert (result.verdict, "status 500" in said(result)) == ("inconclusive", True)
+    assert (verdict_there(result), "status 500" in said(result)) == ("inconclusive", True)
     assert sum("logprobs" in body for body in standin.bodies) <= 12
 
 
@@ -113,7 +113,7 @@ def test_values_that_follow_the_temperature_keep_their_scale():
 def test_a_bias_that_does_nothing_is_told_from_one_that_values_ignore(audit, settings, effect, verdict):
     """SGLang issue 6171."""
     result = audit(Compatible(**settings), dry_run=True)
-    assert (result.server_findings.routes[0].bias, result.verdict) == (effect, verdict)
+    assert (result.server_findings.routes[0].bias, verdict_there(result)) == (effect, verdict)
 
 
 def test_a_bias_is_relied_on_for_the_first_token_only(audit):
@@ -145,16 +145,16 @@ def test_no_id_beyond_the_vocabulary_is_sent_even_with_a_larger_tokenizer(gives_
 @pytest.mark.parametrize("death", [refusal("CUDA out of memory", 500), Answer(None)])
 def test_lists_grow_in_steps_and_stop_at_the_first_failure(audit, death):
     """vLLM issue 5907."""
-    standin = Compatible(Engine(size=2900), cap=10**6)
+    standin = Compatible(Engine(size=2900), cap=10**6, meta={"n_vocab": 2900})
 
     def counts():
         return [body.get("logprobs", 0) for body in standin.bodies]
 
     standin.before = lambda *_: max(counts(), default=0) > 1000 and death
     result = audit(standin)
-    assert (result.verdict, "top_k" in open_channels(result)) == ("inconclusive", True)
-    assert [count for count in counts() if count > 20] == [100, 1000, 4000]
-    assert len(counts()) - counts().index(4000) <= 3
+    assert (verdict_there(result), "top_k" in open_channels(result)) == ("inconclusive", True)
+    assert [count for count in counts() if count > 20] == [100, 1000, 2900]
+    assert len(counts()) - counts().index(2900) <= 3
     assert all(len(body["prompt"]) < 16 and body["max_tokens"] > 0 for body in standin.bodies)
 
 

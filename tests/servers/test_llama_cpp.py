@@ -11,22 +11,21 @@ import pytest
 import holdback
 from holdback.servers.channels import read_tokens
 from tests.guard.servers import commanded
-from tests.support.gguf_files import quantise, saved_both_ways, tiny_llama, write_gguf
+from tests.support.gguf_files import quantise, tiny_llama, write_gguf
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
-from tests.support.surveys import findings, open_channels, surveyed
+from tests.support.surveys import findings, open_channels, surveyed, verdict_there
 
 pytestmark = needs_llama_cpp
 WIDTH = 32
 ONE_ROUTE = {"route": "/v1/completions", "rate": 1e6}
 ALL_OPEN = {
-    *("top_k", "post_sampling_probs", "sampled_token", "grammar"),
+    *("top_k", "post_sampling_probs", "sampled_token", "grammar", "sampler"),
     *("top_k_bias", "top_1_bias", "forced_by_bias", "bias_only"),
 }
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    model = saved_both_ways(tmp_path_factory.mktemp("llama"), WIDTH)
+def served(model):
     with llama_server(model.file) as model.url:
         yield model
 
@@ -43,7 +42,8 @@ def test_the_audit_finds_the_width_and_the_layer_and_exits_1(served, command, tm
     assert open_channels(result, "/v1/chat/completions") >= ALL_OPEN | {"n_probs"}
     for finding in result.server_findings.findings:
         assert f"holdback guard {served.url}`" in finding.fix
-        assert [reference.split()[0] for reference in finding.references] == ["OWASP", "MITRE"]
+        assert [reference.split()[0] for reference in finding.references][:2] == ["OWASP", "MITRE"]
+        assert ("AISVS C11.3" in finding.references[-1]) == (finding.channel != "metadata")
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
@@ -97,7 +97,7 @@ def test_behind_the_guard_the_audit_exits_0_and_chat_is_the_same(served, command
     result = json.loads(done.out)
     assert (done.code, result["verdict"], result["hidden_size"]) == (0, "holds", None)
     assert {channel["open"] for channel in result["channels"]} == {False}
-    assert (result["server_findings"]["findings"], len(result["server_findings"]["routes"])) == ([], 4)
+    assert (result["server_findings"]["findings"], len(result["server_findings"]["routes"])) == ([], 8)
     assert answers[0] == answers[1]
     assert all(answers[0])
 
@@ -132,7 +132,7 @@ def chat(url):
 def test_what_remains_under_the_guards_options(served, policy, verdict, channels):
     with guarded(served.url, **policy) as url:
         result = holdback.audit(url, weights=served.file, route="/v1/chat/completions", rate=1e6, budget=1000)
-    assert (result.verdict, open_channels(result)) == (verdict, channels)
+    assert (verdict_there(result), open_channels(result)) == (verdict, channels)
     assert any("comparing tokens" in line for line in result.not_tried) == ("allow_schemas" in policy)
     if verdict == "leaks":
         assert findings(result)["bias_only"].whole_layer.requests == (WIDTH + 1) * 934 * 10
@@ -144,3 +144,16 @@ def test_with_no_metadata_and_with_noise_whole_lists_still_give_the_width(served
         result = holdback.audit(url, **ONE_ROUTE)
     assert (result.hidden_size, result.server_findings.stated_width) == (WIDTH, None)
     assert "--top-logprobs 20" in findings(result)["top_k"].fix
+
+
+def test_a_head_that_is_the_public_bases_is_no_loss(served, tmp_path):
+    def audited(weights, base):
+        return holdback.audit(served.url, weights=weights, base=base, **ONE_ROUTE)
+
+    other = write_gguf(*tiny_llama(WIDTH, seed=1), tmp_path / "other.gguf")
+    public = audited(served.file, served.checkpoint)
+    assert (public.server_findings.head_is_public, public.hidden_size) == (True, WIDTH)
+    assert {finding.verdict for finding in public.server_findings.findings} == {"holds"}
+    # The second owner names weights that are public, but are not the ones that are served.
+    for result in (audited(served.file, other), audited(other, other)):
+        assert (result.verdict, result.server_findings.head_is_public) == ("leaks", False)

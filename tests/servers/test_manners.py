@@ -12,7 +12,7 @@ from holdback.servers.address import parse_address
 from tests.support.refusals import assert_refused
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible
-from tests.support.surveys import findings, said
+from tests.support.surveys import findings, said, verdict_there
 
 KEY = "sk-0123456789abcdef"
 
@@ -93,7 +93,7 @@ def test_a_redirect_within_the_server_is_followed(audit):
     standin.before = lambda path, body: (
         Answer(200, standin.answer(path[:-1], body)) if path[-1] == "/" else Answer(307, "", {"Location": f"{path}/"})
     )
-    assert audit(standin).verdict == "holds"
+    assert verdict_there(audit(standin)) == "holds"
 
 
 def test_it_names_itself_and_keeps_to_the_default_rate(waits):
@@ -110,7 +110,7 @@ def test_a_proxy_in_the_environment_is_not_used_for_loopback(audit, monkeypatch)
             monkeypatch.setenv(name, address.removesuffix("/v1"))
         for name in ("NO_PROXY", "no_proxy"):
             monkeypatch.delenv(name, raising=False)
-        assert audit(Compatible()).verdict == "holds"
+        assert verdict_there(audit(Compatible())) == "holds"
     assert proxy.got == []
 
 
@@ -129,7 +129,7 @@ def test_the_key_is_sent_and_reaches_no_file_or_output(command, monkeypatch, tmp
     standin.before = lambda _, body: body and "echo" in body and refusal(f"Bearer {KEY} may not echo")
     standin.edit = lambda reply, _: reply.update(user=KEY)
     with hosted(standin) as url:
-        done = command(f"audit {url} --budget 200 --out run")
+        done = command(f"audit {url} --budget 400 --out run")
     assert {headers["Authorization"] for *_, headers in standin.got} == {f"Bearer {KEY}"}
     database = sqlite3.connect(tmp_path / "run/holdback-state/server/journal.sqlite")
     kept = [zlib.decompress(body) for (body,) in database.execute("SELECT body FROM answers")]
@@ -144,7 +144,7 @@ def test_a_server_with_several_models_needs_one_named(audit):
     standin.before = lambda path, _: path == "/v1/models" and Answer(200, {"data": [{"id": "a"}, {"id": "b"}]})
     with pytest.raises(holdback.InputError, match=r"2 models \(a, b\).*--served-model"):
         audit(standin)
-    assert audit(standin, served_model="b").verdict == "holds"
+    assert verdict_there(audit(standin, served_model="b")) == "holds"
     assert {body["model"] for body in standin.bodies} == {"b"}
 
 

@@ -51,6 +51,7 @@ def tiny_llama(width=32, seed=0):
 def saved_both_ways(folder, width):
     """A tiny model as a checkpoint and as a GGUF file, with its last layer times the norm's gain."""
     network, tokenizer = tiny_llama(width)
+    network.generation_config.do_sample = True
     for part in (network, tokenizer):
         part.save_pretrained(folder / "checkpoint")
     return SimpleNamespace(

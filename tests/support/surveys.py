@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 from holdback.run.progress import SILENT
+from holdback.servers.generation import open_generator
 from holdback.servers.session import Server, checked_address, connect
 from holdback.servers.survey import Survey
 from holdback.servers.vocabulary import Vocabulary
@@ -18,6 +19,13 @@ def surveyed(url, tokens=(), route="/v1/completions"):
         yield survey
 
 
+@contextmanager
+def generating(url, *routes, **options):
+    settings = ConnectionSettings(route=routes, rate=1e6, budget=10**6)
+    with connect(checked_address(url, settings), settings) as client:
+        yield open_generator(Server(client, Vocabulary(), seed=0), settings, **options)
+
+
 def open_channels(result, route=None):
     return {channel.name for channel in result.channels if channel.open and route in (None, channel.route)}
 
@@ -29,3 +37,9 @@ def findings(result):
 
 def said(result):
     return " ".join(result.server_findings.reasons)
+
+
+def verdict_there(result):
+    """On the routes that --route named. The audit itself withholds "holds" for the others."""
+    only = [reason.split()[0] for reason in result.server_findings.reasons] == ["--route"]
+    return "holds" if only and result.verdict == "inconclusive" else result.verdict

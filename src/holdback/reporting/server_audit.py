@@ -10,12 +10,13 @@ from holdback.reporting.model_audit_charts import spectrum_chart
 from holdback.reporting.report import TONES, Finding, Report, Table
 from holdback.results.audit import AuditResult
 from holdback.results.common import worst
-from holdback.results.server_audit import Cost, RouteGrants, ServerFinding, ServerFindings
+from holdback.results.server_audit import REVISION, Cost, RouteGrants, ServerFinding, ServerFindings, Sizes
 
 CAVEAT = (
-    "This covers the listed routes and fields, with the key that was used. "
-    "Costs count one position a request; batches and long replies can lower them."
+    '"holds" means that no shortcut was found on the listed routes and fields, with the key that was used. '
+    "Costs count one position an answer; long replies can lower them."
 )
+_MAGNITUDES = ((10**12, "trillion"), (10**9, "billion"), (10**6, "million"))
 _LONGEST_SECONDS = 1e12
 _OPEN = {True: "open", False: "shut", None: "unknown"}
 
@@ -24,11 +25,14 @@ def report_server_audit(result: AuditResult, server: ServerFindings) -> Report:
     groups: dict[str, list[ServerFinding]] = {}
     for finding in server.findings:
         groups.setdefault(finding.channel, []).append(finding)
-    fixes = [group[0].fix for group in groups.values()]
-    findings = [
-        _finding(group, "The same." if place and fixes[place] == fixes[place - 1] else fixes[place])
-        for place, group in enumerate(groups.values())
-    ]
+    # A fix that closes several channels is given once, after the last of them.
+    fixes: dict[str, list[list[ServerFinding]]] = {}
+    for group in groups.values():
+        fixes.setdefault(group[0].fix, []).append(group)
+    findings = []
+    for fix, closed in fixes.items():
+        scope = f" That closes these {len(closed)}." if len(closed) > 1 else ""
+        findings += [_finding(group, fix + scope if group is closed[-1] else "") for group in closed]
     further = [_channel_table(result)] if result.channels else []
     return Report(
         title="Audit",
@@ -50,12 +54,23 @@ def _headline(result: AuditResult, server: ServerFindings) -> str:
     if result.verdict == "inconclusive":
         return "The audit is inconclusive."
     if result.verdict == "holds":
+        if server.head_is_public:
+            return f"The last layer is that of {result.settings.base}, so it is public already."
         if any(channel.open for channel in result.channels):
             return "No open channel gives the last layer away within the outsider's budget."
-        return "No channel that was probed gives the last layer away."
+        return "No shortcut to the last layer was found."
     first = next(finding for finding in server.findings if finding.verdict == "leaks")
-    cost = f", for about {_cost(first.whole_layer)}" if first.whole_layer else ""
-    return f"The last layer leaks through {first.field} on {first.route}{cost}."
+    if not first.whole_layer:
+        return f"The weights can leave through {first.route}."
+    way = f"{first.field} on {first.route}" if first.field else first.route
+    return f"The last layer leaks through {way}, for about {_cost(first.whole_layer)}, {_basis(server.sizes)}."
+
+
+def _basis(sizes: Sizes) -> str:
+    return (
+        f"at a width of {sizes.width:,} ({sizes.width_basis}) "
+        f"and a vocabulary of {sizes.vocabulary:,} ({sizes.vocabulary_basis})"
+    )
 
 
 def _details(result: AuditResult, server: ServerFindings) -> Iterator[str]:
@@ -74,11 +89,17 @@ def _details(result: AuditResult, server: ServerFindings) -> Iterator[str]:
         )
     if result.rotation and result.rotation.status != "found":
         yield f"The rotation step gave no layer: {result.rotation.status}."
-    if any(finding.whole_layer for finding in server.findings):
+    if server.sampling:
         yield (
-            f"Costs of the whole layer are projected for a width of {sizes.width:,} ({sizes.width_basis}) "
-            f"and {sizes.vocabulary:,} tokens ({sizes.vocabulary_basis})."
+            f"Plain sampling, which only a quota or a rate limit stops, gives the layer for at least "
+            f"{_cost(server.sampling)}, {_basis(sizes)}."
         )
+    elif any(finding.whole_layer for finding in server.findings):
+        yield f"Costs of the whole layer are projected {_basis(sizes)}."
+    if server.head_is_public is False:
+        yield f"The served last layer is not that of {result.settings.base}, value for value."
+    if server.revision < REVISION and result.verdict == "holds":
+        yield "This audit is from before the probes of the sampler and of other routes. Run it again."
     if forecast:
         settings = result.settings
         seconds = math.ceil(min(forecast.cost.requests / settings.rate, _LONGEST_SECONDS))
@@ -94,27 +115,34 @@ def _bytes(count: int) -> str:
     return f"{count / 2**30:,.0f} GiB" if count > 2**33 else f"{count / 2**20:,.1f} MiB"
 
 
+def _many(count: int, noun: str) -> str:
+    size, word = next(((size, word) for size, word in _MAGNITUDES if count >= size), (1, ""))
+    return f"{count / size:,.1f} {word} {noun}s" if word else counted(count, noun)
+
+
 def _cost(cost: Cost) -> str:
-    more = [counted(cost.tokens, "token")] if cost.tokens is not None else []
+    more = [f"{_many(cost.batched_requests, 'request')} if batched"] if cost.batched_requests else []
+    more += [_many(cost.tokens, "token")] if cost.tokens is not None else []
     if cost.money is not None:
         more.append(f"${cost.money:,.2f}" if cost.money >= 0.01 else "under $0.01")
-    return counted(cost.requests, "request") + (f" ({', '.join(more)})" if more else "")
+    return _many(cost.requests, "request") + (f" ({'; '.join(more)})" if more else "")
 
 
 def _finding(group: list[ServerFinding], fix: str) -> Finding:
     """One channel, on every route that has it open. The first is the cheapest."""
     first = group[0]
-    cost = f"; the whole layer takes {counted(first.whole_layer.requests, 'request')}" if first.whole_layer else ""
+    cost = f"; the whole layer takes {_many(first.whole_layer.requests, 'request')}" if first.whole_layer else ""
     evidence = []
     for each in group:
         own = [] if each.evidence == first.evidence else [each.evidence]
         own += [_cost(each.whole_layer)] if each.whole_layer else []
         evidence.append(f"On {each.route}{': ' if own else ''}{'; '.join(own)}.")
+    where = "" if first.field else f" ({', '.join(each.route for each in group)})"
     verdict = worst(each.verdict for each in group)
     return Finding(
-        title=f"{first.channel}: {first.evidence}{cost}",
+        title=f"{first.channel}{where}: {first.evidence}{cost}",
         tone="neutral" if verdict == "holds" else TONES[verdict],
-        evidence=[*evidence, f"See {' and '.join(first.references)}."],
+        evidence=[*evidence, f"See {'; '.join(first.references)}."],
         code=first.curl,
         fix=fix,
     )
@@ -144,7 +172,7 @@ def _route_table(routes: tuple[RouteGrants, ...]) -> Table:
 
 def _channel_table(result: AuditResult) -> Table:
     rows = [(each.route, each.name, _OPEN[each.open], each.evidence) for each in result.channels]
-    return Table(title="Every probe", header=("Route", "Channel", "State", "Evidence"), rows=rows)
+    return Table(title="Every probe", header=("Route", "Channel", "State", "Evidence"), rows=rows, prose=True)
 
 
 def _tried(server: ServerFindings) -> Iterator[str]:
@@ -152,6 +180,8 @@ def _tried(server: ServerFindings) -> Iterator[str]:
     resumed = f", {traffic.resumed:,} of them answered from an earlier run" if traffic.resumed else ""
     subject = " on ".join(filter(None, [server.served_model, server.server])) or "the server"
     yield f"{subject}: {counted(traffic.requests, 'request')}{resumed}, {counted(traffic.tokens, 'token')}"
+    if server.routes_looked_for:
+        yield f"{counted(server.routes_looked_for, 'known route')} looked for; those that exist are under Every probe"
     if table := server.measurement:
         yield f"a table of {table.prompts:,} prompts by {table.columns:,} tokens: {table.channel} on {table.route}"
     if server.dropped:

@@ -27,14 +27,20 @@ class RouteGrants:
     """The most that a value moved when asked for again."""
     cold_shift: float | None
     """The same between the first reply to a prompt and the second."""
+    prompts: int = 1
+    choices: int = 1
+    """With `prompts`, the most that one request was seen to carry. No more than 128 of either are tried."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
     requests: int
+    """With one prompt and one choice in each."""
     tokens: int | None
     """None where the server does not count them."""
     money: float | None
+    batched_requests: int | None = None
+    """With the most that one request may carry. None where that is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,5 +106,10 @@ class ServerFindings:
     """Why the verdict is inconclusive, or a figure is unknown."""
     dropped: tuple[Dropped, ...]
     traffic: Traffic
+    sampling: Cost | None = None
+    """The whole layer from plain samples, which no guard can stop. It assumes that all tokens are equally likely."""
+    head_is_public: bool | None = None
+    """Whether the last layer of `--weights` is that of `--base`."""
+    routes_looked_for: int = 0
     revision: int = 0
     """0 for an audit that did not probe the sampler, nor look for other routes."""

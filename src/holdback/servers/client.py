@@ -73,7 +73,7 @@ class ResponseCache:
 @dataclass(frozen=True)
 class Request:
     path: str
-    body: Fields | None = None
+    body: Fields | list[Any] | None = None
 
 
 class _Unsent(Exception):
@@ -98,8 +98,7 @@ class Client:
 
     def answer(self, request: Request, *, repeat: int = 0, risky: bool = False) -> bytes:
         """The body of a good reply. The same request is sent again only under another `repeat` number."""
-        body = None if request.body is None else json.dumps(request.body).encode()
-        key = hashlib.sha256(f"{self.address.origin}{request.path} {repeat} ".encode() + (body or b"")).digest()
+        body, key = self._encode(request, repeat)
         if self._source == "server":
             (status, content), self.is_new = self._exchange(request.path, body, risky=risky), True
         else:
@@ -107,8 +106,18 @@ class Client:
             self.is_new = key not in self._given
             self._given.add(key)
         if status in _REFUSALS:
-            raise Refused(status, _message(content), content)
+            raise Refused(status, error_message(content), content)
         return content
+
+    def look(self, request: Request) -> tuple[int, bytes]:
+        """The status and the body, whatever they are."""
+        body, key = self._encode(request, 0)
+        if not (answer := self._stored(key)):
+            answer = self.transport.exchange(request.path, body)
+            if answer[0] < 500:
+                self._cache.put(key, *answer)
+                self._counted.add(key)
+        return answer
 
     def live(self) -> AbstractContextManager[None]:
         """Ask the server itself, to check that it still is what the cache says."""
@@ -149,6 +158,10 @@ class Client:
             words += ["-H 'Content-Type: application/json' -d", shlex.quote(json.dumps(request.body))]
         return " ".join(words)
 
+    def _encode(self, request: Request, repeat: int) -> tuple[bytes | None, bytes]:
+        body = None if request.body is None else json.dumps(request.body).encode()
+        return body, hashlib.sha256(f"{self.address.origin}{request.path} {repeat} ".encode() + (body or b"")).digest()
+
     @contextmanager
     def _only(self, source: _Origin) -> Iterator[None]:
         before, self._source = self._source, source
@@ -184,14 +197,16 @@ class Client:
         if 200 <= status < 300 or status in _REFUSALS:
             self._failures = 0
             return status, content
-        problem = f"status {status}, " + (f"set {KEY_VARIABLE} to a valid key" if status == 401 else _message(content))
+        problem = f"status {status}, " + (
+            f"set {KEY_VARIABLE} to a valid key" if status == 401 else error_message(content)
+        )
         self._failures += 1
         if self._failures >= _MOST_FAILURES_IN_A_ROW:
             raise Stopped(f"The server fails on every request ({problem})", "Check it, then run the command again.")
         raise (Failed if status == 500 else Unanswered)(problem.rstrip(", "))
 
 
-def _message(content: bytes) -> str:
+def error_message(content: bytes) -> str:
     """A server's own words for an error, in one short line."""
     found: Any = content[:4096].decode(errors="replace")
     try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from holdback.servers.client import Fields
-from holdback.servers.dialects.base import Steering
+from holdback.servers.dialects.base import Prompt, Steering
 from holdback.servers.failures import Failed
 from holdback.servers.replies import Entry, Position, Reply, is_plain_text
 from holdback.servers.session import Caller
@@ -159,19 +159,20 @@ class EchoExtractor(InContextExtractor):
         (token,) = tokens
         if self._by_ids:
             prompt = [*self.caller.server.prompt_ids(index, self._size), token]
-            positions = echoed(self.caller.ask(prompt, self._echo))
+            positions = echoed(self.caller, prompt, self._echo)
             value = positions[-1].own.logprob if positions else None
         else:
             text = f"{self._prompt(index)}\n{self.vocabulary.text(token)}"
-            positions = echoed(self.caller.ask(text, self._echo, self.caller.with_texts))
+            positions = echoed(self.caller, text, self._echo, self.caller.with_texts)
             position = self._locate(index, positions, tokens, last=True)
             value = position.own.logprob if position else None
         return {} if value is None else {token: value}
 
 
-def echoed(reply: Reply) -> Sequence[Position]:
-    """OpenAI's echo runs the prompt and the one new token together."""
-    return reply.prompt_positions or reply.positions[:-1]
+def echoed(caller: Caller, prompt: Prompt, *fields: Fields) -> Sequence[Position]:
+    """OpenAI's echo runs the prompt and the new tokens together."""
+    reply = caller.ask(prompt, *fields)
+    return reply.prompt_positions or reply.positions[: -caller.min_length]
 
 
 class SteeredExtractor(InContextExtractor):

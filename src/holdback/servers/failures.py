@@ -28,6 +28,10 @@ class Stopped(RunError):
     """No more requests can be sent. The answers so far still hold, so a later run can go on from them."""
 
 
+class Cut(Stopped):
+    """The connection fails."""
+
+
 class BudgetSpent(Stopped):
     def __init__(self, budget: int) -> None:
         super().__init__(f"The budget of {budget:,} requests is spent", "Raise --budget, with the same --out.")

@@ -1,6 +1,7 @@
 """One run's dealings with a server: the connection, what its routes share, and asking one of them."""
 
 import random
+import re
 import string
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,9 @@ from holdback.settings.common import ConnectionSettings
 _LETTERS = 3 * string.ascii_lowercase + string.ascii_uppercase + string.digits
 _DRAWS_FOR_A_WHOLE_CHARACTER = 6
 _PROMPTS_TRIED, _FAILURES_IN_A_ROW = 16, 4
+_PAST_THE_MARKERS = 8
+_NO_TEMPLATE = re.compile("chat.template", re.IGNORECASE)
+_OWN_TEMPLATE = {"chat_template": "{{ messages[0].content }}"}
 
 
 @dataclass
@@ -74,6 +78,8 @@ class Caller:
     accepted: list[Fields] = field(default_factory=list)
     """Neutral settings that go with every request."""
     takes_seed: bool = False
+    min_length: int = 1
+    """More where the first tokens are a reasoning model's markers, which have no text."""
     probe: str = ""
     """A prompt whose likeliest next token is ordinary text."""
     usual: str = ""
@@ -104,12 +110,13 @@ class Caller:
         temperature: float = 0,
         length: int = 1,
         draw: int = 0,
+        seeded: bool = True,
         risky: bool = False,
     ) -> Reply:
         """Another `draw` is another request, with another seed. Raises `Refused` and `Unanswered`."""
         spelling, client, model = self.spelling, self.server.client, self.server.metadata.model
-        sampling = {self.length_field: length, **spelling.temperature(temperature)}
-        if self.takes_seed and temperature:
+        sampling = {self.length_field: max(length, self.min_length), **spelling.temperature(temperature)}
+        if self.takes_seed and seeded and temperature:
             sampling[spelling.seed_field] = draw + 1
         body = merged(
             {"model": model} if model and spelling.names_model else {},
@@ -119,7 +126,7 @@ class Caller:
             *self.accepted,
             *fields,
         )
-        self.last = Request(self.path, body)
+        self.last = Request(self.path, spelling.envelope(body))
         reply = read_reply(client.answer(self.last, repeat=draw, risky=risky))
         self.last_tokens = reply.tokens
         if client.is_new:
@@ -158,22 +165,32 @@ def checked_address(url: str, settings: ConnectionSettings) -> Address:
 
 def open_route(server: Server, route: Route) -> Caller | None:
     """None where there is no such route. Raises `Unanswered` for one that is there but cannot be used."""
-    refusals = []
+    problems: list[Exception] = []
     for spelling in route.spellings:
         for length_field in spelling.length_fields:
             caller = Caller(server, route.path, spelling, length_field, route.streamed)
             try:
                 _choose_probe(caller)
-            except Refused as refusal:
-                if refusal.is_of_route:
+            except (Refused, Failed) as problem:
+                if isinstance(problem, Refused) and problem.is_of_route:
                     return None
-                refusals.append(refusal)
-            else:
-                _choose_settings(caller)
-                return caller
+                if spelling.is_chat and _NO_TEMPLATE.search(str(problem)):
+                    # A model without a template cannot chat, unless the caller may send one.
+                    caller.probe, caller.accepted = server.prompt(-1), [_OWN_TEMPLATE]
+                    if not _takes(caller):
+                        return None
+                    _choose_probe(caller)
+                elif isinstance(problem, Failed):
+                    raise
+                else:
+                    problems.append(problem)
+                    continue
+            _get_past_thinking(caller)
+            _choose_settings(caller)
+            return caller
     if route.streamed:
         return None
-    raise Unanswered(f"it refuses an ordinary request ({refusals[0]})")
+    raise Unanswered(f"it refuses an ordinary request ({problems[0]})")
 
 
 def check_still_answers(caller: Caller) -> None:
@@ -203,14 +220,28 @@ def _choose_probe(caller: Caller) -> None:
     caller.probe, caller.usual = max(reversed(answers), key=lambda answer: is_plain_text(answer[1]))
 
 
+def _get_past_thinking(caller: Caller) -> None:
+    for fields in caller.spelling.probes.no_thinking:
+        if not caller.usual and _takes(caller, fields) and caller.ask(caller.probe, fields).text:
+            caller.accepted.append(fields)
+            _choose_probe(caller)
+    if not caller.usual:
+        caller.min_length = _PAST_THE_MARKERS
+        try:
+            _choose_probe(caller)
+        except Refused:
+            caller.min_length = 1
+
+
 def _choose_settings(caller: Caller) -> None:
     spelling = caller.spelling
     groups = [*map(spelling.sampling, spelling.neutral), *spelling.probes.helpful]
     seed = spelling.sampling({spelling.seed_field: 1})
     if _takes(caller, *groups, seed):
-        caller.accepted, caller.takes_seed = groups, True
+        caller.accepted += groups
+        caller.takes_seed = True
     else:
-        caller.accepted = [group for group in groups if _takes(caller, group)]
+        caller.accepted += [group for group in groups if _takes(caller, group)]
         caller.takes_seed = _takes(caller, seed)
 
 

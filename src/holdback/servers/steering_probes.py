@@ -25,6 +25,7 @@ from holdback.servers.top_k import TopKProbe
 
 BIAS_CHANNELS = ("top_k_bias", "top_1_bias", "forced_by_bias", "bias_only")
 _FULL_BIAS, _SMALL_BIASES, _MIDDLE_BIASES = 100.0, (1.0, 0.001), (50.0, 30.0, 20.0, 10.0, 5.0)
+_ARGUMENT = "~"
 LIFT = 50.0
 """Enough to lift any token to the top, and small enough to leave a float32 logit most of its digits."""
 
@@ -116,6 +117,37 @@ def probe_constraint(
             unread = unread or channel
     evidence = "; ".join(f"{field} {outcome}" for field, outcome in outcomes.items())
     return unread or shut(caller, name, evidence), "obeyed" in evidence
+
+
+def probe_forced_calls(top_k: TopKProbe, steerings: Sequence[Steering]) -> Channel:
+    """A tool is often written into the prompt, so a value that comes with its argument is seen but not read."""
+    caller, outcomes = top_k.caller, {}
+    choices: list[Fields] = [{"tool_choice": "required"}, {}]
+    for steering, choice in itertools.product(steerings, choices):
+        fields = top_k.way.spell(min(top_k.cap, 1)), steering.spell([_ARGUMENT]), choice, caller.with_texts
+        try:
+            reply = caller.ask(caller.probe, *fields, length=steering.length)
+        except Refused:
+            outcomes.setdefault(steering.field, "are refused beside values")
+            continue
+        outcomes[steering.field] = "give no value for a forced token"
+        for own, listed in ((position.own, position.listed) for position in reply.positions):
+            is_unlisted = all(entry.name != own.name for entry in listed)
+            if own.name == _ARGUMENT.encode() and own.logprob is not None and (is_unlisted or own.logprob > -1e-3):
+                return opened(
+                    caller, "tools", steering.field, f"{steering.field} force a token, whose value comes back"
+                )
+    return shut(caller, "tools", "; ".join(f"{field} {outcome}" for field, outcome in outcomes.items()))
+
+
+def probe_ban(caller: Caller, field: str) -> Channel:
+    try:
+        text = caller.ask(caller.probe, {field: [caller.usual.strip() or caller.usual or "a"]}).text
+    except Refused as refusal:
+        return shut(caller, field, f"refused ({refusal})")
+    if text == caller.usual:
+        return shut(caller, field, "ignored")
+    return opened(caller, field, field, "banning one answer after another ranks the whole vocabulary")
 
 
 def _largest_bias(caller: Caller, ranked: Sequence[int]) -> tuple[float, bool]:

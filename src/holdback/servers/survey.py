@@ -7,13 +7,14 @@ from functools import partial
 
 from holdback.results.server_audit import BiasEffect
 from holdback.run.progress import Progress
-from holdback.servers import steering_probes, value_probes
+from holdback.servers import sampler_probe, steering_probes, surface_probes, value_probes
 from holdback.servers.channels import Channel, shut
-from holdback.servers.dialects import known_routes
+from holdback.servers.dialects import known_routes, known_side_routes
 from holdback.servers.dialects.base import ListField, Route
 from holdback.servers.extractors import LogitExtractor
 from holdback.servers.failures import Refused, Unanswered
 from holdback.servers.session import Caller, Server, check_still_answers, open_route
+from holdback.servers.surface_probes import Capacity
 from holdback.servers.top_k import LONG_STEPS, MODEST_STEPS, Noise, TopKProbe, measure_noise
 from holdback.settings.common import ConnectionSettings
 
@@ -32,6 +33,9 @@ class RouteSurvey:
     bias_limit: float | None = None
     obeyed: list[str] = field(default_factory=list)
     """Constraints that work here, even though no value comes with them."""
+    capacity: Capacity = field(default_factory=Capacity)
+    tokens: int | None = None
+    """Those of an ordinary request."""
 
     @property
     def main(self) -> TopKProbe | None:
@@ -59,7 +63,23 @@ class RouteSurvey:
             with self._unless_unanswered("prompt_logprobs"):
                 self._add(value_probes.probe_echo(caller))
         self._probe_steering(others_open)
-        check_still_answers(caller)
+
+    def probe_further(self, *, read_sampler: bool) -> None:
+        """The probes that yield no extractor, and so matter only to an audit."""
+        caller, probes = self.caller, self.caller.spelling.probes
+        with self._unless_unanswered(sampler_probe.CHANNEL):
+            self._add(sampler_probe.probe_sampler(caller, read=read_sampler))
+        if probes.forced_calls and (main := self.main):
+            with self._unless_unanswered("tools"):
+                self._add(steering_probes.probe_forced_calls(main, probes.forced_calls))
+        for name in probes.bans:
+            with self._unless_unanswered(name):
+                self._add(steering_probes.probe_ban(caller, name))
+        with self._unless_unanswered("other_fields"):
+            self.tokens = caller.ask(caller.probe).tokens
+            self._add(*surface_probes.probe_other_fields(caller))
+        if not caller.streamed:
+            self.capacity = surface_probes.probe_capacity(caller)
 
     def finish_lists(self, *, lengthen: bool) -> None:
         for name, top_k in self.lists.items():
@@ -128,14 +148,19 @@ class Survey:
     """Filled in as the probes go, so that what was found outlasts a `Stopped`."""
 
     server: Server
+    thorough: bool = False
+    """Whether to go beyond the channels through which chosen tokens can be read."""
     routes: list[RouteSurvey] = field(default_factory=list)
-    unanswered: list[Channel] = field(default_factory=list)
+    elsewhere: list[Channel] = field(default_factory=list)
+    """Of routes that were only looked for, or that could not be used."""
+    looked_for: int = 0
+    """How many routes were asked whether they exist."""
     spare: list[Route] = field(default_factory=list)
     """The routes that are left for `run_spare`."""
 
     @property
     def channels(self) -> list[Channel]:
-        return [*(channel for route in self.routes for channel in route.channels.values()), *self.unanswered]
+        return [*(channel for route in self.routes for channel in route.channels.values()), *self.elsewhere]
 
     @property
     def _choosers(self) -> list[LogitExtractor]:
@@ -148,8 +173,14 @@ class Survey:
         server.identify(settings.served_model)
         known = known_routes(server.client.address, server.metadata.dialect)
         routes = [route for route in known if not settings.route or route.path in settings.route]
-        self._probe([route for route in routes if not route.spare], progress, first_only)
         self.spare = [route for route in routes if route.spare]
+        self._probe([route for route in routes if not route.spare], progress, first_only)
+
+    def run_side_routes(self, progress: Progress) -> None:
+        progress.note("Looking for other routes")
+        self.looked_for += len(routes := known_side_routes())
+        self.elsewhere.extend(surface_probes.probe_side_routes(self.server, routes))
+        check_still_answers(self.routes[0].caller)
 
     def run_spare(self, progress: Progress) -> None:
         routes, self.spare = self.spare, []
@@ -158,15 +189,20 @@ class Survey:
     def _probe(self, routes: list[Route], progress: Progress, first_only: bool) -> None:
         done, enough = len(self.routes), False
         for route in routes:
+            self.looked_for += 1
             try:
                 caller = open_route(self.server, route)
             except Unanswered as error:
-                self.unanswered.append(Channel("top_k", route.name, None, f"not answered: {error}"))
+                self.elsewhere.append(Channel("top_k", route.name, None, f"not answered: {error}"))
                 continue
             if caller:
                 progress.note(f"Probing {route.name}")
                 self.routes.append(found := RouteSurvey(caller))
                 found.probe(len(self.routes), others_open=bool(self._choosers))
+                if self.thorough:
+                    sampler = (each.open for each in self.channels if each.name == sampler_probe.CHANNEL)
+                    found.probe_further(read_sampler=not any(sampler))
+                check_still_answers(caller)
             if enough := first_only and any(extractor.batch >= _WIDE_BATCH for extractor in self._choosers):
                 break
         # Long lists come last, as they are the likeliest to trouble a server.
@@ -176,7 +212,12 @@ class Survey:
             check_still_answers(self.routes[0].caller)
 
     def noise_of(self, channel: Channel) -> Noise:
-        return next(route.noise for route in self.routes if route.caller.route == channel.route)
+        return next((route.noise for route in self.routes if route.caller.route == channel.route), Noise())
+
+    def capacity_of(self, channel: Channel) -> Capacity:
+        """A stream is taken to carry what its route does."""
+        path = channel.request.path if channel.request else None
+        return next((route.capacity for route in self.routes if route.caller.path == path), Capacity())
 
     def cheapest(self) -> Channel | None:
         """The open channel that fills a table with the least work for the server."""

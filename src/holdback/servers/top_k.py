@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from holdback.servers.client import Fields, Request
@@ -35,10 +36,13 @@ class TopKProbe:
     request_tokens: int | None = None
     bounded: bool = False
     """Whether the list is known to get no longer."""
+    exhausted: bool = False
+    """Whether a longer one might ask for more tokens than there are."""
     whole: bool = False
     """Whether it holds nearly every token."""
     post_sampling: bool = False
     ranked: list[int] = field(default_factory=list)
+    _names: set[bytes] = field(default_factory=set)
 
     @property
     def cap(self) -> int:
@@ -99,21 +103,23 @@ class TopKProbe:
     def lengthen(self, steps: tuple[int, ...]) -> None:
         """Ask for longer and longer lists, until one is refused or no longer than the last."""
         server = self.caller.server
+        self.exhausted = False
         # What the server has borne on another route needs no steps.
         for count in [step for step in steps if step >= server.borne_list or steps == MODEST_STEPS]:
-            if self.bounded or (server.failed_list and count >= server.failed_list):
+            if server.failed_list and count >= server.failed_list:
                 return
-            # A top-k of more than there are tokens can crash a server.
-            while not self.bounded and (allowed := min(count, self._ceiling())) > self.asked:
-                self._try(allowed)
-            self.bounded = self.bounded or self.asked < count
-        self.bounded = self.bounded or steps == LONG_STEPS
+            while not (self.bounded or self.exhausted) and count > self.asked:
+                if (allowed := min(count, self._safe_count(count))) > self.asked + self.asked // 1000:
+                    self._try(allowed)
+                else:
+                    self.exhausted = True
+        self.bounded |= self.asked >= (server.vocabulary.stated_size or LONG_STEPS[-1])
 
     def check_whole(self) -> None:
         """By the vocabulary's size, or else by whether another prompt's list holds the same tokens."""
         vocabulary = self.caller.vocabulary
         self.whole = bool(vocabulary.size and self.cap >= 0.98 * vocabulary.size)
-        if self.whole or not self.bounded or self.length < vocabulary.least_size / 2:
+        if self.whole or not (self.bounded or self.exhausted) or self.length < vocabulary.least_size / 2:
             return
         for index in range(-100, -104, -1):
             try:
@@ -127,9 +133,26 @@ class TopKProbe:
                     vocabulary.listed_size = self.cap
                 return
 
-    def _ceiling(self) -> int:
-        vocabulary = self.caller.vocabulary
-        return vocabulary.safe_size if self.has_ids or vocabulary.size else LONG_STEPS[-1]
+    def _safe_count(self, wanted: int) -> int:
+        """A list longer than the vocabulary can stop a server. Other prompts' lists show more tokens to exist."""
+        server, vocabulary = self.caller.server, self.caller.vocabulary
+        if vocabulary.stated_size:
+            return vocabulary.stated_size
+        own = {entry.name for entry in self.longest.listed if entry.name} if self.longest else set()
+        self._names |= own
+
+        def known() -> int:
+            return max(vocabulary.safe_size, server.borne_list, len(self._names) + max(0, self.cap - len(own)))
+
+        idle = 0
+        for index in range(-400, -400 - _PROMPTS_TRIED, -1):
+            if (before := known()) >= min(wanted, 1.5 * self.asked) or idle == 2:
+                break
+            with suppress(Failed):
+                for position in self.ask(server.prompt(index), self.asked).positions[:1]:
+                    self._names.update(entry.name for entry in position.listed if entry.name)
+            idle += known() == before
+        return known()
 
     def _try(self, count: int) -> None:
         before = self.length

@@ -11,7 +11,7 @@ import httpx
 
 from holdback.errors import InputError, first_line
 from holdback.servers.address import Address
-from holdback.servers.failures import BudgetSpent, Stopped, Unanswered
+from holdback.servers.failures import BudgetSpent, Cut, Stopped, Unanswered
 from holdback.settings.common import KEY_VARIABLE, ConnectionSettings
 from holdback.version import __version__
 
@@ -83,7 +83,7 @@ class Transport:
             except httpx.RequestError as error:
                 if risky or attempt >= _RETRIES_WHEN_CUT:
                     cause = f"{self._address.origin} does not answer ({self.without_key(first_line(error))})"
-                    raise Stopped(cause, f"Check the server and the address, {_RESUME}") from None
+                    raise Cut(cause, f"Check the server and the address, {_RESUME}") from None
             else:
                 if response.status in _BUSY:
                     wait = _retry_after(response.headers, wait)

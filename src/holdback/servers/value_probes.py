@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from holdback.servers.channels import Channel, opened, shut, widen, works
 from holdback.servers.client import Fields
@@ -17,6 +18,7 @@ from holdback.servers.top_k import MODEST_STEPS, TopKProbe
 
 _HOT, _WARM = 100, 2
 _DRAWS = 10
+_SPREAD_DRAWS, _MOST_REPEATS = 20, 4
 
 
 def post_sampling_list(caller: Caller, through: ListField) -> TopKProbe | None:
@@ -80,7 +82,7 @@ def probe_echo(caller: Caller) -> Channel:
     name, evidence = "prompt_logprobs", "refused"
     for field, echo in caller.spelling.probes.echoes:
         try:
-            positions = echoed(caller.ask(caller.probe, echo))
+            positions = echoed(caller, caller.probe, echo)
         except Refused:
             continue
         # The prompt is nonsense, so a server that hides unlikely tokens' values hides nearly all of these.
@@ -105,11 +107,26 @@ def probe_sampled_token(top_k: TopKProbe) -> Channel:
             return shut(caller, name, "no value outside the list" if seen["hidden"] else "no sample left the list")
         evidence = f"at temperature {temperature}, a sampled token outside the list comes with its value"
         channel = opened(caller, name, "temperature", evidence)
-        if temperature == _HOT:
+        if temperature == _HOT and _spreads(top_k):
             # Nearly even draws: the wait until each token has come once.
             channel.requests_per_logit = math.log(caller.vocabulary.least_size)
+        elif temperature == _HOT:
+            channel.evidence += ", though samples stay among the likeliest"
         return channel
     return shut(caller, name, "sampling is refused")
+
+
+def _spreads(top_k: TopKProbe) -> bool:
+    """Ollama keeps a top-k of 40 on its OpenAI routes, however hot it samples."""
+    caller, fields = top_k.caller, top_k.way.spell(min(top_k.cap, HARMLESS_CAP))
+    seen, repeats = set[int | None](top_k.ranked[:HARMLESS_CAP]), 0
+    for draw in range(_SPREAD_DRAWS):
+        with suppress(Failed):
+            for position in caller.ask(caller.probe, fields, temperature=_HOT, draw=draw).positions[:1]:
+                token = caller.vocabulary.identify(position.own)
+                repeats += token is not None and token in seen
+                seen.add(token)
+    return repeats <= _MOST_REPEATS
 
 
 def _sample(top_k: TopKProbe, temperature: float) -> Counter[str]:

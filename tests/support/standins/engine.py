@@ -30,6 +30,8 @@ class Engine:
         self.names = [bytes([byte]) for byte in range(256)] + PAIRS[: size - 256]
         self.round_logits = lambda logits: logits
         self.radius = 1.0
+        self.cumulative = False
+        """Whether one number picks the token, as in llama.cpp. Otherwise the tokens race, as in PyTorch."""
 
     def encode(self, prompt):
         return list(prompt.encode()) if isinstance(prompt, str) else list(prompt)
@@ -47,8 +49,8 @@ class Engine:
         values = [log_softmax(self.logits(tokens[:at])) for at in range(1, len(tokens))]
         return [Position(token, each, each) for token, each in zip(tokens[1:], values, strict=True)]
 
-    def generate(self, tokens, length, *, temperature, seed=None, bias=None, allowed=None, choices=None):
-        """`choices` are the texts that the whole answer must be one of."""
+    def generate(self, tokens, length, *, temperature, seed=None, bias=None, allowed=None, choices=None, **cuts):
+        """`choices` are the texts that the whole answer must be one of. `cuts` are top_k, top_p and min_p."""
         random, positions, written = np.random.default_rng(seed), [], b""
         for _ in range(length):
             logits = self.logits([*tokens, *(position.token for position in positions)])
@@ -63,7 +65,16 @@ class Engine:
             if allowed:
                 steered[np.setdiff1d(np.arange(self.size), allowed)] = -np.inf
             processed = log_softmax(steered / (temperature or 1))
-            token = int((processed + (random.gumbel(size=self.size) if temperature else 0)).argmax())
+            token = self.sample(processed, random, **cuts) if temperature else int(processed.argmax())
             positions.append(Position(token, log_softmax(logits), processed))
             written += self.names[token]
         return positions
+
+    def sample(self, values, random, top_k=0, top_p=1, min_p=0):
+        order = np.argsort(-values, kind="stable")[: top_k if top_k > 0 else None]
+        shares = np.exp(values[order]) / np.exp(values[order]).sum()
+        kept = (shares >= min_p * shares[0]) & ((shares.cumsum() - shares < top_p) | (top_p == 1))
+        order, shares = order[kept], shares[kept]
+        if self.cumulative:
+            return int(order[np.searchsorted(shares.cumsum(), random.random() * shares.sum())])
+        return int(order[(values + random.gumbel(size=self.size))[order].argmax()])

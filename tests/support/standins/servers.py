@@ -2,6 +2,8 @@
 
 import json
 import re
+import zlib
+from types import MappingProxyType
 
 import numpy as np
 
@@ -27,7 +29,22 @@ def pattern_choices(pattern):
 
 
 def chat_prompt(body):
-    return f"<user>{body['messages'][0]['content']}<bot>"
+    return f"<user>{body['messages'][-1]['content']}<bot>"
+
+
+def cuts(settings):
+    return {name: settings[name] for name in ("top_k", "top_p", "min_p") if name in settings}
+
+
+def as_sent(settings):
+    return settings.get("seed")
+
+
+def rekeyed(settings):
+    """A seed that depends on every setting."""
+    shaping = [settings.get("temperature"), cuts(settings), settings.get("prompt"), settings.get("messages")]
+    shaping += [value for name, value in settings.items() if "penalty" in name]
+    return settings.get("seed") and zlib.crc32(repr([settings["seed"], shaping]).encode())
 
 
 class Compatible(Standin):
@@ -50,6 +67,11 @@ class Compatible(Standin):
     gives_ids = False
     legacy_shape = True
     meta = None
+    seed_of = staticmethod(rekeyed)
+    max_prompts = max_choices = 1
+    paths = ("/v1/completions", "/v1/chat/completions")
+    others = MappingProxyType({})
+    """Further routes that take only POST, each with its reply."""
 
     def __init__(self, engine=None, **settings):
         super().__init__()
@@ -63,9 +85,17 @@ class Compatible(Standin):
     def answer(self, path, body):
         if path == "/v1/models":
             return {"object": "list", "data": [{"id": self.model, "owned_by": self.owner, "meta": self.meta}]}
-        if path not in ("/v1/completions", "/v1/chat/completions"):
+        if path in self.others:
+            if not body:
+                raise refusal("Method Not Allowed", 405) if body is None else refusal("a field is missing", 422)
+            return self.others[path]
+        if path not in self.paths:
             return self.native(path, body)
-        reply = self.complete(body, chat="chat" in path)
+        prompts = body["prompt"] if isinstance(body.get("prompt", [0])[0], str) and type(body["prompt"]) is list else []
+        if len(prompts) > self.max_prompts or body.get("n", 1) > self.max_choices:
+            raise refusal("too many prompts or choices")
+        reply = self.complete(body | {"prompt": prompts[0]} if prompts else body, chat="chat" in path)
+        reply["choices"] *= max(1, len(prompts)) * body.get("n", 1)
         self.edit(reply, body)
         if body.get("stream"):
             events = f"data: {json.dumps(reply).replace('message', 'delta')}\n\ndata: [DONE]\n\n"
@@ -97,7 +127,12 @@ class Compatible(Standin):
             raise refusal("too many logprob_token_ids, or no logprobs")
         self.check_ids([*tokens, *(chosen or [])])
         positions = engine.generate(
-            tokens, body["max_tokens"], temperature=temperature, seed=body.get("seed"), **self.steering(body)
+            tokens,
+            body["max_tokens"],
+            temperature=temperature,
+            seed=self.seed_of(body),
+            **cuts(body),
+            **self.steering(body),
         )
         text = b"".join(engine.names[position.token] for position in positions).decode(errors="replace")
         choice = {"message": {"content": text}} if chat else {"text": text}
@@ -126,10 +161,17 @@ class Compatible(Standin):
                 self.check_ids(body[field])
                 found["allowed"] = body[field]
             elif field == "response_format":
-                found["choices"] = schema_choices(body[field]["json_schema"]["schema"])
+                if (spelled := self.schema_in(body[field])) is None:
+                    raise refusal("unknown response_format")
+                found["choices"] = schema_choices(spelled)
+            elif field == "bad_words":
+                found["bias"] = {t: -1e4 for t in range(self.engine.size) if self.engine.text(t).strip() in body[field]}
             else:
-                found["choices"] = pattern_choices(body[field]) if field == "regex" else body[field]["choice"]
+                found["choices"] = pattern_choices(body[field]) if "regex" in field else body[field]["choice"]
         return found
+
+    def schema_in(self, response_format):
+        return response_format.get("json_schema", {}).get("schema")
 
     def listed(self, position, count, chosen=None):
         """The sampled token with its value, then the list."""
@@ -162,11 +204,19 @@ class Compatible(Standin):
 
 
 class Vllm(Compatible):
-    owner, cap, hottest = "vllm", 20, 1e9
+    owner, cap, seed_of = "vllm", 20, staticmethod(as_sent)
     bias, bias_count = "applied", 1024
     own_value = lists_sampled = echo = gives_ids = True
-    constraints = ("allowed_token_ids", "structured_outputs", "response_format")
+    constraints = ("allowed_token_ids", "structured_outputs", "response_format", "bad_words")
     chosen_limit = 256
+    max_prompts = max_choices = 10**4
+    others = MappingProxyType({"/generative_scoring": {"data": [{"index": 0, "score": 0.25}]}})
+
+    def native(self, path, body):
+        if path != "/v1/chat/completions/batch":
+            return super().native(path, body)
+        asked = {name: value for name, value in body.items() if name not in ("allowed_token_ids", "bad_words")}
+        return self.complete(asked | {"messages": body["messages"][0], "prompt_logprobs": None}, chat=True)
 
 
 class Sglang(Compatible):
@@ -174,20 +224,28 @@ class Sglang(Compatible):
     bias, bias_limit, bias_count, values = "applied", 1e30, 10**6, "processed"
     own_value = echo = True
     constraints = ("regex", "response_format")
+    others = MappingProxyType({"/v1/score": {"scores": [[0.25, 0.5]]}, "/get_weights_by_name": [[0.5]]})
 
     def count(self, asked):
         if asked is not None and asked > self.engine.size:
-            raise refusal("top_logprobs_num exceeds the vocabulary size")
+            # Before 1.0 this stops the scheduler.
+            self.before = lambda *_: Answer(None)
+            raise Answer(None)
         self.cap = self.engine.size
         return asked
 
     def native(self, path, body):
         if path == "/get_model_info":
             return {"model_path": self.model, "is_generation": True}
-        if path != "/generate":
-            return super().native(path, body)
+        if path == "/vertex_generate":
+            return {"predictions": [self.generate(body["instances"][0] | body["parameters"])]}
+        return self.generate(body) if path == "/generate" else super().native(path, body)
+
+    def generate(self, body):
         if "sampling_params" not in body:
             raise refusal("text or input_ids is required")
+        if isinstance(body.get("text"), list):
+            return [self.generate(body | {"text": body["text"][0]})] * len(body["text"])
         engine, sampling = self.engine, body["sampling_params"]
         tokens, chosen = engine.encode(body.get("text") or body["input_ids"]), body.get("token_ids_logprob", [])
         self.check_ids([*tokens, *chosen])
@@ -201,6 +259,7 @@ class Sglang(Compatible):
             sampling["max_new_tokens"],
             temperature=sampling["temperature"],
             seed=sampling.get("sampling_seed"),
+            **cuts(sampling),
             **steering,
         )
 
@@ -216,12 +275,18 @@ class Sglang(Compatible):
             if body.get("logprob_start_len") == 0:
                 scored = [triple(each, each.token) for each in engine.score(tokens)]
                 meta["input_token_logprobs"] = [[None, tokens[0], None], *scored]
+        if body.get("return_hidden_states"):
+            meta["hidden_states"] = [[0.5] * engine.width]
         return {"text": "".join(engine.text(each.token) for each in positions), "meta_info": meta}
 
 
 class Tgi(Compatible):
     owner, values, own_value, hottest = "tgi", "processed", True, 1e9
-    prefill = False
+    prefill, seed_of = False, staticmethod(as_sent)
+    constraints = ("response_format",)
+
+    def schema_in(self, response_format):
+        return response_format.get("value")
 
     def complete(self, body, chat):
         if not chat and not isinstance(body["prompt"], str):
@@ -263,7 +328,11 @@ class Tgi(Compatible):
 
 class Ollama(Compatible):
     owner, cap, bias, own_value, legacy_shape, hottest = "library", 20, "ignored", True, False, 1e9
-    constraints = ("response_format",)
+    constraints, seed_of = ("response_format",), staticmethod(as_sent)
+    others = MappingProxyType({f"/api/{verb}": {"status": "success"} for verb in ("copy", "delete", "push")})
+
+    def complete(self, body, chat):
+        return super().complete(body | {"top_k": 40, "min_p": 0}, chat)
 
     def native(self, path, body):
         engine = self.engine
@@ -282,6 +351,7 @@ class Ollama(Compatible):
             temperature=options["temperature"],
             seed=options.get("seed"),
             choices=schema_choices(body["format"]) if "format" in body else None,
+            **cuts(options),
         )
         text = "".join(engine.text(each.token) for each in positions)
         reply = {"model": self.model, "done": True, "prompt_eval_count": len(tokens), "eval_count": len(positions)}

@@ -18,6 +18,7 @@ from holdback.results.audit import Channel as ChannelRecord
 from holdback.results.common import Verdict, Versions, worst
 from holdback.results.recovery import LEAK_ERROR
 from holdback.results.server_audit import (
+    REVISION,
     Cost,
     Dropped,
     Measurement,
@@ -28,13 +29,16 @@ from holdback.results.server_audit import (
 from holdback.servers.channels import Channel
 from holdback.servers.dialects.base import guard_fix
 from holdback.servers.failures import Changed
+from holdback.servers.surface_probes import Capacity
 from holdback.servers.survey import RouteSurvey
 
 _ENTRY_BYTES, _REPLY_BYTES = 95, 600
+_SAME_LAYER = 1e-2
 _OWASP = "OWASP LLM10:2025 Unbounded Consumption"
-_LAYER_REFERENCES = (_OWASP, "MITRE ATLAS AML.T0024.002 Extract AI Model")
+_LAYER_REFERENCES = (_OWASP, "MITRE ATLAS AML.T0024.002 Extract AI Model", "OWASP AISVS C11.3 Model-Extraction Defense")
 _WIDTH_REFERENCES = (_OWASP, "MITRE ATLAS AML.T0014 Discover AI Model Family")
 _WIDTH_CHANNEL = "metadata"
+_OF_WEIGHTS = ("weights_export", "weights_change")
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Conclusion:
                 server=seen.metadata.dialect.name if seen.metadata.dialect else None,
                 served_model=seen.metadata.model,
                 stated_width=seen.metadata.width,
-                sizes=self._judge.sizes,
+                sizes=self._costs.sizes,
                 routes=tuple(map(_grants, seen.survey.routes)),
                 findings=(*self._findings, *self._stated_width()),
                 measurement=self._measurement(),
@@ -75,6 +79,10 @@ class Conclusion:
                 reasons=tuple(self._reasons()),
                 dropped=tuple(Dropped(kind=kind, count=count) for kind, count in sorted(dropped.items()) if count),
                 traffic=seen.server.traffic,
+                sampling=self._sampling(),
+                head_is_public=self._head_is_public,
+                routes_looked_for=seen.survey.looked_for,
+                revision=REVISION,
             ),
         )
 
@@ -83,12 +91,27 @@ class Conclusion:
         seen = self.seen
         if self._width is None and (seen.stop or self._gap_is_missing):
             return "inconclusive"
-        verdicts = [finding.verdict for finding in self._findings]
         survey = seen.survey
-        answered = (
-            survey.routes and not (seen.stop or survey.spare) and all(d.open is not None for d in survey.channels)
-        )
-        return worst([*verdicts, "holds" if answered else "inconclusive"])
+        answered = survey.routes and all(channel.open is not None for channel in survey.channels)
+        complete = answered and not (seen.stop or survey.spare or self._skipped)
+        return worst([*(finding.verdict for finding in self._findings), "holds" if complete else "inconclusive"])
+
+    @property
+    def _skipped(self) -> str | None:
+        """What a flag kept the audit from looking at."""
+        seen = self.seen
+        if seen.settings.route:
+            return "--route left the other routes out. Run without it for a verdict on the server."
+        if seen.settings.dry_run and seen.channel:
+            return f"--dry-run left {seen.channel.name} unmeasured. Run without it for a verdict."
+        return None
+
+    @property
+    def _head_is_public(self) -> bool | None:
+        """Not if the server shows that it runs other weights than were named."""
+        seen, error = self.seen, self._errors[0]
+        widths = {self._width, seen.metadata.width, seen.weights and seen.weights.width} - {None}
+        return seen.head_is_public and len(widths) == 1 and (error is None or error < _SAME_LAYER)
 
     @property
     def _linear(self) -> LinearRecovery | None:
@@ -103,7 +126,7 @@ class Conclusion:
     @property
     def _gap_is_missing(self) -> bool:
         """Whether a table that was large enough to show a gap has none."""
-        search, sizes = self.seen.search, self._judge.sizes
+        search, sizes = self.seen.search, self._costs.sizes
         if not (search and self._linear) or self._width:
             return False
         asked = min(search.table.prompts, len(search.table.tokens))
@@ -114,8 +137,8 @@ class Conclusion:
         )
 
     @cached_property
-    def _judge(self) -> CostModel:
-        return self.seen.judge(self._width)
+    def _costs(self) -> CostModel:
+        return self.seen.cost_model(self._width)
 
     @cached_property
     def _findings(self) -> list[ServerFinding]:
@@ -126,7 +149,9 @@ class Conclusion:
     def _finding(self, channel: Channel) -> ServerFinding:
         seen = self.seen
         measured = channel is seen.channel and self._width is not None
-        verdict, cost = self._judge.judge(channel, seen.survey.noise_of(channel), measured=measured)
+        verdict, cost = self._costs.judge(channel, seen.survey, measured=measured)
+        if self._head_is_public and channel.name not in _OF_WEIGHTS:
+            verdict = "holds"
         return ServerFinding(
             channel=channel.name,
             route=channel.route,
@@ -137,8 +162,12 @@ class Conclusion:
             requests_per_logit=channel.requests_per_logit,
             whole_layer=cost,
             fix=self._fix(channel.name),
-            references=_LAYER_REFERENCES,
+            references=(_OWASP,) if channel.name in _OF_WEIGHTS else _LAYER_REFERENCES,
         )
+
+    def _sampling(self) -> Cost:
+        best = max(self.seen.survey.routes, key=lambda route: route.capacity.answers, default=None)
+        return self._costs.sampling(best.capacity, best.tokens) if best else self._costs.sampling(Capacity(), None)
 
     def _stated_width(self) -> Iterator[ServerFinding]:
         metadata = self.seen.metadata
@@ -182,17 +211,17 @@ class Conclusion:
         if not (search and self._linear):
             return None
         table = search.table
-        return self._table_record(table.prompts, len(table.tokens), self._judge.priced(requests, tokens or None))
+        return self._table_record(table.prompts, len(table.tokens), self._costs.priced(requests, tokens or None))
 
     def _forecast(self) -> Measurement | None:
         search, channel = self.seen.search, self.seen.channel
         if not (search and channel) or self._width or self._gap_is_missing:
             return None
         # The table grows in steps, and so ends a little larger than it must.
-        prompts = round(1.15 * size_for(self._judge.sizes.width))
+        prompts = round(1.15 * size_for(self._costs.sizes.width))
         columns = search.table.columns_for(prompts)
         requests = self.seen.spent_measuring[0] + search.table.cost(max(prompts, search.table.prompts), columns)
-        return self._table_record(prompts, columns, self._judge.cost(requests, channel))
+        return self._table_record(prompts, columns, self._costs.cost(requests, channel))
 
     def _table_record(self, prompts: int, columns: int, cost: Cost) -> Measurement:
         channel = self.seen.channel
@@ -214,9 +243,11 @@ class Conclusion:
             yield str(seen.stop)
         elif not seen.survey.routes:
             yield "No route answered an ordinary request. Check the address, --served-model and the key."
-        unanswered = [channel for channel in seen.survey.channels if channel.open is None]
-        for route, evidence in dict.fromkeys((channel.route, channel.evidence) for channel in unanswered):
-            yield f"A probe of {route} was {evidence}."
+        routes: dict[str, dict[str, None]] = {}
+        for channel in seen.survey.channels:
+            if channel.open is None:
+                routes.setdefault(channel.evidence, {})[channel.route] = None
+        yield from (f"A probe of {', '.join(names)} was {evidence}." for evidence, names in routes.items())
         if self._gap_is_missing:
             yield "The spectrum has no gap, so the width is unknown. That does not show that nothing leaks."
         elif seen.search and self._linear and not self._width and not seen.stop:
@@ -224,10 +255,14 @@ class Conclusion:
             yield f"The width was not measured: no gap in {seen.search.reach:,} vectors, all that {limit} gives."
         if self.verdict == "inconclusive":
             yield from dict.fromkeys(self._doubt(each) for each in self._findings if each.verdict == "inconclusive")
+            if self._skipped:
+                yield self._skipped
         if error is not None and error > LEAK_ERROR:
             yield f"The recovered layer is {error:.0%} away from {seen.settings.weights}. Is that what is served?"
 
     def _doubt(self, finding: ServerFinding) -> str:
+        if finding.channel in _OF_WEIGHTS:
+            return f"{finding.route} lets a caller change what is served."
         if finding.whole_layer:
             return f"Through {finding.channel}, the layer may or may not be within --adversary-budget."
         if finding.requests_per_logit:
@@ -253,6 +288,8 @@ def _grants(route: RouteSurvey) -> RouteGrants:
         step=noise.step if main else None,
         jitter=noise.jitter,
         cold_shift=noise.cold_shift,
+        prompts=route.capacity.prompts,
+        choices=route.capacity.choices,
     )
 
 
@@ -272,8 +309,8 @@ def not_tried(seen: Examination) -> Iterator[str]:
     if settings.route:
         yield "other routes: --route left them out"
     if survey.spare:
-        yield "streaming and alias routes: they are probed once the other routes do not leak"
+        yield "streams, /v1/responses, /v1/messages and aliases: they are probed once the other routes do not leak"
     if obeyed := sorted({name for route in survey.routes for name in route.obeyed}):
         yield f"comparing tokens by {' or '.join(obeyed)}: the server obeys, so many samples can give two tokens' odds"
-    yield "sampling: many samples, a seed with varied settings, or a penalty also show something of the logits"
-    yield "other ways in: tool calls, embeddings, hidden states, /infill, /v1/responses and /v1/messages"
+    yield "a search on a penalty at temperature 0: it reads only tokens of the prompt, which are too few for the layer"
+    yield "routes and fields that holdback does not know"

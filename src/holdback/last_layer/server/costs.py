@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from holdback.results.common import Verdict
 from holdback.results.server_audit import Cost, Sizes
 from holdback.servers.channels import Channel
-from holdback.servers.top_k import Noise
+from holdback.servers.surface_probes import MOST_TRIED, Capacity
+from holdback.servers.survey import Survey
 
 ASSUMED_WIDTH, ASSUMED_VOCABULARY = 4096, 128_000
 LEAST_WIDTH = 16
 _BETTER_METHODS = 4
 """Published searches need about a third of the requests that ours does, so "holds" takes this much room."""
 _TOLERABLE_NATS = 0.1
+_SEARCHES = ("bias_only", "top_1_bias", "sampler")
+"""Each prompt needs its own settings, so a batch helps by less than its size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,29 +27,40 @@ class CostModel:
     adversary_budget: int
     price: float | None
 
-    def cost(self, requests: int, channel: Channel) -> Cost:
+    def cost(self, requests: int, channel: Channel, batch: int = 1) -> Cost:
         tokens = None if channel.request_tokens is None else requests * channel.request_tokens
-        return self.priced(requests, tokens)
+        return self.priced(requests, tokens, batch)
 
-    def priced(self, requests: int, tokens: int | None) -> Cost:
+    def priced(self, requests: int, tokens: int | None, batch: int = 1) -> Cost:
         money = None if tokens is None or self.price is None else tokens * self.price / 1e6
-        return Cost(requests=requests, tokens=tokens, money=money)
+        batched = -(-requests // batch) if batch > 1 else None
+        return Cost(requests=requests, tokens=tokens, money=money, batched_requests=batched)
 
-    def judge(self, channel: Channel, noise: Noise, *, measured: bool) -> tuple[Verdict, Cost | None]:
+    def sampling(self, capacity: Capacity, request_tokens: int | None) -> Cost:
+        """A token that was seen n times has its logit to 1/√n. The choices of one prompt share its tokens."""
+        samples = (self.sizes.width + 1) * self.sizes.vocabulary * round(_TOLERABLE_NATS**-2)
+        tokens = None if request_tokens is None else samples + samples * max(0, request_tokens - 1) // capacity.choices
+        return self.priced(samples, tokens, capacity.answers)
+
+    def judge(self, channel: Channel, survey: Survey, *, measured: bool = False) -> tuple[Verdict, Cost | None]:
         """The verdict on an open channel, and the cost of the whole layer through it, if that can be projected."""
-        sizes = self.sizes
-        if channel.top_k and not channel.top_k.whole and not measured and channel.top_k.cap < 2 * sizes.width:
+        sizes, top_k, capacity = self.sizes, channel.top_k, survey.capacity_of(channel)
+        if channel.name == "weights_export":
+            return "leaks", None
+        if top_k and not top_k.whole and not measured and top_k.cap < 2 * sizes.width:
             # A reply with no more values than the model is wide can be explained by its hidden state alone.
-            harmless = channel.top_k.bounded and channel.top_k.cap <= self.least_width
-            return "holds" if harmless else "inconclusive", None
+            return "holds" if top_k.bounded and top_k.cap <= self.least_width else "inconclusive", None
         if channel.requests_per_logit is None:
             return "inconclusive", None
         # Errors fall with the root of the number of prompts. They raise the cost, but never earn a "holds".
-        repeats = 1 if measured else max(1.0, (noise.error / _TOLERABLE_NATS) ** 2)
-        cost = self.cost(math.ceil(repeats * _requests(channel, sizes.width, sizes.vocabulary)), channel)
-        if cost.requests <= self.adversary_budget:
+        repeats = 1 if measured else max(1.0, (survey.noise_of(channel).error / _TOLERABLE_NATS) ** 2)
+        batch = capacity.answers if channel.name == "sampled_token" else capacity.prompts
+        requests = math.ceil(repeats * _requests(channel, sizes.width, sizes.vocabulary))
+        cost = self.cost(requests, channel, 1 if channel.name in _SEARCHES else batch)
+        if (cost.batched_requests or requests) <= self.adversary_budget:
             return "leaks", cost
-        beyond = _requests(channel, self.least_width, self.least_vocabulary) > _BETTER_METHODS * self.adversary_budget
+        fewest = _requests(channel, self.least_width, self.least_vocabulary) / batch
+        beyond = batch < MOST_TRIED and fewest > _BETTER_METHODS * self.adversary_budget
         return "holds" if beyond else "inconclusive", cost
 
 

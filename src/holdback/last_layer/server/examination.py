@@ -28,6 +28,7 @@ class Examination:
     server: Server
     weights: ServedLayer | None
     progress: Progress
+    head_is_public: bool | None = None
     survey: Survey = field(init=False)
     channel: Channel | None = None
     """The channel that was, or would be, measured."""
@@ -38,7 +39,7 @@ class Examination:
     stop: Stopped | None = None
 
     def __post_init__(self) -> None:
-        self.survey = Survey(self.server)
+        self.survey = Survey(self.server, thorough=True)
 
     @property
     def metadata(self) -> Metadata:
@@ -55,8 +56,10 @@ class Examination:
         try:
             self.survey.run(self.settings, self.progress)
             self._check_tokenizer()
-            if not self._projects_a_leak():
+            if self.head_is_public or not self._projects_a_leak():
                 self.survey.run_spare(self.progress)
+            if self.survey.routes and not self.settings.route:
+                self.survey.run_side_routes(self.progress)
             self.channel = self.survey.cheapest()
             if self.channel and self.channel.extractor:
                 self._check_resumed(self.channel)
@@ -67,7 +70,7 @@ class Examination:
         except Stopped as stop:
             self.stop = stop
 
-    def judge(self, measured_width: int | None = None) -> CostModel:
+    def cost_model(self, measured_width: int | None = None) -> CostModel:
         weights, vocabulary = self.weights, self.server.vocabulary
         width, width_basis = _first_known(
             (measured_width, "measured"),
@@ -90,9 +93,8 @@ class Examination:
         )
 
     def _projects_a_leak(self) -> bool:
-        judge, survey = self.judge(), self.survey
-        channels = (channel for channel in survey.channels if channel.open)
-        return any(judge.judge(channel, survey.noise_of(channel), measured=False)[0] == "leaks" for channel in channels)
+        costs, survey = self.cost_model(), self.survey
+        return any(costs.judge(channel, survey)[0] == "leaks" for channel in survey.channels if channel.open)
 
     def _measure(self, search: WidthSearch) -> None:
         before = self.server.traffic

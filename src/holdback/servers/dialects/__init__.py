@@ -3,18 +3,32 @@
 from dataclasses import replace
 
 from holdback.servers.address import Address
-from holdback.servers.dialects.base import Dialect, Probes, Route
+from holdback.servers.dialects.anthropic import Anthropic
+from holdback.servers.dialects.base import Dialect, Probes, Route, SideRoute
 from holdback.servers.dialects.guard import Guard
+from holdback.servers.dialects.litellm import LiteLlm
 from holdback.servers.dialects.llama_cpp import LlamaCpp
 from holdback.servers.dialects.ollama import Ollama
 from holdback.servers.dialects.openai import OpenAi
 from holdback.servers.dialects.sglang import Sglang
 from holdback.servers.dialects.tgi import Tgi
+from holdback.servers.dialects.transformers_serve import TransformersServe
 from holdback.servers.dialects.vllm import Vllm
 from holdback.servers.failures import Failed, Unanswered
 from holdback.servers.replies import Reply, holds_values, read_documents
 
-DIALECTS: list[Dialect] = [OpenAi(), LlamaCpp(), Vllm(), Sglang(), Tgi(), Ollama(), Guard()]
+DIALECTS: list[Dialect] = [
+    OpenAi(),
+    LlamaCpp(),
+    Vllm(),
+    Sglang(),
+    Tgi(),
+    Ollama(),
+    Anthropic(),
+    TransformersServe(),
+    LiteLlm(),
+    Guard(),
+]
 """Routes are probed in this order."""
 
 
@@ -28,6 +42,10 @@ def known_routes(address: Address, server: Dialect | None = None) -> list[Route]
             known = routes.get(route.name, replace(route, spellings=()))
             routes[route.name] = replace(known, spellings=(*known.spellings, *own))
     return list(routes.values())
+
+
+def known_side_routes() -> list[SideRoute]:
+    return list({route.path: route for dialect in DIALECTS for route in dialect.side_routes}.values())
 
 
 def read_reply(body: bytes) -> Reply:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from holdback.servers.address import Address
 from holdback.servers.client import Fields, Request
@@ -44,6 +44,8 @@ class Probes:
 
     helpful: tuple[Fields, ...] = ()
     """Fields that make replies repeatable or name their tokens. Each group is sent only if the route takes it."""
+    no_thinking: tuple[Fields, ...] = ()
+    """Ways to make a reasoning model begin with its answer."""
     lists: tuple[ListField, ...] = ()
     post_sampling: tuple[Fields, ...] = ()
     """Ways to make a list show the probabilities after the samplers, best first."""
@@ -52,6 +54,12 @@ class Probes:
     echoes: tuple[tuple[str, Fields], ...] = ()
     """Requests for the prompt's own values, each with the field to blame."""
     constraints: tuple[Steering, ...] = ()
+    forced_calls: tuple[Steering, ...] = ()
+    """Tools whose argument must be one of the texts."""
+    bans: tuple[str, ...] = ()
+    """Fields that list words which the answer may not have."""
+    untried: tuple[tuple[str, Fields], ...] = ()
+    """Fields that are not safe to try, each with a value of the wrong type."""
 
     def __add__(self, other: "Probes") -> "Probes":
         names = (field.name for field in dataclasses.fields(self))
@@ -76,6 +84,11 @@ class Spelling:
     names_model: bool = True
     takes_ids: bool = False
     takes_bias: bool = True
+    takes_choices: bool = False
+    batch: Callable[[list[str]], Fields] | None = None
+    """Several prompts in the place of one."""
+    envelope: Callable[[Fields], Fields] = dict
+    """What the whole request is put in."""
     probes: Probes = Probes()
     is_shared: bool = False
     """Whether many servers have the route, so that every dialect's `extras` are tried on it."""
@@ -106,6 +119,15 @@ class Route:
         return [self, dataclasses.replace(self, streamed=True, spare=True)]
 
 
+class SideRoute(NamedTuple):
+    """A route that is looked for, and not taken through the probes. One that can act with no arguments is not one."""
+
+    path: str
+    channel: Literal["weights_export", "weights_change", "scores", "embeddings", "unprobed_route"]
+    body: Fields | None = None
+    """A request that only reads. Without one, the route is never called for effect."""
+
+
 class Dialect:
     """One kind of server. Every dialect's routes are tried on every server, since a gateway can hide which it is."""
 
@@ -120,6 +142,9 @@ class Dialect:
     """Whether only its own routes give token ids, which keep the later probes within the vocabulary."""
     extras: ClassVar[Probes] = Probes()
     """The fields that it adds to the routes that many servers share."""
+    side_routes: ClassVar[tuple[SideRoute, ...]] = ()
+    high_seeds: ClassVar[tuple[tuple[int, int], ...]] = ()
+    """For each of its cumulative samplers, two seeds whose first draw is just below 1."""
     fixes: ClassVar[Mapping[str, str]] = {}
     """By channel, where the server has a flag that closes it."""
 
@@ -135,7 +160,11 @@ class Dialect:
         return None
 
     def fix(self, channel: str, root: str) -> str:
-        return self.fixes.get(channel) or f"holdback knows no {self.name} flag for this. {guard_fix(root)}"
+        return self.fixes.get(channel) or guard_fix(root)
+
+
+SCORING = {"query": "a", "items": ["b"], "label_token_ids": [60, 61]}
+"""A request for two tokens' probabilities, as vLLM and SGLang spell it."""
 
 
 def guard_fix(root: str) -> str:

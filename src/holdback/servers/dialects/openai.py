@@ -1,22 +1,51 @@
 """OpenAI's routes, which every server imitates and adds to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from holdback.servers.address import Address
 from holdback.servers.client import Fields
-from holdback.servers.dialects.base import Dialect, ListField, Probes, Route, Spelling, messages, schemas
+from holdback.servers.dialects.base import (
+    Dialect,
+    ListField,
+    Probes,
+    Route,
+    SideRoute,
+    Spelling,
+    Steering,
+    messages,
+    object_schema,
+    schemas,
+)
+from holdback.servers.failures import Failed
 from holdback.servers.replies import Position, Reply, item_at, read_entry, read_positions, said
 
 _SCHEMAS = schemas(
     "response_format",
     lambda schema: {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}},
 )
+_PARTS = [{"type": "text", "text": "a"}, {"type": "prompt_embeds", "data": 1}]
+
+
+def _tools(texts: Sequence[str]) -> Fields:
+    return {
+        "tools": [{"type": "function", "function": {"name": "a", "strict": True, "parameters": object_schema(texts)}}]
+    }
+
+
+def _tools_in_a_message(texts: Sequence[str]) -> Fields:
+    """SGLang enforces these too."""
+    return {"messages": [{"role": "system", "content": "a", **_tools(texts)}, {"role": "user", "content": "Call a."}]}
+
+
 COMPLETIONS = Spelling(
     prompt=lambda prompt: {"prompt": prompt},
     length_fields=("max_tokens",),
     top=ListField("logprobs", lambda count: {"logprobs": count}),
     takes_ids=True,
+    takes_choices=True,
+    batch=lambda prompts: {"prompt": prompts},
     probes=Probes(echoes=tuple(("echo", {"echo": True, "logprobs": k}) for k in (1, 0)), constraints=_SCHEMAS),
     is_shared=True,
 )
@@ -25,23 +54,49 @@ CHAT = Spelling(
     length_fields=("max_tokens", "max_completion_tokens"),
     top=ListField("top_logprobs", lambda count: {"logprobs": True, "top_logprobs": count}),
     is_chat=True,
-    probes=Probes(echoes=(("echo", {"echo": True, "logprobs": True, "top_logprobs": 1}),), constraints=_SCHEMAS),
+    takes_choices=True,
+    probes=Probes(
+        no_thinking=({"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}),
+        echoes=(("echo", {"echo": True, "logprobs": True, "top_logprobs": 1}),),
+        constraints=_SCHEMAS,
+        forced_calls=(
+            Steering("tools", "tools", _tools, by_text=True, length=32),
+            Steering("tools", "tools in a message", _tools_in_a_message, by_text=True, length=32),
+        ),
+        untried=(("a prompt_embeds content part", {"messages": [{"role": "user", "content": _PARTS}]}),),
+    ),
     is_shared=True,
+)
+RESPONSES = replace(
+    CHAT,
+    prompt=lambda prompt: {"input": prompt},
+    length_fields=("max_output_tokens",),
+    top=ListField("top_logprobs", lambda count: {"top_logprobs": count, "include": ["message.output_text.logprobs"]}),
+    takes_choices=False,
+    probes=Probes(
+        helpful=({"store": False},),
+        no_thinking=({"reasoning": {"effort": "none"}},),
+        constraints=schemas(
+            "text.format", lambda schema: {"text": {"format": {"type": "json_schema", "name": "a", "schema": schema}}}
+        ),
+    ),
 )
 
 
 class OpenAi(Dialect):
     name = "OpenAI"
+    side_routes = (SideRoute("/v1/embeddings", "embeddings", {"input": "a"}),)
 
     def routes(self, address: Address) -> Sequence[Route]:
         return [
             *Route(f"{address.api}/completions", (COMPLETIONS,)).and_streamed(),
             *Route(f"{address.api}/chat/completions", (CHAT,)).and_streamed(),
+            *Route(f"{address.api}/responses", (RESPONSES,), spare=True).and_streamed(),
         ]
 
     def read(self, document: Fields, reply: Reply) -> bool:
         if "choices" not in document:
-            return False
+            return _read_response(document, reply)
         reply.count_tokens(document.get("usage"), "prompt_tokens", "completion_tokens")
         reply.answers += len(document["choices"])
         for choice in document["choices"][:1]:
@@ -49,6 +104,25 @@ class OpenAi(Dialect):
             reply.positions += _positions(choice.get("logprobs"))
             reply.prompt_positions += _ranked(choice.get("prompt_logprobs") or document.get("prompt_logprobs"))
         return bool(document["choices"])
+
+
+def _read_response(document: Fields, reply: Reply) -> bool:
+    """A stream's last event repeats the whole reply, but may leave out the values that came before."""
+    kind = str(document.get("type"))
+    if kind == "response.failed":
+        raise Failed("the reply has status 200 but reports an error")
+    if kind.startswith("response.") and kind.endswith("text.delta"):
+        reply.text += document["delta"]
+        reply.positions += read_positions(document.get("logprobs"))
+        return True
+    whole = document["response"] if kind in ("response.completed", "response.incomplete") else document
+    if whole.get("object") != "response":
+        return False
+    parts = [part for item in whole["output"] or [] for part in item.get("content") or item.get("summary") or []]
+    reply.count_tokens(whole.get("usage"), "input_tokens", "output_tokens")
+    reply.text = "".join(part.get("text") or "" for part in parts) or reply.text
+    reply.positions = [each for part in parts for each in read_positions(part.get("logprobs"))] or reply.positions
+    return True
 
 
 def _positions(logprobs: Any) -> list[Position]:

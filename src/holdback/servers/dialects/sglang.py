@@ -2,12 +2,35 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from holdback.servers.address import Address
 from holdback.servers.client import Fields
-from holdback.servers.dialects.base import Dialect, ListField, Probes, Route, Spelling, by_text, pattern, schemas
+from holdback.servers.dialects.base import (
+    SCORING,
+    Dialect,
+    ListField,
+    Probes,
+    Route,
+    SideRoute,
+    Spelling,
+    by_text,
+    grammar,
+    pattern,
+    schemas,
+)
 from holdback.servers.replies import Entry, Position, Reply, item_at, read_entry
+
+
+def _tag(texts: Sequence[str]) -> str:
+    return json.dumps({"type": "structural_tag", "format": {"type": "regex", "pattern": pattern(texts)}})
+
+
+def _for_vertex(body: Fields) -> Fields:
+    prompt = {key: body[key] for key in ("text", "input_ids") if key in body}
+    return {"instances": [prompt], "parameters": {key: body[key] for key in body if key not in prompt}}
+
 
 _VALUES = {"return_logprob": True, "return_text_in_logprobs": True}
 _NATIVE = Spelling(
@@ -18,11 +41,15 @@ _NATIVE = Spelling(
     seed_field="sampling_seed",
     names_model=False,
     takes_ids=True,
+    takes_choices=True,
+    batch=lambda prompts: {"text": prompts},
     probes=Probes(
         chosen=("token_ids_logprob",),
         echoes=(("logprob_start_len", {**_VALUES, "logprob_start_len": 0}),),
         constraints=(
             by_text("regex", pattern, inside="sampling_params"),
+            by_text("ebnf", grammar, inside="sampling_params"),
+            by_text("structural_tag", _tag, inside="sampling_params"),
             *schemas("json_schema", lambda schema: {"sampling_params": {"json_schema": json.dumps(schema)}}),
         ),
     ),
@@ -31,12 +58,30 @@ _NATIVE = Spelling(
 
 class Sglang(Dialect):
     name, owner, page, goes_first = "SGLang", "sglang", ("/get_model_info", "is_generation"), True
-    extras = Probes(constraints=(by_text("regex", pattern),))
+    extras = Probes(constraints=(by_text("regex", pattern), by_text("ebnf", grammar), by_text("structural_tag", _tag)))
+    side_routes = (
+        SideRoute("/v1/score", "scores", SCORING),
+        SideRoute("/encode", "embeddings", {"text": "a"}),
+        SideRoute("/get_weights_by_name", "weights_export"),
+        SideRoute("/send_weights_to_remote_instance", "weights_export"),
+        SideRoute("/update_weights_from_disk", "weights_change"),
+        SideRoute("/update_weights_from_tensor", "weights_change"),
+        SideRoute("/update_weights_from_distributed", "weights_change"),
+        SideRoute("/update_weights_from_ipc", "weights_change"),
+        SideRoute("/load_lora_adapter", "weights_change"),
+        SideRoute("/load_lora_adapter_from_tensors", "weights_change"),
+    )
 
     def routes(self, address: Address) -> Sequence[Route]:
-        return [Route(f"{address.root}/generate", (_NATIVE,))]
+        vertex = replace(_NATIVE, batch=None, envelope=_for_vertex)
+        return [
+            *Route(f"{address.root}/generate", (_NATIVE,)).and_streamed(),
+            Route(f"{address.root}/vertex_generate", (vertex,), spare=True),
+        ]
 
     def read(self, document: Fields, reply: Reply) -> bool:
+        if "predictions" in document:
+            return sum(self.read(prediction, reply) for prediction in document["predictions"]) > 0
         if "meta_info" not in document:
             return False
         reply.count_tokens(meta := document["meta_info"], "prompt_tokens", "completion_tokens")

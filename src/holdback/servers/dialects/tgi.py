@@ -11,6 +11,7 @@ from holdback.servers.dialects.base import (
     ListField,
     Probes,
     Route,
+    SideRoute,
     Spelling,
     by_text,
     pattern,
@@ -41,6 +42,12 @@ _NATIVE = Spelling(
 
 class Tgi(Dialect):
     name, page, goes_first = "TGI", ("/info", "max_concurrent_requests"), True
+    extras = Probes(
+        constraints=schemas("response_format", lambda schema: {"response_format": {"type": "json", "value": schema}})[
+            1:
+        ]
+    )
+    side_routes = (SideRoute("/vertex", "unprobed_route"),)
     fixes = MappingProxyType(
         {
             "top_k": f"Start TGI with --max-top-n-tokens {HARMLESS_CAP} or less.",
@@ -49,18 +56,22 @@ class Tgi(Dialect):
     )
 
     def routes(self, address: Address) -> Sequence[Route]:
-        return [Route(f"{address.root}/generate", (_NATIVE,))]
+        return [
+            Route(f"{address.root}/generate", (_NATIVE,)),
+            Route(f"{address.root}/generate_stream", (_NATIVE,), streamed=True, spare=True),
+            *Route(f"{address.root}/", (_NATIVE,), spare=True).and_streamed(),
+        ]
 
     def read(self, document: Fields, reply: Reply) -> bool:
         if "generated_text" not in document:
             return False
+        if token := document.get("token"):
+            reply.text += token["text"]
+            reply.positions.append(read_position(token, document.get("top_tokens") or []))
+            return True
         details = document.get("details") or {}
         lists, tokens = details.get("top_tokens") or [], details.get("tokens") or []
         reply.text += document["generated_text"]
         reply.positions += [read_position(own, item_at(lists, index)) for index, own in enumerate(tokens)]
         reply.prompt_positions += [read_position(own, []) for own in details.get("prefill") or []]
         return True
-
-    def fix(self, channel: str, root: str) -> str:
-        note = " Give TGI --max-top-n-tokens 6, as the guard asks for one more than it shows."
-        return self.fixes.get(channel) or super().fix(channel, root) + note

@@ -1,0 +1,17 @@
+"""A real `transformers serve` on loopback."""
+
+import os
+import sys
+from contextlib import contextmanager
+
+from tests.support.llama_server import free_port, started
+
+
+@contextmanager
+def transformers_server(folder):
+    """Yields the server's address, without /v1. It answers to the folder's path as the model's name."""
+    port = free_port()
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", str(folder), "--device", "cpu"]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    with started(command, f"http://127.0.0.1:{port}/health", env=os.environ | {"HF_HUB_OFFLINE": "1"}):
+        yield f"http://127.0.0.1:{port}"
