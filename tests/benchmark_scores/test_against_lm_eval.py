@@ -15,7 +15,7 @@ import pytest
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.models.huggingface import HFLM
 
-from holdback.evaluation.lm_eval import RowScores, Suite, compare
+from holdback.evaluation.lm_eval import RowScores, Suite, compare, models
 
 # From the paper's table 7.
 PAPER_SCORES = {
@@ -40,10 +40,14 @@ PAPER_SCORES = {
 HUB_FOLDERS = {"ARC-Easy": "arc_easy", "ARC-Challenge": "arc_challenge", "boolq": "boolq"}
 DEFINITIONS = "piqa hellaswag winogrande arc openbookqa lambada super_glue/boolq nq_open triviaqa gsm8k mmlu/default"
 
-ROUNDING = 5e-3
-"""In nats, between batches and single rows. This model's logits are near 1,000, where float32 steps by 1e-4."""
-
 Exchanges = dict[tuple[str, ...], Any]
+
+
+@contextmanager
+def one_row_at_a_time() -> Iterator[None]:
+    """As the command line does, so that both round alike."""
+    with mock.patch.dict(models._BATCH_LOGITS, cpu=1):
+        yield
 
 
 @contextmanager
@@ -103,7 +107,7 @@ def run_command_line(
 @pytest.fixture(scope="module")
 def paper_run(benchmark_data: Path, pythia: tuple[Any, Any]) -> tuple[RowScores, Exchanges]:
     suite = Suite(["paper"], data=benchmark_data, rows=1, run_code=True)
-    with recorded_exchanges() as exchanges:
+    with one_row_at_a_time(), recorded_exchanges() as exchanges:
         return suite.score(*pythia), exchanges
 
 
@@ -124,7 +128,7 @@ def test_mmlu_equals_the_command_line(
     scores, exchanges = paper_run
     results, stock_exchanges = run_command_line(["mmlu"], 5, 1, benchmark_data, tmp_path)
     assert fmean(scores["mmlu"]["values"]) == pytest.approx(results["mmlu"]["acc,none"])
-    assert {key: exchanges[key] for key in stock_exchanges} == pytest.approx(stock_exchanges, abs=ROUNDING)
+    assert {key: exchanges[key] for key in stock_exchanges} == pytest.approx(stock_exchanges, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -146,11 +150,21 @@ def test_scores_equal_the_command_line(
     tmp_path: Path,
 ) -> None:
     suite = Suite(tasks, data=benchmark_data, rows=rows, run_code=False)
-    with recorded_exchanges() as exchanges:
+    with one_row_at_a_time(), recorded_exchanges() as exchanges:
         scores = suite.score(*pythia)
     results, stock_exchanges = run_command_line(tasks, shots, rows, benchmark_data, tmp_path)
     assert {task: fmean(scores[task]["values"]) for task in tasks} == pytest.approx(
         {task: results[task][key] for task in tasks}
     )
     assert len(exchanges) >= rows * len(tasks)
-    assert exchanges == pytest.approx(stock_exchanges, abs=ROUNDING)
+    assert exchanges == pytest.approx(stock_exchanges, abs=1e-4)
+
+
+def test_batches_change_likelihoods_by_rounding_alone(benchmark_data: Path, pythia: tuple[Any, Any]) -> None:
+    suite = Suite(["piqa", "hellaswag"], data=benchmark_data, rows=8, run_code=False)
+    with one_row_at_a_time(), recorded_exchanges() as single:
+        scores = suite.score(*pythia)
+    with recorded_exchanges() as batched:
+        assert suite.score(*pythia) == scores
+    # This model's logits are near 1,000, where float32 steps by 1e-4, and an answer sums tens of them.
+    assert batched == pytest.approx(single, abs=5e-3)

@@ -12,6 +12,7 @@ from pathlib import Path
 import typer.main
 
 import holdback
+import holdback.data
 from holdback.cli import app
 
 RECORD = Path(__file__).with_name("released_interface.json")
@@ -48,6 +49,7 @@ def interface():
     commands = typer.main.get_command(app).commands
     return {
         **{name: members(getattr(holdback, name)) for name in holdback.__all__},
+        **{f"holdback.data.{name}": members(getattr(holdback.data, name)) for name in holdback.data.__all__},
         **{f"holdback {name}": [flag for p in each.params for flag in p.opts] for name, each in commands.items()},
     }
 

@@ -82,9 +82,6 @@ def open_base(victim: Model, name: str, *, named_by_user: bool) -> Model:
     return base
 
 
-open_relative = open_base
-
-
 def _open(source: Source, options: LoadOptions, parts: PartCache | None, *, with_adapter: bool) -> Model:
     device = choose_device(options.device)
     adapter = read_adapter(source, allow_pickle=options.allow_pickle) if with_adapter else None
