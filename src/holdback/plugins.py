@@ -29,7 +29,8 @@ class Registry(Generic[Kind]):
         if not kind.__module__.startswith(self._package + "."):
             self._import_own()
         name = vars(kind)["name"]
-        if self._classes.setdefault(name, kind) != kind:
+        claimant: object = self._classes.setdefault(name, kind)
+        if claimant is not kind:
             raise InputError(f"Two classes claim to be the {self._noun} {name}", "Rename or uninstall the plug-in.")
         return kind
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from holdback import InputError
 from holdback.model import folders
 from holdback.model.assembly import assemble
-from holdback.model.opening import open_model, open_base
+from holdback.model.opening import open_base, open_model
 from holdback.model.options import LoadOptions
 from holdback.model.stitching import StitchedModel
 from tests.support import plain, tiny

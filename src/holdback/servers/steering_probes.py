@@ -121,7 +121,7 @@ def probe_constraint(
 
 def probe_forced_calls(top_k: TopKProbe, steerings: Sequence[Steering]) -> Channel:
     """A tool is often written into the prompt, so a value that comes with its argument is seen but not read."""
-    caller, outcomes = top_k.caller, {}
+    caller, outcomes = top_k.caller, dict[str, str]()
     choices: list[Fields] = [{"tool_choice": "required"}, {}]
     for steering, choice in itertools.product(steerings, choices):
         fields = top_k.way.spell(min(top_k.cap, 1)), steering.spell([_ARGUMENT]), choice, caller.with_texts

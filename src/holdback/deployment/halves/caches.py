@@ -137,7 +137,8 @@ def merge_slots(merged: PrivateCache, pasts: Sequence[tuple[slice, PrivateCache]
 
 def cache_argument(network: Network) -> str:
     """The name under which this model's `forward` takes a cache."""
-    return _cache_argument(type(network))
+    kind: Any = type(network)
+    return _cache_argument(kind)
 
 
 @functools.cache

@@ -8,8 +8,7 @@ import numpy as np
 
 from holdback.last_layer.server.conclusion import Conclusion
 from holdback.last_layer.server.examination import Examination
-from holdback.model.served import open_served
-from holdback.model.served_layer import ServedLayer
+from holdback.model.served import ServedLayer, open_served
 from holdback.results.audit import AuditResult
 from holdback.run.run import Run
 from holdback.servers.address import Address

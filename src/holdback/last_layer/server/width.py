@@ -62,7 +62,7 @@ class WidthSearch:
 
     def fit_rotation(self, device: str) -> int | None:
         """Returns the requests that it would take, if the budget lacks them."""
-        from holdback.geometry.ellipsoid import Method, fit_ellipsoid
+        from holdback.geometry.ellipsoid import SolverOptions, fit_ellipsoid
         from holdback.geometry.samples import Samples
         from holdback.model.options import choose_device
 
@@ -76,7 +76,7 @@ class WidthSearch:
             table.grow(prompts, len(table.tokens), advance)
         values = table.values
         samples = Samples.of(subspace.coordinates(values[np.isfinite(values[:, subspace.columns]).all(1)]))
-        fitted = fit_ellipsoid(samples, Method(device=str(choose_device(device))), progress=self.progress)
+        fitted = fit_ellipsoid(samples, SolverOptions(device=str(choose_device(device))), progress=self.progress)
         self.rotation, self.axes = fitted.rotation, fitted.axes
         return None
 

@@ -36,7 +36,7 @@ def known_routes(address: Address, server: Dialect | None = None) -> list[Route]
     """Dialects that use one path share one route, which takes the first of their spellings that is answered."""
     extras = sum((dialect.extras for dialect in DIALECTS), Probes())
     routes: dict[str, Route] = {}
-    for dialect in sorted(DIALECTS, key=lambda dialect: not (dialect is server and dialect.goes_first)):
+    for dialect in sorted(DIALECTS, key=lambda dialect: not (dialect.goes_first and dialect is server)):
         for route in dialect.routes(address):
             own = (replace(each, probes=each.probes + extras) if each.is_shared else each for each in route.spellings)
             known = routes.get(route.name, replace(route, spellings=()))
