@@ -17,13 +17,17 @@ from holdback.run.progress import SILENT, Progress
 GOAL = 1e-2
 
 
+def folder_of(name):
+    return WORK / f"audit-states-{name.split('/')[-1]}"
+
+
 def states_of(name, device="cpu"):
     """The samples, and the true layer in their coordinates. Collection resumes."""
     model = open_model(name, LoadOptions(device=device, dtype="float32"))
     layer = read_last_layer(model)
     box = BlackBox(model, layer.head, seed=0, logits=False)
     probe = probe_rank(box, width=layer.head.weight.shape[1], capped=False, progress=SILENT)
-    folder = WORK / f"audit-states-{name.split('/')[-1]}"
+    folder = folder_of(name)
     subspace = lasting_basis(probe.linear.subspace, folder)
     truth = subspace.basis.T @ true_rows(layer, probe.tokens[subspace.columns], logits=False)
     return collect(box, probe.tokens, subspace, folder, SILENT), truth

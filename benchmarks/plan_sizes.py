@@ -1,14 +1,11 @@
-"""The cost to copy SmolLM2-Instruct at three sizes, with `--stream`: borrowing by prefix, and the boundary fit."""
+"""The cost to copy SmolLM2-Instruct at three sizes, with `--stream`: with its base, and as if it had none."""
 
 from benchmarks.common import WORK, parser, run_measured, step
 
 
-def plan(size, flags):
-    model, base = f"HuggingFaceTB/SmolLM2-{size}-Instruct", f"HuggingFaceTB/SmolLM2-{size}"
-    out = WORK / f"plan-sizes-{size}"
-    seconds, peak, result = run_measured(
-        "holdback", "plan", model, "--base", base, "--stream", "--json", "--out", out, *flags
-    )
+def plan(size, name, flags):
+    model, out = f"HuggingFaceTB/SmolLM2-{size}-Instruct", WORK / f"plan-sizes-{size}-{name}"
+    seconds, peak, result = run_measured("holdback", "plan", model, "--stream", "--json", "--out", out, *flags)
 
     def measures(attack):
         return {key: attack[key] for key in ("recovery", "stderr", "loss_recovery", "query_tokens")}
@@ -25,11 +22,11 @@ def plan(size, flags):
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("sizes", nargs="*", default=["135M", "360M", "1.7B"])
-    options.add_argument("--samples", type=int, default=4)
+    options.add_argument("--samples", type=int, default=8)
     options.add_argument("--seeds", type=int, default=1)
-    options.add_argument("--fit-tokens", type=int, default=2048)
     arguments = options.parse_args()
-    words = ["--samples", arguments.samples, "--seeds", arguments.seeds, "--fit-tokens", arguments.fit_tokens]
+    words = ["--samples", arguments.samples, "--seeds", arguments.seeds, "--max-tokens", 128]
     words += [word for source in arguments.data for word in ("--data", source)]
-    for name in arguments.sizes:
-        step(f"plan-sizes-{name}", lambda name=name: plan(name, words))
+    for size in arguments.sizes:
+        for name, flags in {"base": ["--base", f"HuggingFaceTB/SmolLM2-{size}"], "no-base": ["--no-base"]}.items():
+            step(f"plan-sizes-{size}-{name}", lambda size=size, name=name, flags=flags: plan(size, name, words + flags))

@@ -1,69 +1,99 @@
 """Each defence against its best attack, with the cost to copy, as a Markdown table. It resumes.
 
-The victims are pythia-14m as tuned on --data, and SmolLM2-135M-Instruct. Each has layer 0 private and a public base.
+The victims are pythia-14m as tuned on --data, and SmolLM2-135M-Instruct, each with a public base. A victim's defences
+share its queries and its baselines, as the sets of a `sweep` do. The budgets are what two cores can afford.
 """
 
 import os
 
-import holdback
+from benchmarks import harden_gain
 from benchmarks.common import PYTHIA_14M, SMOLLM2, WORK, parser
 from benchmarks.finetunes import finetune
+from holdback.attacks.attack import ATTACKS
+from holdback.defences.defence import DEFENCES
+from holdback.evaluation.evaluation import Evaluation, Release
+from holdback.evaluation.testbed import open_testbed
 from holdback.reporting.attacks import recovery, tokens_to_copy
 from holdback.reporting.formats import percent
+from holdback.results.layers import layer_ranges
+from holdback.results.storage import read_result
+from holdback.run.progress import Progress
+from holdback.run.run import Run
+from holdback.settings.verify import VerifySettings
 
-DEFENCES = {
-    "private layers alone": {},
-    "permuted": {"defence": "permuted"},
-    "rotated": {"defence": "rotated"},
-    "noise at 0.1": {"defence": "noise", "strength": 0.1},
-    "noise at 1": {"defence": "noise", "strength": 1.0},
-    "marked": {"defence": "marked", "customer": "example"},
-    "hardened": {},
-}
-HEADER = "Model | Defence | Honest KL | Verdict | Recovery with no query | Best attack | Recovery | Of the loss | \
+STRENGTHS = [("private", None), ("permuted", None), ("rotated", None), ("noise", 0.1), ("noise", 1.0), ("marked", None)]
+BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 6000}
+SUITES = {"pythia-14m": "align,boundary-relative,boundary,relative", "SmolLM2": "align,boundary-relative"}
+HEADER = (
+    "Model | Private | Defence | Honest KL | Verdict | With no query | Best attack | KL | Recovery | Of the loss | \
 Advantage | Tokens to 90% | Copies traced"
+)
 
 
-def row(name, model, base, defence, options):
-    out = WORK / f"defences-{name}-{options['budget']}" / defence.replace(" ", "-")
-    if defence == "hardened":
-        if not ((hardened := out.with_name("hardening")) / "result.json").exists():
-            holdback.harden(model, base=base, data=options["data"], private=0, out=hardened)
-        model = hardened / "model"
-    if not (out / "result.json").exists():
-        holdback.verify(model, base=base, private=0, out=out, **DEFENCES[defence], **options)
-    result = holdback.load_result(out)
-    best, free = min(result.copiers, key=lambda attack: attack.divergence), result.copiers[0]
-    traced = [any(record.found for record in attack.traces) for attack in result.copiers if attack.query_tokens]
-    return [
+class ReleaseByStrength(Release):
+    @property
+    def folder(self):
+        return f"{super().folder}-{self.defence.strength}"
+
+
+def trials(name, model, base, data, budget, wanted):
+    """`wanted` holds each trial's private layers, defence, strength and attacks."""
+    flags = {"private": "0", "base": base, "data": data, "budget": budget, "scoring_rows": 12, "max_tokens": 128}
+    run = Run(WORK / f"defences-{name}-{budget}", Progress(shown=True))
+    with run.claimed(), open_testbed("verify", VerifySettings.of({"model": model, **flags}), run) as testbed:
+        testbed.commit(testbed.defence((0,)))
+        with Evaluation(testbed, budget) as evaluation:
+            for layers, kind, strength, attacks in wanted:
+                defence = DEFENCES[kind](layers, strength, customer="example")
+                defence.prepare(testbed.victim, [example.ids for example in testbed.texts.for_queries[:32]])
+                suite = [ATTACKS[each]() for each in attacks.split(",")]
+                yield evaluation.trial(ReleaseByStrength(testbed, defence), suite)
+
+
+def row(name, trial, defence=None):
+    best, free = min(trial.copiers, key=lambda attack: attack.divergence), trial.copiers[0]
+    traced = [any(record.found for record in attack.traces) for attack in trial.copiers if attack.query_tokens]
+    cells = [
         name,
-        defence,
-        f"{result.defence_cost.divergence:.2g}" if result.defence_cost else "0",
-        result.verdict,
-        recovery(free) if free.name == "align" else "n/a",
+        layer_ranges(trial.layers),
+        defence or trial.defence or "none",
+        f"{trial.defence_cost.divergence:.2g}" if trial.defence_cost else "0",
+        trial.verdict,
+        recovery(free) if free.name == "align" else "",
         best.name,
+        f"{best.divergence:.2g}",
         recovery(best),
         percent(best.loss_recovery),
         percent(best.advantage),
         tokens_to_copy(best),
         f"{sum(traced)} of {len(traced)}" if best.traces else "",
     ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def table(name, data, budget, attacks):
+    if name == "pythia-14m":
+        model, base, harden = finetune("pythia-14m-full", data) / "model", PYTHIA_14M, harden_gain.pythia
+    else:
+        model, base, harden = SMOLLM2, SMOLLM2.removesuffix("-Instruct"), harden_gain.instruct
+    wanted = [((0,), kind, strength, attacks) for kind, strength in STRENGTHS]
+    if name == "SmolLM2":
+        wanted += [(layers, "private", None, "finetune") for layers in ((0,), (0, 1))]
+    for trial in trials(name, model, base, data, budget, wanted):
+        row(name, trial)
+    hardened = harden(data)
+    wanted = [(read_result(hardened.parent).private_layers, "private", None, "align,boundary-relative")]
+    for trial in trials(f"{name}-hardened", hardened, base, data, budget, wanted):
+        row(name, trial, "hardened")
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--model", action="append", choices=("pythia-14m", "SmolLM2"), help="default: both")
-    options.add_argument("--defence", action="append", choices=DEFENCES, help="default: all")
-    options.add_argument("--budget", type=int, default=100_000)
-    for flag, kind in (("--attacks", str), ("--scoring-rows", int), ("--learning-rate", float)):
-        options.add_argument(flag, type=kind, help="as for verify")
-    shared = vars(options.parse_args())
-    names, defences = shared.pop("model") or ("pythia-14m", "SmolLM2"), shared.pop("defence") or DEFENCES
+    options.add_argument("models", nargs="*", default=list(BUDGETS), help=", ".join(BUDGETS))
+    options.add_argument("--budget", type=int, help="as for verify")
+    options.add_argument("--attacks", help="as for verify, with align first")
+    given = options.parse_args()
     os.environ.setdefault("HOLDBACK_MARK_KEY", "a key for this benchmark, which protects nothing")
     print(f"| {HEADER} |\n{'|---' * (HEADER.count('|') + 1)}|")
-    for name in names:
-        model, base = SMOLLM2, SMOLLM2.removesuffix("-Instruct")
-        if name == "pythia-14m":
-            model, base = finetune("pythia-14m-full", shared["data"][0]) / "model", PYTHIA_14M
-        for defence in defences:
-            print(f"| {' | '.join(row(name, model, base, defence, shared))} |", flush=True)
+    for name in given.models:
+        table(name, given.data[0], given.budget or BUDGETS[name], given.attacks or SUITES[name])
