@@ -10,24 +10,27 @@ from typing import get_args
 
 from holdback.errors import InputError
 from holdback.results.assessment import Assessment, BaseStatus, Deployment, Requirement
-from holdback.results.attacks import COPIED, AttackResult
+from holdback.results.attacks import COPIED, AttackResult, Trial
 from holdback.results.audit import AuditResult
 from holdback.results.check import CheckResult
 from holdback.results.common import ModelSummary, Result, Verdict, worst
 from holdback.results.equality import BaseEquality
 from holdback.results.layers import name_layers
 from holdback.results.plan import PlanAttack, PlanResult
-from holdback.results.verify import VerifyResult
+from holdback.results.verify import EvaluationResult, VerifyResult
 from holdback.settings.verify import EVERYTHING, AttackSettings
 
 LOOSEST_EPSILON = 0.25
 LEAST_REVISION = 1
 """Of an attack and of the audit of a server. Earlier ones passed what is now known to leak."""
 
-_ON_ANSWERS = ("skip", "frozen", "finetune", "adaptive")
+_ADAPTIVE = "adaptive"
+"""It learns from the hidden states in a split, and from the answers otherwise."""
+_ON_ANSWERS = ("skip", "frozen", "finetune", _ADAPTIVE)
 _FROM_BASE = ("align", "relative", "relative-lora", "relative-full")
 _ON_BOUNDARY = ("boundary", "boundary-distil")
 _ON_BOUNDARY_FROM_BASE = ("boundary-relative",)
+_FROM_BASE_IF_ANY = ("boundary-distil", _ADAPTIVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +99,11 @@ def assess_attacks(
     """The same for one set of layers in a search or a sweep, whose attacks are not in a result yet."""
     found = [_of_attack(threat, attack, settings) for attack in attacks]
     return _conclude(threat, _attacks(threat, found, [equality] if equality else []))
+
+
+def trial_verdict(result: EvaluationResult, trial: Trial) -> Verdict:
+    """Of one set of layers in a stored search or sweep, which an earlier version may have passed too easily."""
+    return "inconclusive" if trial.verdict == "holds" and result.method.revision < LEAST_REVISION else trial.verdict
 
 
 def assess_verification(result: VerifyResult) -> Assessment:
@@ -196,6 +204,8 @@ def _findings(threat: ThreatModel, run: Result) -> Iterator[_Finding]:
         gives_no_more = tried.outputs in ("text", threat.outputs) and threat.defence in (None, tried.defence)
         for attack in run.copiers:
             found = _of_attack(threat, attack, run.settings)
+            if attack.verdict == "holds" and _had_less(threat, attack, run):
+                continue
             if same or (attack.verdict == "leaks" and gives_no_more and _implied(threat, tried.private_layers, found)):
                 yield found
         if same:
@@ -206,6 +216,13 @@ def _findings(threat: ThreatModel, run: Result) -> Iterator[_Finding]:
             layers = measured.layers or run.private_layers or ()
             if (leak := _of_plan(measured, layers, run)) and _implied(threat, layers, leak):
                 yield leak
+
+
+def _had_less(threat: ThreatModel, attack: AttackResult, run: VerifyResult) -> bool:
+    """An attack that takes whatever is there shows nothing by failing in a run that had less there."""
+    no_base = attack.name in _FROM_BASE_IF_ANY and threat.base == "named" and not run.relative
+    no_boundary = attack.name == _ADAPTIVE and threat.deployment == "split" and run.settings.deployment != "split"
+    return no_base or no_boundary
 
 
 def _implied(threat: ThreatModel, layers: tuple[int, ...] | None, found: _Finding) -> bool:
@@ -245,7 +262,8 @@ def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettin
         )
     if attack.verdict == "holds" and (check := next((name for name, reason in unfair.items() if reason), None)):
         own = replace(own, verdict="inconclusive", reason=str(unfair[check]), check=check)
-    return _Finding(own, attack.needs_boundary or attack.name.startswith("boundary"))
+    adapts = attack.name == _ADAPTIVE and settings.deployment == "split"
+    return _Finding(own, attack.needs_boundary or adapts or attack.name.startswith("boundary"))
 
 
 def _of_plan(attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _Finding | None:
@@ -265,20 +283,23 @@ def _of_plan(attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _
 
 
 def _attacks(threat: ThreatModel, found: Sequence[_Finding], equalities: Sequence[BaseEquality]) -> list[Requirement]:
-    found = [each for each in found if threat.deployment == "split" or not each.needs_boundary]
-    required, passed = threat.required_attacks, []
+    required, passed, split = threat.required_attacks, [], threat.deployment == "split"
     if equality := _already_public(threat, equalities):
         # What is public already cannot leak, so only what the hidden states add is left to attack.
-        found = [each for each in found if each.needs_boundary]
-        required = tuple(name for name in required if name in _ON_BOUNDARY + _ON_BOUNDARY_FROM_BASE)
+        found = [each for each in found if split and each.needs_boundary]
+        on_boundary = (*_ON_BOUNDARY, *_ON_BOUNDARY_FROM_BASE, _ADAPTIVE)
+        required = tuple(name for name in required if split and name in on_boundary)
         reason = f"all {equality.tensors:,} published tensors equal those of the public base {equality.base}"
         if equality.also_published:
             reason += f", though the release also shows {' and '.join(equality.also_published)}"
         passed = [Requirement(name="base-equality", verdict="holds", reason=reason)]
     by_name: dict[str, list[Requirement]] = {name: [] for name in required}
     for each in found:
-        by_name.setdefault(each.requirement.name, []).append(each.requirement)
-    return passed + [_strongest(name, own) for name, own in by_name.items()]
+        own = each.requirement
+        # What failed even with the hidden states has failed without them.
+        if split or not each.needs_boundary or (own.verdict == "holds" and own.name in required):
+            by_name.setdefault(own.name, []).append(own)
+    return passed + [_strongest(name, alike) for name, alike in by_name.items()]
 
 
 def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> BaseEquality | None:

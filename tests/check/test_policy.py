@@ -4,8 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+import holdback
 from holdback.policy import ThreatModel, assess
+from holdback.reporting.sweep import report_sweep
+from holdback.reporting.verify import report_verify
 from tests.support.made_up import MODEL, PLAN, SUITE, VERIFY, attack, audit, equality, verification
+from tests.support.stored import STORED
 
 SPLIT = ThreatModel(deployment="split", fingerprint=MODEL.fingerprint, private_layers=(0,))
 HOSTED, API, WHOLE = (replace(SPLIT, deployment=name) for name in ("hosted", "api", "whole"))
@@ -110,3 +114,39 @@ def test_an_api_needs_the_audit_of_its_server_and_nothing_else(runs, verdict):
 
 def test_the_whole_model_always_leaks():
     assert assess(WHOLE, [verification(), audit("holds")], [equality()]).verdict == "leaks"
+
+
+def test_a_hardened_split_needs_every_attack_on_its_hidden_states():
+    on_states = ["boundary", "boundary-distil", "boundary-relative", "adaptive"]
+    assert verification(map(attack, on_states), equality=equality()).verdict == "holds"
+    assert verification(map(attack, on_states[:-1]), equality=equality()).verdict == "inconclusive"
+    assert verification([attack("adaptive", "leaks")], equality=equality()).verdict == "leaks"
+
+
+@pytest.mark.parametrize(
+    ("name", "less"),
+    [("adaptive", {"deployment": "hosted"}), ("adaptive", {"base": "none"}), ("boundary-distil", {"base": "none"})],
+)
+def test_a_failure_without_the_base_or_the_states_does_not_stand_for_one_with_them(name, less):
+    others = verification([attack(other) for other in SUITE if other != name])
+    assert assess(SPLIT, [others, verification([attack(name)])]).verdict == "holds"
+    assert checks(assess(SPLIT, [others, verification([attack(name)], **less)])) == {"missing-attack"}
+
+
+@pytest.mark.parametrize(("verdict", "hosted"), [("holds", "holds"), ("leaks", "inconclusive")])
+def test_only_a_failure_with_the_states_carries_over_to_a_hosted_release(verdict, hosted):
+    others = [attack(name) for name in SUITE if name != "adaptive"]
+    assert assess(HOSTED, [verification([*others, attack("adaptive", verdict, needs_boundary=True)])]).verdict == hosted
+
+
+def test_a_page_calls_no_model_hardened_for_being_its_own_base():
+    for fingerprint, hardened in (("of the base", True), (MODEL.fingerprint, False)):
+        report = report_verify(verification(equality=equality(base_fingerprint=fingerprint)))
+        assert any("hardened" in line for line in report.details) == hardened
+
+
+def test_no_set_holds_on_the_page_of_an_earlier_versions_sweep():
+    sweep = holdback.load_result(STORED / "format-1" / "sweep")
+    sweep = replace(sweep, sets=(replace(sweep.sets[0], verdict="holds"),))
+    assert "holds 0," in report_sweep(sweep).headline
+    assert "holds 1," in report_sweep(replace(sweep, method=replace(sweep.method, revision=1))).headline

@@ -116,7 +116,7 @@ def test_a_base_that_split_saw_must_have_been_attacked_with(start, verification,
     without_base = verification(attacks(WITHOUT_BASE), base="none")
 
     assert start(without_base).warning is None
-    with pytest.raises(InputError, match="not tried against boundary-relative"):
+    with pytest.raises(InputError, match="not tried against boundary-distil, boundary-relative"):
         start(without_base, manifest=replace(manifest, base_status="named"))
 
 

@@ -1,6 +1,7 @@
 """The verdict's rule, and the search for a learning rate, on made-up curves."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -73,6 +74,11 @@ def test_recovery_is_from_the_start_and_advantage_from_the_baseline():
     assert (case.recovery().mean, case.advantage().mean) == pytest.approx((1 - 0.5 / 8, 1 - 0.5 / 2))
     assert case.still_improving
     assert not curves((9, 1, 0.99)).still_improving
+    assert not curves((-1e-8,) * 3).still_improving
+
+
+def test_an_untrained_copy_that_beats_only_a_worse_baseline_is_not_put_down_to_its_interval():
+    assert judge(replace(curves((5,), baseline=(8,)), halfway=0), 0.2) == ("inconclusive", "learnt-only-frequencies")
 
 
 def test_verdicts_combine_to_the_worst_and_none_is_not_a_pass():

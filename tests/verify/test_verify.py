@@ -104,6 +104,14 @@ def test_a_relative_that_cannot_be_opened_is_no_pass(verify, trained, tmp_path):
     assert (result.verdict, result.copiers[0].recovery) == ("inconclusive", None)
 
 
+def test_an_unrelated_base_does_not_stand_for_the_one_that_the_files_name(verify, trained, tiny_folder, tmp_path):
+    for path in trained.victim.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    (tmp_path / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
+    (found,) = verify(tmp_path, private=0, base=tiny_folder(), copiers="align", budget=300).copiers
+    assert (found.verdict, found.check) == ("inconclusive", "unusable-base")
+
+
 def test_a_learning_rate_that_wrecks_training_is_no_pass(verify):
     assert verify(private=0, copiers="frozen", learning_rate=1e3).verdict == "inconclusive"
 
@@ -250,6 +258,8 @@ def test_a_hardened_model_holds_when_hosted_and_a_customer_of_a_split_copies_it(
     split = verify(**options, stop_at_leak=True, out=tmp_path / "split")
     assert (split.verdict, [attack.name for attack in split.copiers]) == ("leaks", ["boundary-relative"])
     assert "A customer of a split can still copy it" in (tmp_path / "split/report.html").read_text()
+    adaptive = verify(**{**options, "budget": 300}, stop_at_leak=True, copiers="frozen,adaptive")
+    assert [attack.name for attack in adaptive.copiers] == ["adaptive"]
 
 
 def test_the_page_never_rounds_up_to_a_copy_that_was_not_made(result):

@@ -253,10 +253,14 @@ class Evaluation:
             baselines = self._baselines(release, stages, nudges=(0, -1, 1))
             first, *others = (attempt(nudge, baselines) for nudge in (0, -1, 1))
             result = _worst([first, *(other for other in others if other.check not in FAILED_TO_LEARN)])
-        failed = alignment and (
-            alignment.outcome == "failed" or (alignment.outcome == "unrelated" and self._useful(base))
-        )
-        return flagged(result, "not-aligned") if failed and result.verdict == "holds" else result
+        if result.verdict != "holds" or alignment is None:
+            return result
+        if alignment.outcome == "failed" or (alignment.outcome == "unrelated" and self._useful(base)):
+            return flagged(result, "not-aligned")
+        named = self._testbed.victim.source.bases() if self._testbed.settings.bases else ()
+        if named and all(release.alignment(each).outcome == "unrelated" for each in release.bases):
+            return flagged(result, "unusable-base", f"--base is unrelated, and the model's files name {named[0]}")
+        return result
 
     def _baselines(self, release: Release, stages: Sequence[Stage], nudges: Sequence[int] = (0,)) -> list[Baseline]:
         """All that is public apart from the release, with the attack's effort and its choices of method."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from holdback.attacks.measures import gap_closed, loss_gain_closed
+from holdback.attacks.measures import MATCHES_VICTIM, gap_closed, loss_gain_closed
 from holdback.evaluation import lm_eval
 from holdback.evaluation.queries import Milestone
 from holdback.evaluation.surrogates import AGREEMENT, DIVERGENCE, LOSS, Surrogate
@@ -68,7 +68,8 @@ class Curves:
 
     @property
     def still_improving(self) -> bool:
-        return self.mean(self.surrogate[-1]) < (1 - _NOTICEABLE_GAIN) * self.mean(self.surrogate[self.halfway])
+        earlier = self.mean(self.surrogate[self.halfway])
+        return earlier > MATCHES_VICTIM and self.mean(self.surrogate[-1]) < (1 - _NOTICEABLE_GAIN) * earlier
 
 
 def judge(curves: Curves, epsilon: float, error_rate: float = 0.05) -> tuple[Verdict, str | None]:
@@ -89,7 +90,9 @@ def judge(curves: Curves, epsilon: float, error_rate: float = 0.05) -> tuple[Ver
         # A base beats token frequencies with no training at all, and so does a fresh model on some victims.
         "idle-baseline": trained and baseline_end > (1 - _MIN_PROGRESS) * baseline_begin,
         "did-not-learn": trained and end > (1 - _MIN_PROGRESS) * begin,
-        "learnt-only-frequencies": trained and end > frequency - _MIN_PROGRESS * (frequency - baseline_end),
+        # An advantage above ε gets this far only if the surrogate is no better than token frequencies.
+        "learnt-only-frequencies": low > epsilon
+        or (trained and end > frequency - _MIN_PROGRESS * (frequency - baseline_end)),
         "behind-baseline": trained and curves.from_base and advantage.mean < OUT_OF_REACH,
         "wide-interval": high >= epsilon,
         "unstable": curves.unstable,

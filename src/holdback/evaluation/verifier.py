@@ -96,9 +96,10 @@ def _attack(testbed: Testbed, release: Release, *, stop_at_leak: bool) -> tuple[
 
 def _needed(testbed: Testbed, release: Release) -> Iterator[Attack]:
     """What is public already cannot leak, so behind a hardened prefix only the hidden states are left to attack."""
-    asked = policy.assess_attacks(release.threat, (), testbed.settings, release.equality).requirements
-    hardened = any(requirement.name == "base-equality" for requirement in asked)
-    return (attack for attack in testbed.attacks if attack.needs_boundary or not hardened)
+    assessment = policy.assess_attacks(release.threat, (), testbed.settings, release.equality)
+    asked = {requirement.name for requirement in assessment.requirements}
+    hardened = "base-equality" in asked
+    return (attack for attack in testbed.attacks if attack.needs_boundary or attack.name in asked or not hardened)
 
 
 def _search(testbed: Testbed, evaluation: Evaluation) -> list[SearchTrial]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+from holdback.policy import trial_verdict
 from holdback.reporting.attacks import (
     CAVEAT,
     advantage_with_interval,
@@ -22,7 +23,7 @@ from holdback.results.sweep import SweepResult, SweepTrial
 
 
 def report_sweep(result: SweepResult) -> Report:
-    verdicts = [trial.verdict for trial in result.sets]
+    verdicts = [trial_verdict(result, trial) for trial in result.sets]
     names = ", ".join(attack.name for attack in result.sets[0].copiers)
     labelled = [(f"{c.name}, {_name(trial)}", c) for trial in result.sets for c in trial.copiers]
     return Report(

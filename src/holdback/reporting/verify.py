@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from holdback.policy import assess_verification
+from holdback.policy import assess_verification, trial_verdict
 from holdback.reporting.attacks import (
     CAVEAT,
     advantage_with_interval,
@@ -70,7 +70,7 @@ def _details(result: VerifyResult, assessment: Assessment) -> Iterator[str]:
         yield f"It cannot hold until these have failed too: {', '.join(unrun)}."
     if copied := [each.name for each in result.copiers if each.verdict != "leaks" and each.tokens_to_copy]:
         yield f"Whatever publishing added, this budget is enough for {copied[0]} to recover 90% of its gap."
-    if (equality := result.base_equality) and equality.equal:
+    if (equality := result.base_equality) and any(each.name == "base-equality" for each in assessment.requirements):
         yield (
             f"The model is hardened: all {equality.tensors:,} published tensors are those of {equality.base}, so an "
             "outsider gains nothing. A customer of a split can still copy it, from what the private layers hand on."
@@ -149,7 +149,8 @@ def _search_table(result: VerifyResult) -> Table:
     rows: list[tuple[str, ...]] = []
     for trial in result.search:
         attack, layers = strongest(trial.copiers), f"{name_layers(trial.layers)} ({trial.role})"
-        rows.append((layers, trial.verdict, attack.name, recovery(attack), advantage_with_interval(attack)))
+        verdict = trial_verdict(result, trial)
+        rows.append((layers, verdict, attack.name, recovery(attack), advantage_with_interval(attack)))
     return Table(
         title="The search",
         header=("Private", "Verdict", "Decided by", "Recovery", "Advantage"),
