@@ -2,17 +2,25 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import holdback
 from holdback.attacks import oracle
 from holdback.attacks.attack import ATTACKS
+from holdback.evaluation.forecast import memory_by_phase
+from holdback.run.process_group import ProcessGroup
 from holdback.training import checkpoints
+from holdback.training.queries import TextSampler
+from holdback.training.trainee import Hardware
 from holdback.training.trainer import Trainer
 from tests.support import tiny
 
@@ -187,3 +195,20 @@ def test_the_forecast_of_memory_is_near_the_peak_on_two_and_four_processes(train
     assert [count for count, _, _ in figures] == [2] * 2 + [4] * 4, done.stderr
     assert all(0.5 * said < peak < 1.15 * said for _, said, peak in figures), figures
     assert figures[-1][2] < 0.8 * figures[0][2]
+
+
+def test_the_docs_arithmetic_for_llama_2_7b_on_eight_cards_is_the_forecasts():
+    sizes = {"parameters": 6_738_415_616, "layer_parameters": [202_383_360] * 32, "vocabulary_size": 32_000}
+    architecture = SimpleNamespace(**sizes, width=4096, depth=32, dtype=torch.float32)
+    victim = SimpleNamespace(architecture=architecture, parts=SimpleNamespace(streams=False), row_limit=int)
+    testbed = SimpleNamespace(
+        victim=victim,
+        hardware=Hardware(ProcessGroup(torch.device("cuda"), size=8), bfloat16=True),
+        settings=SimpleNamespace(max_tokens=512, benchmarks=("paper",)),
+    )
+    method = SimpleNamespace(batch_tokens=None, batch_rows=128, scoring_tokens=1500 * 511, sampled_tokens=10**7)
+    phases = memory_by_phase(testbed, TextSampler(victim, (), 10**7, 512, 0, bfloat16=True), method)
+
+    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    said = {phase: re.search(rf"\| {phase.capitalize()} \|.*\| ([\d.]+) \|", page)[1] for phase in phases}
+    assert said == {phase: f"{size / 2**30:.1f}" for phase, size in phases.items()}

@@ -35,18 +35,27 @@ def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_t
     answered = 2 * architecture.parameters * (method.query_tokens + method.sampled_tokens)
     flops = _SEARCH_AND_SCORING * flops_per_token * method.epochs * method.seeds * method.query_tokens + answered
     whole = architecture.parameters * architecture.dtype.itemsize
-    step_tokens = method.batch_tokens or (method.batch_rows or 1) * settings.max_tokens
-    head = architecture.vocabulary_size * architecture.width * architecture.dtype.itemsize
-    phases = {
-        "training": hardware.training_bytes(architecture, step_tokens, architecture.parameters),
-        "querying the victim": whole * (not testbed.victim.parts.streams) + 2 * head,
-        "sampling": (sampler.peak_bytes + head) * (method.sampled_tokens > 0),
-        "running benchmarks": (1.25 * whole + head) * bool(settings.benchmarks),
-    }
     places = (settings.outputs == "logits") * (1 + bool(settings.defence)) + (settings.deployment == "split")
     disk = places * method.query_tokens * architecture.width * architecture.dtype.itemsize
     # The old checkpoint stays until the new one is whole.
     disk += 2 * 12 * architecture.parameters
     kept = testbed.inspector.has_work(None) * (len(testbed.attacks) + 1) * method.seeds
     disk += kept * (4 * architecture.parameters + whole * settings.save_replicas)
-    return Forecast(hardware.seconds_for(flops), phases, disk, free_bytes(hardware.world.device))
+    memory = memory_by_phase(testbed, sampler, method)
+    return Forecast(hardware.seconds_for(flops), memory, disk, free_bytes(hardware.world.device))
+
+
+def memory_by_phase(testbed: Testbed, sampler: TextSampler, method: Method) -> dict[str, float]:
+    architecture, hardware, settings = testbed.victim.architecture, testbed.hardware, testbed.settings
+    whole = architecture.parameters * architecture.dtype.itemsize
+    step_tokens = method.batch_tokens or (method.batch_rows or 1) * settings.max_tokens
+    head = architecture.vocabulary_size * architecture.width * architecture.dtype.itemsize
+    scoring = method.scoring_tokens * architecture.width * architecture.dtype.itemsize
+    phases = {
+        "training": hardware.training_bytes(architecture, step_tokens, architecture.parameters),
+        "querying the victim": whole * (not testbed.victim.parts.streams) + 2 * head + scoring,
+        "sampling": (sampler.peak_bytes + head) * (method.sampled_tokens > 0),
+        "running benchmarks": (1.25 * whole + head) * bool(settings.benchmarks),
+    }
+    # Throughout, each process keeps the victim's states on all scoring rows, and a summary of its share of them.
+    return {phase: size + scoring * (1 + 1 / hardware.world.size) for phase, size in phases.items()}

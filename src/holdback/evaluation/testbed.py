@@ -72,7 +72,7 @@ class Testbed:
         if (stored := cache.read("identity", dict[str, Any])) and stored.get(_REVISION_KEY) != REVISION:
             raise InputError(
                 f"{cache.run_folder} holds a run that differs in {_REVISION_KEY}",
-                "Its result still opens with `holdback report`. Choose another --out to attack again.",
+                "Choose another --out to attack again. A finished result there still opens with `holdback report`.",
             )
         cache.refuse_changes(self._settings_identity())
         self.victim = open_victim(settings, progress)

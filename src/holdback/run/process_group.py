@@ -14,7 +14,7 @@ from torch import distributed
 from holdback.errors import InputError
 
 Item = TypeVar("Item")
-# The others wait while the first process scores benchmarks.
+# The others wait while the first process saves or examines a model, or has the longest share of the benchmarks.
 _PATIENCE = timedelta(days=2)
 
 
