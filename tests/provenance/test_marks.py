@@ -113,6 +113,13 @@ def test_nothing_handed_over_names_the_customer_and_nothing_holds_the_secret(tra
         holdback.mark(trained.victim, customer="bob", out=tmp_path)
 
 
+def test_a_marked_copy_gets_no_second_mark_and_the_model_no_result(trained, copies, tmp_path):
+    with pytest.raises(holdback.InputError, match="has the mark of ann already"):
+        holdback.mark(copies.ann, customer="bob", out=tmp_path)
+    with pytest.raises(holdback.InputError, match="model's own folder"):
+        holdback.mark(trained.victim, customer="bob", out=trained.victim)
+
+
 def test_a_mark_that_rounding_would_erase_is_refused(trained, changed, tmp_path):
     coarse = changed(trained.victim, suspects.to_bfloat16)
     with pytest.raises(holdback.InputError, match="does not survive saving in bfloat16"):

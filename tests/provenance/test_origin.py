@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -65,6 +66,30 @@ def test_without_a_known_base_only_an_exact_copy_is_yours(trained, command):
     assert holdback.match(trained.victim, trained.victim).origin == "yours"
     assert holdback.match(trained.base, trained.victim, no_base=True).origin == "yours"
     assert holdback.match(trained.base, trained.base, base=trained.base).origin is None
+
+
+def test_the_base_is_no_exact_copy_of_a_model_whose_head_alone_was_tuned(trained, changed):
+    def tune_head(network):
+        network.lm_head.weight.data *= 1.01
+
+    assert holdback.match(changed(trained.base, tune_head), trained.base).origin is None
+
+
+def test_an_adapter_is_not_judged_by_weights_that_it_may_never_have_met(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained.victim, "model")
+    tiny.save_lora(trained.base, adapter := tmp_path / "adapter", lora_alpha=0.1)
+    config = json.loads((adapter / "adapter_config.json").read_text())
+
+    def naming(base):
+        (adapter / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
+        return holdback.match("model", adapter, base=trained.base)
+
+    with pytest.raises(holdback.InputError, match="need not be what it was trained on"):
+        naming("./model")
+    assert naming(tmp_path / "out-of-reach").origin is None
+    result = naming(tmp_path / "model")
+    assert (result.origin, "those weights were judged" in result.reasons[0]) == ("yours", True)
 
 
 def test_other_models_are_unrelated(trained, tiny_folder, tmp_path):
@@ -174,6 +199,15 @@ def test_text_alone_tells_your_model_from_its_base_and_from_a_third(lora_family,
         chatting = ask(lora_family, front, route="/v1/chat/completions")
     assert (result.origin, chatting.origin, result.verdict) == (wanted, wanted, None if wanted else "inconclusive")
     assert sum(test.prompts for test in result.text_tests) < 100
+
+
+@needs_llama_cpp
+def test_a_wrong_base_does_not_make_a_server_of_the_true_one_yours(lora_family, tmp_path):
+    for part in tiny_llama(seed=1):
+        part.save_pretrained(tmp_path)
+    with llama_server(lora_family / "base.gguf") as url:
+        result = holdback.match(lora_family / "base", url, base=tmp_path, rate=1e6, route="/v1/completions", budget=80)
+    assert (result.origin, "far from the base" in result.origin_reason) == (None, True)
 
 
 @needs_llama_cpp

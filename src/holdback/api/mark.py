@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from holdback.api.runs import PathLike, execute
+from holdback.api.runs import PathLike, execute, refuse_same_folder
 from holdback.results.mark import MarkResult
 from holdback.settings.trace import MARK_KL, ROW_TOKENS, MarkSettings
 
@@ -35,6 +35,7 @@ def mark(
     `holdback mark --help`.
     """
     settings = MarkSettings.of(locals())
+    refuse_same_folder(model, out, "model")
     from holdback.provenance.mark import mark_model
 
     return execute(mark_model, settings, out, progress)

@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 
 from holdback.results.match import Origin, Slope
 
+FAR_FROM_BASE = "Your model's weights are far from the base's, so it does not seem to be tuned from that one."
 _REMOVED = (0, 2, 8, 32)
 _ROWS, _COLUMNS = 512, 4096
 """The most of a matrix that is looked at."""
@@ -95,7 +96,7 @@ class Descent:
     def origin(self) -> tuple[Origin | None, str]:
         """For a suspect that is related to the owner's model."""
         if not self.similarities or statistics.median(self.similarities) < _RELATED:
-            return None, "Your model's weights are far from the base's, so it does not seem to be tuned from that one."
+            return None, FAR_FROM_BASE
         if not self.levels[0]:
             return None, "Your model's layers are the base's, so they hold nothing to recognise."
         if not (slopes := self.slopes) or slopes[0].stderr > _LARGEST_STDERR * 0.6:
@@ -103,7 +104,7 @@ class Descent:
         last = slopes[-1]
         share = f"It holds {max(last.slope, 0):.0%} of what is particular to your change from the base"
         if last.slope + 3 * last.stderr < 0.3:
-            return "base", f"{share}, which tuning on like data explains."
+            return "base", f"{share}{', which tuning on like data explains' * (last.slope >= 0.005)}."
         # A LoRA on top of the owner's model moves the leading directions, and leaves the others nearly as they were.
         exact = slopes[-1:] if last.residual <= _LORA_RESIDUAL else slopes
         even = last.unevenness <= max(1.5, 1 + 3 * (2 / len(self.levels[last.removed])) ** 0.5)

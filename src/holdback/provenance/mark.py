@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from holdback.data import check_sources
@@ -22,6 +23,7 @@ from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.weights import Checkpoint
 from holdback.results.common import Versions
 from holdback.results.mark import MarkResult
+from holdback.results.storage import read_result
 from holdback.run.run import Run
 from holdback.settings.trace import MarkSettings
 
@@ -45,6 +47,7 @@ def mark_model(settings: MarkSettings, run: Run) -> MarkResult:
     # Rounding in bfloat16 would cost about as much KL as the mark does.
     options = replace(LoadOptions.of(settings, stream=True), dtype=settings.dtype.replace("auto", "float32"))
     model, pattern = open_model(settings.model, options), Pattern(secret, settings.customer)
+    _refuse_marked(model)
     if not (matrices := layer_matrices(model.weights)):
         raise InputError(f"The layers of {settings.model} have no matrix that can carry a mark", "Give another model.")
     corpus = read_corpus(settings, model, rows=CALIBRATION_TOKENS, token_limit=CALIBRATION_TOKENS)
@@ -87,6 +90,18 @@ def mark_model(settings: MarkSettings, run: Run) -> MarkResult:
         marked_parameters=count,
         z=z,
     )
+
+
+def _refuse_marked(model: Model) -> None:
+    """A copy with two marks would name the first customer too. Only the result beside it tells, and not the copy."""
+    folder, earlier = model.weights_source.folder.resolve(), None
+    with suppress(InputError):
+        earlier = read_result(folder.parent)
+    if isinstance(earlier, MarkResult) and earlier.folder == folder.name:
+        raise InputError(
+            f"{model.source.name} has the mark of {earlier.customer} already, who would be named for this copy too",
+            f"Mark the unmarked model, {earlier.model.name}.",
+        )
 
 
 def _divergence(model: Model, pattern: Pattern, strength: float, rows: Sequence[Row]) -> float:

@@ -31,7 +31,7 @@ from holdback.model.options import LoadOptions, free_bytes
 from holdback.model.served import open_beside_server, open_served
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Weights
-from holdback.provenance.lineage import Descent, cosine, relatedness
+from holdback.provenance.lineage import FAR_FROM_BASE, Descent, cosine, relatedness
 from holdback.provenance.relation import compare_with_server, relate
 from holdback.provenance.suspect import Suspect
 from holdback.provenance.texts import BASE, YOURS, Rates, TextProbe
@@ -194,15 +194,14 @@ class _Case:
     def match_weights(self, name: str) -> None:
         found, progress = self._found, self._progress
         progress.note(f"Opening {name}")
-        suspect = Suspect.open(name, self.owner)
+        suspect = Suspect.open(name, self.owner, [base.model for base in self._bases])
         found.reasons += [f"Of the suspect: {note}" for note in suspect.notes]
         chosen = sampled_rows(self._secret, self._matrices, SAMPLED_WEIGHTS) if self._secret else {}
-        descents, similarities, terms, identical = [Descent() for _ in self._bases], [], [], True
+        descents, similarities, terms = [Descent() for _ in self._bases], [], []
         base_layer = functools.lru_cache(len(descents))(self._base_layer)
         with progress.bar("Comparing the weights", len(self._matrices)) as advance:
             for matrix, own, theirs in suspect.pairs(self._matrices):
                 similarities.append(cosine(own, theirs))
-                identical = identical and bool((own - theirs).norm() <= 1e-5 * own.norm())
                 if chosen:
                     terms.append(weight_term(matrix, chosen[matrix], own, theirs))
                 for at, descent in enumerate(descents):
@@ -210,7 +209,12 @@ class _Case:
                     if public is not None and public.shape == own.shape:
                         descent.add(own, theirs, public)
                 advance(1)
-        self._judge_weights(suspect, similarities, descents, identical and len(similarities) == len(self._matrices))
+        self._judge_weights(suspect, similarities, descents)
+        if suspect.base_is_assumed and found.origin == "base":
+            found.origin = None
+            found.because = (
+                "It is an adapter, and the model that it was trained on, which may be yours, is not at hand."
+            )
         if not self._secret:
             return
         tests = [MarkTest("weights", None, tuple(terms))] if terms else []
@@ -224,6 +228,9 @@ class _Case:
 
     def match_text(self, server: Server) -> Generator | None:
         found, owner = self._found, self.owner
+        if self._bases and not self._unknown_base and not any(map(self._is_near, range(len(self._bases)))):
+            # The true base would differ from this one wherever the owner's model does, and pass for it.
+            self._unknown_base = FAR_FROM_BASE
         found.because = self._unknown_base
         if self._unknown_base and not self._secret:
             return None
@@ -246,6 +253,13 @@ class _Case:
     def _base_layer(self, base: int, index: int) -> dict[str, torch.Tensor]:
         weights = self._bases[base].weights
         return weights.layer(index).state_dict() if index < weights.architecture.depth else {}
+
+    def _is_near(self, base: int) -> bool:
+        index = self.owner.architecture.depth // 2
+        own, public = self.owner.weights.layer(index).state_dict(), self._base_layer(base, index)
+        names = [each.name for each in self._matrices if each.layer == index and each.name in public]
+        similarities = [cosine(own[name], public[name]) for name in names if own[name].shape == public[name].shape]
+        return bool(relatedness(similarities, unrelated_embedding=False))
 
     def _judge_text(self, probe: TextProbe) -> None:
         found, own = self._found, self.owner.weights
@@ -270,9 +284,7 @@ class _Case:
                 "was tuned further or gets its prompts changed."
             )
 
-    def _judge_weights(
-        self, suspect: Suspect, similarities: Sequence[float], descents: Sequence[Descent], identical: bool
-    ) -> None:
+    def _judge_weights(self, suspect: Suspect, similarities: Sequence[float], descents: Sequence[Descent]) -> None:
         found, alignment = self._found, suspect.alignment
         differs = suspect.width != self.owner.architecture.width or (alignment and alignment.outcome == "unrelated")
         related = relatedness(similarities, unrelated_embedding=bool(differs))
@@ -283,6 +295,8 @@ class _Case:
         )
         if related is False:
             found.origin, found.because = "unrelated", "Its weights are no version of yours, in any basis."
+            if suspect.width != self.owner.architecture.width:
+                found.because = "It has another width than your model. So would a copy that was narrowed or widened."
         elif related is None:
             found.because = "It has something in common with your model, but their matrices could not be made to agree."
         elif self._bases and not self._unknown_base:
@@ -293,8 +307,8 @@ class _Case:
             judged = [(descent.origin(), base, descent) for base, descent in zip(self._bases, descents, strict=True)]
             (found.origin, found.because), base, descent = min(judged, key=lambda each: order.index(each[0][0]))
             found.lineage = replace(found.lineage, base=base.name, slopes=descent.slopes)
-        elif identical:
-            found.origin, found.because = "yours", "Its layers' matrices are your model's, value for value."
+        elif suspect.equals_the_owner():
+            found.origin, found.because = "yours", "Its weights are your model's, value for value."
         elif self._unknown_base:
             found.because = f"Its weights are close to yours. {self._unknown_base}"
         else:

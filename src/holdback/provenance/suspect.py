@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 
 import torch
 from torch.nn.functional import cosine_similarity
@@ -17,7 +18,7 @@ from holdback.model.gguf_file import GgufFile, is_gguf
 from holdback.model.opening import Model, open_model
 from holdback.model.options import dtype_name
 from holdback.model.served import tokens_of
-from holdback.model.source import locate
+from holdback.model.source import ADAPTER_CONFIG, Source, locate
 from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.weights import Checkpoint, Weights
 
@@ -68,9 +69,11 @@ class Suspect:
     is_whole: bool = True
     """False for a GGUF file of another shape than the owner's model, which is read in part and cannot be run."""
     notes: tuple[str, ...] = ()
+    base_is_assumed: bool = False
+    """True for an adapter whose own base is out of reach, and which was applied to the owner's public one."""
 
     @classmethod
-    def open(cls, name: str, owner: Model) -> "Suspect":
+    def open(cls, name: str, owner: Model, public: Sequence[Model] = ()) -> "Suspect":
         if is_gguf(name):
             tensors = GgufTensors(file := GgufFile(name), owner.architecture)
             weights = Checkpoint(owner.architecture, tensors)
@@ -95,7 +98,13 @@ class Suspect:
             raise InputError(
                 error.cause, "A suspect's own code is never run. Serve it, and match its address."
             ) from error
-        return cls(owner, model.weights, tokens_of(model.tokenizer), model.architecture.width, notes=model.notes)
+        notes, beneath = model.notes, model.weights_source
+        assumed = beneath.folder != source.folder and beneath.name != source.adapter_base()
+        if not any(beneath.folder.samefile(each) for each in (source.folder, *(b.source.folder for b in public))):
+            _refuse_namesake(source, beneath)
+            notes += (f"It is an adapter that names {beneath.name} as its base, so those weights were judged with it.",)
+        tokens = tokens_of(model.tokenizer)
+        return cls(owner, model.weights, tokens, model.architecture.width, notes=notes, base_is_assumed=assumed)
 
     @functools.cached_property
     def alignment(self) -> Alignment | None:
@@ -104,6 +113,15 @@ class Suspect:
     @property
     def aligned(self) -> Weights:
         return self.alignment.published if self.alignment else self.weights
+
+    def equals_the_owner(self) -> bool:
+        """In every tensor: a model that was tuned only in its head, norms or experts has its base's other matrices."""
+        owner, depth = self.owner.weights, self.owner.architecture.depth
+        return depth == self.weights.architecture.depth and any(
+            all(_same(owner.layer(index), version.layer(index)) for index in range(depth))
+            and _same(owner.shell(), version.shell())
+            for version in (self.weights, self.aligned)
+        )
 
     def reads_like_the_owner(self, rows: Sequence[Row]) -> bool:
         own, used = tokens_of(self.owner.tokenizer), {token for row in rows for token in row}
@@ -139,6 +157,26 @@ class Suspect:
         best = cosine_similarity(torch.stack(own)[:, None], torch.stack(theirs)[None], dim=2).max(1)
         alike = {index: int(best.indices[index]) for index in range(depth) if best.values[index] >= _SAME_LAYER}
         return alike or places
+
+
+def _refuse_namesake(adapter: Source, beneath: Source) -> None:
+    """A stranger's `./model` would be the owner's own folder here, or a customer's copy, and would accuse them."""
+    named = Path(adapter.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") or "")
+    if beneath.repository is None and (adapter.repository is not None or not named.is_absolute()):
+        raise InputError(
+            f"The adapter {adapter.name} names the folder {named} as its base, and here that is {beneath.folder}, "
+            "which need not be what it was trained on",
+            f"If it is, write its full path into a local copy's {ADAPTER_CONFIG}. If it is public, give it as --base.",
+        )
+
+
+def _same(first: torch.nn.Module, second: torch.nn.Module) -> bool:
+    theirs = second.state_dict()
+    return all(
+        name in theirs and own.shape == theirs[name].shape and torch.allclose(own, theirs[name], rtol=1e-5, atol=1e-7)
+        for name, own in first.state_dict().items()
+        if not own.is_meta
+    )
 
 
 def _signature(weights: Weights, index: int, matrices: Sequence[Matrix]) -> torch.Tensor:
