@@ -109,3 +109,11 @@ def test_what_the_tokenizer_tells_is_listed(tiny_folder, tmp_path):
     victim.tokenizer.chat_template = "You are our secret assistant."
     tokens, template = compare_with_base(victim, base, (0,)).also_published
     assert ("1 token" in tokens, "chat template" in template) == (True, True)
+
+
+def test_a_base_that_may_be_the_owners_own_earlier_fine_tune_is_named(tiny_folder, tmp_path):
+    first = edited(tiny_folder(), tmp_path / "first")
+    second = edited(first, tmp_path / "second")
+    (first / "README.md").write_text("---\nbase_model: someone/public\n---\n")
+    (told,) = compare_with_base(opened(second), opened(first), (0,)).also_published
+    assert "its own parent public" in told

@@ -59,6 +59,7 @@ def test_the_rest_is_the_base_and_the_gain_is_what_transformers_measures(hardene
     assert result.gain_kept > next(point.gain_kept for point in result.untrained_curve if point.layers == 2) + 0.05
     assert "lm_head.weight" in result.left_behind[0]
     assert f"- {trained.base}" in (out / "model" / "README.md").read_text()
+    assert (out / "model" / ".gitignore").exists()
     assert holdback.load_result(out) == result
     page = (out / "report.html").read_text()
     assert "Gain kept against the layers private" in page
@@ -210,6 +211,8 @@ def test_what_cannot_be_hardened_is_refused(command, trained, tiny_folder, tmp_p
     shutil.copytree(trained.base, tmp_path / "taken" / "model")
     shutil.copytree(trained.victim, tmp_path / "own")
     (tmp_path / "own" / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
+    shutil.copytree(trained.base, tmp_path / "second")
+    (tmp_path / "second" / "README.md").write_text("---\nbase_model: own\n---\n")
     usual = f"{trained.victim} --base {trained.base}"
     for line, message in {
         f"{trained.victim}": "from scratch has none.*`api`",
@@ -221,6 +224,7 @@ def test_what_cannot_be_hardened_is_refused(command, trained, tiny_folder, tmp_p
         f"{usual} --keep 90": "at most 1",
         f"{usual} --from-base": "nothing to train on",
         f"own --from-base --data {trained.data}": "unclear which of them is public",
+        "second": "own is itself tuned from",
         f"{usual} --out taken": "never overwritten",
         f"{usual} --out {trained.base}": "base's own folder",
     }.items():

@@ -6,6 +6,7 @@ Tensors are compared as they are stored, since the precision of a run could roun
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -76,6 +77,14 @@ def changed_tokens(victim: Model, base: Model) -> dict[int, str]:
     return {index: token for token, index in victim.tokenizer.get_vocab().items() if theirs.get(token) != index}
 
 
+def local_parent(base: Model) -> str | None:
+    """What a base in a folder was tuned from. Such a base may be the owner's own earlier fine-tune."""
+    # A folder with both weights and an adapter is its own base.
+    if base.source.repository is not None or base.source.has_adapter:
+        return None
+    return next(iter(base.source.bases()), None)
+
+
 def stored_names(model: Model) -> dict[str, list[str]]:
     """For each tensor in memory, those on disk that fill it. A tied one that is not stored has its partner's."""
     outline, stored = model.architecture.outline, dict[str, list[str]]()
@@ -107,6 +116,8 @@ def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _also_published(victim: Model, base: Model) -> Iterator[str]:
+    if parent := local_parent(base):
+        yield f"all that this base adds to its own parent {PurePath(parent).name}, which must not be your work"
     if tokens := changed_tokens(victim, base):
         yield f"{len(tokens):,} {'token' if len(tokens) == 1 else 'tokens'} that the base's tokenizer lacks"
     if victim.tokenizer.chat_template not in (None, base.tokenizer.chat_template):

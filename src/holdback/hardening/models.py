@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from holdback.defences.hardened import changed_settings, changed_tensors, changed_tokens, stored_names
+from holdback.defences.hardened import changed_settings, changed_tensors, changed_tokens, local_parent, stored_names
 from holdback.errors import InputError
 from holdback.model import folders, internals
 from holdback.model.architecture import Architecture
@@ -20,6 +20,7 @@ from holdback.model.options import LoadOptions
 from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.weights import Checkpoint, Weights
 from holdback.results.layers import layer_ranges, name_layers
+from holdback.run.files import ignore_in_git
 from holdback.run.progress import Progress
 from holdback.settings.harden import HardenSettings
 
@@ -91,12 +92,10 @@ class ModelPair:
             own_tokenizer = replace(given, options=replace(given.options, tokenizer=None))
             self.base = open_base(own_tokenizer, name, named_by_user=bool(settings.base))
             _check_is_base(given, self.base)
+            if not settings.base and (parent := local_parent(self.base)):
+                raise _unclear(self.base, parent)
         elif parents := given.source.bases():
-            # Taking an owner's own fine-tune for the public base would publish it, with a clean verdict.
-            raise InputError(
-                f"{given.source.name} is itself tuned from {parents[0]}, so it is unclear which of them is public",
-                "Name the public one with --base.",
-            )
+            raise _unclear(given, parents[0])
         differs = any(changed_tensors(given, self.base, given.architecture.outline.state_dict()))
         if not (differs or settings.from_base):
             raise InputError(
@@ -191,6 +190,7 @@ class ModelPair:
         card = _CARD.format(base=name.replace("`", "'"), layers=name_layers(layers), ranges=layer_ranges(layers))
         tensors = folders.stream(weights.files)
         folders.write_model(like, target, tensors, card=card, bases=[name], shard_bytes=shard_bytes, mode=0o700)
+        ignore_in_git(target)
 
 
 def _named_base(model: Model) -> str:
@@ -204,6 +204,14 @@ def _named_base(model: Model) -> str:
     raise InputError(
         f"The files of {model.source.name} name no public base, and only a fine-tune of one can be hardened",
         "Name it with --base. A model trained from scratch has none: publish no layer, and deploy it as `api`.",
+    )
+
+
+def _unclear(model: Model, parent: str) -> InputError:
+    """Taking an owner's own fine-tune for the public base would publish it, with a clean verdict."""
+    return InputError(
+        f"{model.source.name} is itself tuned from {parent}, so it is unclear which of them is public",
+        "Name the public one with --base.",
     )
 
 
