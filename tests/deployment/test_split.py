@@ -121,6 +121,7 @@ def test_a_changed_public_layer_or_the_model_itself_is_no_equality(hardened, tin
     assert (short.base_equality.differing, itself.base_equality) == (1, None)
     assert short.hosted_assessment.verdict == itself.hosted_assessment.verdict == "inconclusive"
     assert "give away nothing" not in said(short) + said(itself)
+    assert "differs from the base model" in (tmp_path / "short" / "public" / "README.md").read_text()
 
 
 def test_a_base_that_only_the_card_names_may_be_out_of_reach(hardened, tmp_path, monkeypatch):

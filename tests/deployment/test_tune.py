@@ -85,6 +85,7 @@ def test_an_adapter_fits_the_whole_model_too(family, halves, tiny_folder, data, 
     adapted = peft.PeftModel.from_pretrained(plain.load(tiny_folder(family)), tmp_path / "adapter")
     adapted_layers = {re.search(r"\.(\d+)\.", name)[1] for name in adapted.state_dict() if ".lora_" in name}
     assert adapted_layers == {"2", "3"}
+    assert str(public) not in (tmp_path / "adapter" / "adapter_config.json").read_text()
     loss = answer_loss(adapted, examples_of(data, halves(family, 2))[:3]).item()
     assert loss == pytest.approx(result.losses[-1], abs=1e-4)
     assert loss < result.loss_before

@@ -251,8 +251,8 @@ def card_text(manifest: Manifest) -> str:
 
     base = ""
     if (equality := manifest.base_equality) and not manifest.tuned:
-        count = "All" if equality.equal else f"{equality.tensors - equality.differing:,} of the"
-        base = f"\n{count} {equality.tensors:,} tensors here equal those of the base model `{plain(equality.base)}`.\n"
+        same = f"All {equality.tensors:,} tensors here equal those of"
+        base = f"\n{same if equality.equal else 'This folder differs from'} the base model `{plain(equality.base)}`.\n"
     return _CARD.format(
         name=plain(manifest.model.name),
         family=plain(manifest.model.family),

@@ -225,6 +225,8 @@ def _save(network: Network, wrapper: Any, public: Bundle, private: Bundle | None
     if wrapper is None:
         save_public(network, public, folder, secret)
         return
+    # PEFT would write the bundle's path on this machine into a file that is handed on.
+    wrapper.active_peft_config.base_model_name_or_path = public.source.repository or public.source.folder.resolve().name
     adapters.save_lora(wrapper, folder)
     base = public.manifest.tuning_id
     manifest = dataclasses.replace(public.manifest, kind="adapter", tuned=True, base=base, unchecked_files=())
