@@ -116,10 +116,10 @@ def _curve_table(result: HardenResult) -> Table:
         return percent(point.gain_kept), _interval(point.interval), percent(point.divergence_closed), number(point.loss)
 
     return Table(
-        title="Gain kept against the layers private",
-        header=("Private", "Gain kept", "95% interval", "KL closed", "Loss", "With no training"),
+        title="Each prefix",
+        header=("Private", "With no training", "Gain kept", "95% interval", "KL closed", "Loss"),
         rows=[
-            (f"{count} of {result.base.depth}", *cells(trained.get(count)), percent(untrained.get(count)))
+            (f"{count} of {result.base.depth}", percent(untrained.get(count)), *cells(trained.get(count)))
             for count in sorted(trained | untrained)
         ],
     )
@@ -149,10 +149,11 @@ def _chart(result: HardenResult) -> Chart:
         x, y = (0, *(point.layers for point in points)), (0.0, *(point.gain_kept for point in points))
         return Series(label=label, x=x, y=y, errors=errors)
 
-    curves = {"Hardened": result.curve, "The fine-tune's own layers, with no training": result.untrained_curve}
+    curves = {"Hardened": result.curve, "With no training": result.untrained_curve}
     return Chart(
         title="Gain kept against the layers private",
-        caption="All other tensors are the base's. Bars are 95% intervals over the held-out rows.",
+        caption="All other tensors are the base's. With no training, the private layers are the fine-tune's own. "
+        "Bars are 95% intervals over the held-out rows.",
         x_label="Private layers",
         y_label="Gain kept",
         series=tuple(series(label, points) for label, points in curves.items() if points),

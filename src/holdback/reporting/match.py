@@ -51,6 +51,9 @@ def report_match(result: MatchResult) -> Report:
 def _details(result: MatchResult) -> Iterator[str]:
     if result.origin_reason:
         yield result.origin_reason
+    for mark in (mark for mark in result.marks if mark.found):
+        kind = "weight mark" if mark.layer is None else f"boundary mark after layer {mark.layer}"
+        yield f"For {mark.customer} it is the {kind}, found in the suspect's {mark.source}."
     if result.lineage and result.lineage.undone:
         yield f"Undone before the comparison: {', '.join(result.lineage.undone)}."
     if result.marks and not any(mark.found for mark in result.marks):
@@ -100,18 +103,16 @@ def _tried(result: MatchResult) -> Iterator[str]:
 def _marks(result: MatchResult) -> Table:
     def row(mark: MarkFinding) -> tuple[str, ...]:
         if mark.z is None:
-            return mark.customer, "not tested", UNKNOWN, UNKNOWN, ""
-        kind = "weight mark" if mark.layer is None else f"boundary mark after layer {mark.layer}"
+            return mark.customer, "not tested", UNKNOWN, UNKNOWN
         p_value = "< 1e-99" if mark.p_value < 1e-99 else f"{mark.p_value:.2g}"
-        where = f"{kind}, in its {mark.source}" if mark.found else ""
-        return mark.customer, "found" if mark.found else "not found", p_value, f"{mark.z:,.1f}", where
+        return mark.customer, "found" if mark.found else "not found", p_value, f"{mark.z:,.1f}"
 
     ordered = sorted(result.marks, key=lambda mark: -(mark.z or 0))
     shown = ordered[: max(_LISTED_CUSTOMERS, sum(mark.found for mark in ordered))]
     others = f" The other {len(ordered) - len(shown):,} are weaker, and in result.json." if shown != ordered else ""
     return Table(
         title="Marks",
-        header=("Customer", "Mark", "p-value", "z", "Where"),
+        header=("Customer", "Mark", "p-value", "z"),
         rows=[row(mark) for mark in shown],
         note=f"Each p-value is corrected for {counted(len(ordered), 'customer')} and for all tests. A mark is found "
         f"below {FOUND_BELOW:.0e}.{others}",
