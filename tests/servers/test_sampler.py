@@ -57,6 +57,13 @@ def test_a_setting_that_is_dropped_is_not_taken_for_one_that_keeps_the_draw(audi
     assert verdict_there(audit(standin)) == "holds"
 
 
+def test_only_answers_that_are_all_the_likeliest_count_as_not_varying(audit):
+    greedy, garbled = Compatible(logprobs=False), Compatible(logprobs=False, seed_of=as_sent)
+    greedy.before = lambda _, body: body and body.update(temperature=0)
+    garbled.edit = lambda reply, body: body["temperature"] and reply["choices"][0].update(text="\ufffd")
+    assert [verdict_there(audit(standin)) for standin in (greedy, garbled)] == ["holds", "inconclusive"]
+
+
 @pytest.mark.parametrize("cumulative", [False, True])
 def test_the_values_that_are_read_on_an_unknown_sampler_are_true_logits(cumulative):
     engine = Engine()

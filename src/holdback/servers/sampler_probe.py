@@ -14,13 +14,13 @@ from holdback.servers.dialects import DIALECTS
 from holdback.servers.failures import Failed, Refused, Unanswered
 from holdback.servers.fields import FIELDS, SEARCHABLE
 from holdback.servers.replies import is_plain_text
-from holdback.servers.session import Caller
+from holdback.servers.session import Caller, check_still_answers
 
 CHANNEL = "sampler"
 HALVINGS, _DEEPEST_GAP = 12, 24.0
 """They read a logit to 0.003 nats. One more request finds the token."""
 _FIRST_PROMPT, _PROMPTS, _MOST_DRAWS = -3000, 8, 48
-_LONG_ANSWER = 12
+_SHORT_ANSWER, _LONG_ANSWER = 3, 12
 _MISS, _CONSTANT, _INDEPENDENT = -2, 16, -6
 """A sample that is not the likeliest comes again by chance at most half of the time. So independent draws, which
 score 1 for a match and `_MISS` otherwise, reach `_CONSTANT` less than once in 2,000 tries."""
@@ -88,13 +88,19 @@ class _Draws:
         for number in range(_MOST_DRAWS * _PROMPTS):
             if number >= _PROMPTS * (found + 1) or found == _MOST_DRAWS:
                 return
-            prompt = _FIRST_PROMPT - number
-            draw = _Draw(prompt, number + 1 if self.seeded else None, self.settings, self.length)
-            if (sample := _answer(self.caller, draw)) and is_plain_text(sample):
-                greedy = _answer(self.caller, _Draw(prompt, None, {}, self.length), temperature=0)
-                if greedy not in (None, sample):
-                    found += 1
-                    yield draw
+            sample = _answer(self.caller, draw := self._draw(number))
+            if sample and is_plain_text(sample) and self._greedy(draw) not in (None, sample):
+                found += 1
+                yield draw
+
+    def are_greedy(self) -> bool:
+        return all(_answer(self.caller, draw) == self._greedy(draw) for draw in map(self._draw, range(_PROMPTS)))
+
+    def _draw(self, number: int) -> _Draw:
+        return _Draw(_FIRST_PROMPT - number, number + 1 if self.seeded else None, self.settings, self.length)
+
+    def _greedy(self, draw: _Draw) -> str | None:
+        return _answer(self.caller, _Draw(draw.prompt, None, {}, self.length), temperature=0)
 
     def first(self, count: int = _FEW) -> list[_Draw]:
         return list(itertools.islice(self, count))
@@ -237,13 +243,21 @@ def probe_sampler(caller: Caller, *, read: bool) -> Channel:
 
 
 def _varying_draws(caller: Caller, seeded: bool) -> _Draws | None:
-    """A model that is sure of its first token is asked for more, and hotter."""
-    for length, choices in ((1, (_NARROW, {})), (_LONG_ANSWER, (_NARROW | _HOT, _HOT, {}))):
+    """A model that is sure of its first token, or a fixed draw that is low, is asked for more, and hotter.
+
+    None only if every answer is the likeliest. Raises `Unanswered` if they vary, but too few can be compared.
+    """
+    hot, varies = (_NARROW | _HOT, _HOT, {}), False
+    for length, choices in ((1, (_NARROW, {})), (_SHORT_ANSWER, hot), (_LONG_ANSWER, hot)):
         for settings in choices:
             with suppress(Refused):
                 if len((draws := _Draws(caller, seeded, settings, length)).first()) == _FEW:
                     return draws
+                varies = varies or not draws.are_greedy()
                 break
+        check_still_answers(caller)
+    if varies:
+        raise Unanswered("its samples vary, but too few are plain text by which to compare draws")
     return None
 
 

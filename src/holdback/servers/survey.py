@@ -141,6 +141,7 @@ class RouteSurvey:
             for name in channels:
                 if not (name in self.channels and self.channels[name].open):
                     self._add(Channel(name, self.caller.route, None, f"not answered: {error}"))
+            check_still_answers(self.caller)
 
 
 @dataclass
