@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import holdback
+from holdback.last_layer.server import width
 from holdback.servers.channels import read_tokens
 from tests.support.llama_server import guarded
 from tests.support.standins.engine import Engine
@@ -67,9 +68,10 @@ def test_the_width_is_found_from_replies_without_ids(audit, opening, legacy_shap
 
 
 @pytest.mark.parametrize("opening", ["top-1 with bias", "forced by bias", "bias alone"])
-def test_the_width_is_found_one_logit_at_a_time(audit, opening):
-    result = audit(Compatible(Engine(width=6), **OPENINGS[opening][0]), budget=7000)
-    assert (result.verdict, result.hidden_size) == ("leaks", 6)
+def test_the_width_is_found_one_logit_at_a_time(audit, opening, monkeypatch):
+    monkeypatch.setattr(width, "_FIRST_SIZE", width.size_for(4))
+    result = audit(Compatible(Engine(width=4), **OPENINGS[opening][0]))
+    assert (result.verdict, result.hidden_size) == ("leaks", 4)
     assert result.server_findings.measurement.channel == OPENINGS[opening][1]
 
 

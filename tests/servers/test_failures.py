@@ -143,7 +143,7 @@ def test_a_killed_run_resumes_without_asking_twice(tmp_path):
     with hosted(standin) as url:
         options = {"route": "/v1/completions", "rate": 1e6}
         whole = holdback.audit(url, **options)
-        total, standin.got = len(standin.got), []
+        total, standin.got, standin.engine = len(standin.got), [], Engine()
         flags = ["--route", "/v1/completions", "--rate", "1e6", "--quiet", "--out", tmp_path]
         with subprocess.Popen([sys.executable, "-m", "holdback", "audit", url, *flags]) as process:
             standin.before = lambda *_: len(standin.got) == 270 and (process.kill() or Answer(None))
@@ -164,6 +164,7 @@ def test_a_journal_does_not_outlive_a_change_of_settings(tmp_path, before, after
     with hosted(standin := Compatible(bias=before, values="processed")) as url:
         options = {"route": "/v1/completions", "rate": 1e6, "out": tmp_path}
         total = holdback.audit(url, **options).server_findings.traffic.requests
+        standin.engine = Engine()
         failing(standin, Answer(503), lambda number: number >= 2 * total - 2)
         assert verdict_there(holdback.audit(url, **options)) == "inconclusive"
         standin.bias, standin.before = after, lambda *_: None

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 import holdback
+from holdback.proxy import sampling
 from holdback.servers.channels import read_tokens
 from tests.guard.servers import commanded
 from tests.support.gguf_files import quantise, tiny_llama, write_gguf
@@ -112,9 +113,17 @@ def chat(url):
         stream = create("hello", temperature=0, stream=True)
         return [
             create("hello", temperature=0).choices[0].message.content,
-            create("ab", temperature=0.7, seed=3).choices[0].message.content,
             "".join(chunk.choices[0].delta.content or "" for chunk in stream),
         ]
+
+
+def test_a_guard_that_passes_seeds_and_settings_as_the_first_release_did_leaks(served, monkeypatch):
+    monkeypatch.setattr(sampling, "replacement_seed", lambda _, settings, __: settings.get("seed", -1))
+    monkeypatch.setattr(sampling, "rounded", lambda _: {})
+    with guarded(served.url) as url:
+        result = holdback.audit(url, **ONE_ROUTE)
+    assert (result.verdict, open_channels(result)) == ("leaks", {"sampler"})
+    assert "a search on min_p read logits" in findings(result)["sampler"].evidence
 
 
 @pytest.mark.parametrize(

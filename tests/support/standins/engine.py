@@ -30,6 +30,8 @@ class Engine:
         self.names = [bytes([byte]) for byte in range(256)] + PAIRS[: size - 256]
         self.round_logits = lambda logits: logits
         self.radius = 1.0
+        self.unseeded = np.random.default_rng(seed)
+        """So that two equal engines get the same requests from an audit."""
         self.cumulative = False
         """Whether one number picks the token, as in llama.cpp. Otherwise the tokens race, as in PyTorch."""
 
@@ -51,7 +53,7 @@ class Engine:
 
     def generate(self, tokens, length, *, temperature, seed=None, bias=None, allowed=None, choices=None, **cuts):
         """`choices` are the texts that the whole answer must be one of. `cuts` are top_k, top_p and min_p."""
-        random, positions, written = np.random.default_rng(seed), [], b""
+        random, positions, written = self.unseeded if seed is None else np.random.default_rng(seed), [], b""
         for _ in range(length):
             logits = self.logits([*tokens, *(position.token for position in positions)])
             steered = logits.copy()

@@ -1,9 +1,5 @@
 """One audit of a server, from settings to result."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 
 from holdback.last_layer.server.conclusion import Conclusion
@@ -16,8 +12,11 @@ from holdback.servers.failures import Changed
 from holdback.servers.session import Server, connect
 from holdback.servers.vocabulary import Vocabulary
 from holdback.settings.audit import AuditSettings
+from holdback.stats import Floats
 
 _ROWS_AT_ONCE = 4096
+_NORM_TOLERANCE = 1e-6
+"""A checkpoint's gain and shift are fitted to its norm's float32 outputs, where a GGUF file's are read."""
 
 
 def audit_server(settings: AuditSettings, address: Address, run: Run) -> AuditResult:
@@ -36,7 +35,7 @@ def audit_server(settings: AuditSettings, address: Address, run: Run) -> AuditRe
 
         seen = examine()
         # An old refusal does not show that a field is still refused.
-        if client.resumed and (isinstance(seen.stop, Changed) or Conclusion(seen).verdict == "holds"):
+        if client.resumed and (isinstance(seen.stop, Changed) or Conclusion(seen).verdict_on_probed == "holds"):
             progress.note("Asking again, since the server may have changed after the earlier run")
             client.forget()
             seen = examine()
@@ -49,11 +48,20 @@ def audit_server(settings: AuditSettings, address: Address, run: Run) -> AuditRe
 
 def _same_layer(served: ServedLayer, base: ServedLayer) -> bool:
     """Value for value. Quantising changes a layer by as much as tuning can, so the two cannot be told apart."""
-    if (served.width, served.size) != (base.width, base.size):
+    if (served.width, served.size, served.norm) != (base.width, base.size, base.norm):
         return False
+    own, public = _norm_values(served), _norm_values(base)
     blocks = (range(start, min(start + _ROWS_AT_ONCE, served.size)) for start in range(0, served.size, _ROWS_AT_ONCE))
-    pairs: Iterator[tuple[Any, Any]] = itertools.chain(
-        [(served.bias, base.bias), (served.gain, base.gain), (served.shift, base.shift)],
-        ((served.rows(block), base.rows(block)) for block in blocks),
+    return (
+        bool(np.abs(own - public).max() <= _NORM_TOLERANCE * np.abs(public).max())
+        and np.array_equal(_or_zeros(served.bias, served.size), _or_zeros(base.bias, base.size))
+        and all(np.array_equal(served.rows(block), base.rows(block)) for block in blocks)
     )
-    return all(np.array_equal(own, public) for own, public in pairs)
+
+
+def _norm_values(layer: ServedLayer) -> Floats:
+    return np.concatenate([_or_zeros(layer.gain, layer.width), _or_zeros(layer.shift, layer.width)])
+
+
+def _or_zeros(values: Floats | None, size: int) -> Floats:
+    return np.zeros(size) if values is None else values

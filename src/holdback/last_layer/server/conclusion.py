@@ -88,12 +88,17 @@ class Conclusion:
 
     @property
     def verdict(self) -> Verdict:
+        return worst([self.verdict_on_probed, "inconclusive" if self._skipped else "holds"])
+
+    @property
+    def verdict_on_probed(self) -> Verdict:
+        """Apart from what a flag left out."""
         seen = self.seen
         if self._width is None and (seen.stop or self._gap_is_missing):
             return "inconclusive"
         survey = seen.survey
         answered = survey.routes and all(channel.open is not None for channel in survey.channels)
-        complete = answered and not (seen.stop or survey.spare or self._skipped)
+        complete = answered and not (seen.stop or survey.spare)
         return worst([*(finding.verdict for finding in self._findings), "holds" if complete else "inconclusive"])
 
     @property
