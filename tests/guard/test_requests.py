@@ -192,6 +192,8 @@ def said(*parts, **more):
         (CHAT, {"response_format": {"type": "json_schema", "schema": {"enum": [1]}}}, "response_format"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         (CHAT, {"chat_template_kwargs": {"extra": [TOOLS]}}, "chat_template_kwargs"),
+        (CHAT, {"watermarking": False}, "watermarking"),
+        (CHAT, {"task": "title"}, "task"),
         (CHAT, {"min_tokens": 1, "stop_token_ids": [5, 6]}, "min_tokens"),
         (CHAT, {"ignore_eos": True, "logprobs": True}, "ignore_eos"),
         ("/v1/responses", {"input": said({"type": "prompt_embeds"})}, "input.content"),
@@ -239,6 +241,7 @@ def test_a_conversation_with_pictures_and_tools_arrives_whole(guarded, upstream)
     [
         (CHAT, {"cache_salt": "tenant", "lora_path": "a", "stop_token_ids": [7], "store": False, "metadata": {"a": 1}}),
         (CHAT, {"chat_template_kwargs": {"enable_thinking": False}, "continue_final_message": True}),
+        (CHAT, {"thinking": {"type": "disabled"}, "truncation_side": "right", "extra_key": "tenant"}),
         (COMPLETIONS, {"suffix": "}", "min_tokens": 2, "ignore_eos": True, "add_special_tokens": False}),
     ],
 )

@@ -84,7 +84,7 @@ _EXTRAS = (
     f"model stream user {_SAMPLER} repetition_penalty logit_bias max_tokens min_tokens ignore_eos stop_token_ids "
     "cache_salt cache_prompt lora_path add_special_tokens skip_special_tokens spaces_between_special_tokens "
     "no_stop_trim include_stop_str_in_output truncate_prompt_tokens store metadata service_tier safety_identifier "
-    "prompt_cache_key prompt_cache_retention"
+    "prompt_cache_key prompt_cache_retention truncation_side extra_key"
 )
 _TEMPLATE = (
     "chat_template_kwargs add_generation_prompt continue_final_message reasoning_effort reasoning_format "
@@ -242,6 +242,7 @@ ROUTES: dict[str, Route] = {
             tools=_TOOLS,
             tool_choice=ByType({"function": {"function": _plain("name")}}),
             reasoning=_plain("effort"),
+            thinking=_plain("type effort budget_tokens"),
         ),
         reply=_COMPLETED,
         required="choices",

@@ -74,7 +74,7 @@ FIELDS: dict[str, Field] = {
     **_each(
         "model user safety_identifier service_tier reasoning_effort reasoning_format verbosity prompt_cache_key "
         "prompt_cache_retention cache_salt lora_path suffix instructions previous_response_id truncation "
-        "encoding_format",
+        "encoding_format truncation_side extra_key",
         Field("safe", TEXT),
     ),
     **_each(
@@ -118,7 +118,8 @@ FIELDS: dict[str, Field] = {
     # Never passed.
     **_each(
         "n_probs post_sampling_probs logprob_token_ids token_ids_logprob prompt_logprobs return_logprob "
-        "top_logprobs_num logprob_start_len top_n_tokens decoder_input_details return_hidden_states",
+        "top_logprobs_num logprob_start_len top_n_tokens decoder_input_details return_hidden_states "
+        "return_sampling_mask",
         Field("reveals"),
     ),
     **_each(
@@ -130,7 +131,7 @@ FIELDS: dict[str, Field] = {
     # Passed only if the owner names them.
     **_each("best_of typical_p tfs_z length_penalty dynatemp_exponent", Field("unvetted", neutral=1)),
     **_each("top_n_sigma id_slot n_predict", Field("unvetted", neutral=-1)),
-    "samplers": Field("unvetted", neutral=None),
+    **_each("samplers watermarking", Field("unvetted", neutral=None)),
     **_each(
         "use_beam_search mirostat dynatemp_range xtc_probability dry_multiplier top_a epsilon_cutoff eta_cutoff "
         "min_keep n_keep n_discard n_indent n_cmpl t_max_predict_ms lora chat_template template documents input_ids "
@@ -138,6 +139,8 @@ FIELDS: dict[str, Field] = {
         "mcp_servers priority stop_regex session_params mm_processor_kwargs media_io_kwargs kv_transfer_params "
         "vllm_xargs custom_params thinking_token_budget thinking_budget_tokens repetition_detection "
         "reasoning_budget adaptive_target guided_whitespace_pattern guided_decoding_backend adapter_id "
+        "watermark task previous_input_messages images_config video_config min_dynamic_patch max_dynamic_patch "
+        "use_audio_in_video doc_split_options "
         "generation_config sampling_seed sampling_params parameters extra_body",
         Field("unvetted"),
     ),

@@ -34,6 +34,9 @@ def probe_other_fields(caller: Caller) -> Iterator[Channel]:
     """Every dangerous field of the shared table that this route's other probes do not send."""
     spelled = spelled_fields(caller.spelling)
     revealing = {name: {name: _VALUES.get(name, True)} for name in sorted(REVEALING - spelled)}
+    if caller.spelling.is_chat:
+        # SGLang's chat route gives the mask only inside this.
+        revealing["return_sampling_mask"]["return_meta_info"] = True
     # These may run code or load tensors, so they get a value of the wrong type, which shows only who reads them.
     untried = {name: {name: 1} for name in sorted(CONSTRAINING - spelled)} | dict(caller.spelling.probes.untried)
     usual = {path for path, _ in leaves(list(caller.ask(caller.probe).documents))}

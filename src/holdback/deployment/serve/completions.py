@@ -40,7 +40,7 @@ _IMPLEMENTED = {
 }
 _WITHOUT_EFFECT = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "tool_choice", "parallel_tool_calls"),
-    *("cache_prompt", "cache_salt", "prompt_cache_key", "prompt_cache_retention", "keep_alive"),
+    *("cache_prompt", "cache_salt", "prompt_cache_key", "prompt_cache_retention", "extra_key", "keep_alive"),
 }
 """They name the caller, or concern tools or a prompt cache, and this server has neither."""
 _ALWAYS_ON = {"skip_special_tokens": True, "spaces_between_special_tokens": True}
