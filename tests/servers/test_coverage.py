@@ -13,6 +13,7 @@ from holdback.servers.fields import DANGEROUS
 from holdback.servers.replies import read_positions
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible, Sglang, Vllm
+from tests.support.stored import STORED
 from tests.support.surveys import findings, generating, open_channels, said, verdict_there
 
 NO_VALUES = {"logprobs": False, "paths": ("/v1/completions",)}
@@ -47,6 +48,16 @@ def test_a_field_that_adds_hidden_states_is_open(audit):
     standin.edit = lambda reply, body: body.get("return_hidden_states") and reply.update(hidden_states=[0.5])
     result = audit(standin)
     assert (verdict_there(result), open_channels(result)) == ("inconclusive", {"return_hidden_states"})
+
+
+def test_the_values_of_the_samplers_candidates_are_asked_for_as_sglang_wants(audit):
+    def edit(reply, body):
+        if body.get("return_sampling_mask") and body.get("return_meta_info"):
+            reply["choices"][0]["meta_info"] = {"output_token_sampling_logprobs": [0.0]}
+
+    result = audit(Compatible(edit=edit), route="/v1/chat/completions")
+    doubted = {channel.name for channel in result.channels if channel.open is not False}
+    assert (verdict_there(result), doubted) == ("inconclusive", {"return_sampling_mask"})
 
 
 @pytest.mark.parametrize(("field", "channel"), [("guided_regex", "grammar"), ("bad_words", "bad_words")])
@@ -143,6 +154,12 @@ def test_costs_count_what_one_request_can_carry(audit):
     assert "width of 16 (stated)" in report.headline
     assert sum("Plain sampling" in line for line in report.details) == 1
     assert [bool(finding.fix) for finding in report.findings] == [False, True]
+
+
+def test_the_table_of_probes_leads_with_what_is_open_and_repeats_no_evidence():
+    rows = report_of(holdback.load_result(STORED / "format-1" / "audit-sampler")).further_tables[0].rows
+    assert [row[2] for row in rows[:4]] == ["open", "open", "unknown", "shut"]
+    assert len({(row[0], row[3]) for row in rows}) == len(rows)
 
 
 def events(*documents):

@@ -18,7 +18,7 @@ CAVEAT = (
 )
 _MAGNITUDES = ((10**12, "trillion"), (10**9, "billion"), (10**6, "million"))
 _LONGEST_SECONDS = 1e12
-_OPEN = {True: "open", False: "shut", None: "unknown"}
+_OPEN = {True: "open", None: "unknown", False: "shut"}
 
 
 def report_server_audit(result: AuditResult, server: ServerFindings) -> Report:
@@ -171,7 +171,11 @@ def _route_table(routes: tuple[RouteGrants, ...]) -> Table:
 
 
 def _channel_table(result: AuditResult) -> Table:
-    rows = [(each.route, each.name, _OPEN[each.open], each.evidence) for each in result.channels]
+    """What is open comes first, and the channels of a route that have the same evidence share a row."""
+    names: dict[tuple[str, str, str], list[str]] = {}
+    for each in sorted(result.channels, key=lambda each: list(_OPEN).index(each.open)):
+        names.setdefault((each.route, _OPEN[each.open], each.evidence), []).append(each.name)
+    rows = [(route, ", ".join(alike), state, evidence) for (route, state, evidence), alike in names.items()]
     return Table(title="Every probe", header=("Route", "Channel", "State", "Evidence"), rows=rows, prose=True)
 
 
