@@ -72,6 +72,34 @@ DIALECTS = {
         ],
         "tools": [{"name": "weather", "input_schema": FUNCTION["parameters"]}],
     },
+    "a log, with the answer in its own column": {
+        "messages": [
+            SYSTEM,
+            ASK,
+            {
+                "role": "assistant",
+                "reasoning_details": [{"type": "reasoning.summary", "summary": "Look"}],
+                "tool_calls": [{"type": "custom", "custom": {"name": "weather", "input": CALL["arguments"]}}],
+            },
+            OPENAI["messages"][3],
+        ],
+        "response": "No",
+        "tools": TOOLS,
+    },
+    "bedrock": {
+        "system": [{"text": "Be brief"}],
+        "messages": [
+            ASK,
+            {
+                "role": "assistant",
+                "thinking": "Look",
+                "content": [{"toolUse": {"toolUseId": "c1", "name": "weather", "input": ARGUMENTS}}],
+            },
+            {"role": "user", "content": [{"toolResult": {"toolUseId": "c1", "content": [{"text": '{"mm": 0}'}]}}]},
+            ANSWER,
+        ],
+        "tools": TOOLS,
+    },
     "gemini": {
         "systemInstruction": {"parts": [{"text": "Be brief"}]},
         "contents": [

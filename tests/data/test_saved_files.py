@@ -165,6 +165,7 @@ def test_what_pandas_writes_by_default_reads_like_the_rows(way, save, load, tmp_
         ("swapped.csv", "prompt,completion\na,b\nCompletion,Prompt\nd,c\n", ["a| b", "c| d"]),
         ("renamed.csv", "prompt,completion\na,b\n\nid,answer,question\n1,d,c\n", ["a| b", "c| d"]),
         ("markdown.csv", '| prompt | completion |\n|:--|--:|\n| "a | b \\| c |\n', ['"a| b | c']),
+        ("short-rule.csv", "prompt | completion\n:-: | -\na | b\n", ["a| b"]),
         ("mysql.csv", "+----+----+\n| id | text |\n+----+----+\n| 1 | aa |\n+----+----+\n", ["aa"]),
         ("by-column.json", '{"prompt": {"7": "a", "2": "c"}, "completion": {"7": "b", "2": "d"}}', ["a| b", "c| d"]),
         ("one-column.json", '{"text": {"0": "aa", "1": "bb"}}', ["aa", "bb"]),

@@ -17,7 +17,8 @@ from holdback.data.cells import (
 from holdback.data.layouts import plain_name
 
 _SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
-BESIDE_MESSAGES = {*_SYSTEM, "tools", "functions", "chosen", "history"}
+_ANSWERS = ("chosen", "response", "completion", "output")
+BESIDE_MESSAGES = {*_SYSTEM, *_ANSWERS, "tools", "functions", "history"}
 """Columns that belong to a row's conversation."""
 _ROLES = {
     "human": "user",
@@ -27,7 +28,7 @@ _ROLES = {
     **dict.fromkeys(("function_call_output", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),
 }
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+_REASONING = ("reasoning_content", "reasoning", "thinking", "reasoning_details", "thought", "tool_plan")
 
 
 class ToolCall(NamedTuple):
@@ -86,9 +87,9 @@ def read_conversation(turns: object, row: Mapping[str, object]) -> Conversation:
         raise UnusableRowError("no messages" if is_empty(turns) else "the messages are not a list of turns")
     beside = {key: value for key, value in plain_keys(dict(row)).items() if not is_empty(value)}
     messages = _messages(turns)
-    if "chosen" in beside and messages and messages[-1].role != "assistant":
-        chosen = _messages(as_turns(beside["chosen"], "assistant"))
-        messages = chosen if chosen[: len(messages)] == messages else messages + chosen
+    if (column := next((key for key in _ANSWERS if key in beside), None)) and _awaits_answer(messages):
+        answer = _messages(as_turns(beside[column], "assistant"))
+        messages = answer if answer[: len(messages)] == messages else messages + answer
     if (system := next(filter(None, map(beside.get, _SYSTEM)), None)) and all(m.role != "system" for m in messages):
         messages[:0] = _messages([{**(system if isinstance(system, dict) else {"content": system}), "role": "system"}])
     if not all(message.content or message.calls or message.reasoning or message.role == "tool" for message in messages):
@@ -101,6 +102,10 @@ def read_conversation(turns: object, row: Mapping[str, object]) -> Conversation:
     conversation = Conversation(tuple(messages), _tools(tools))
     check_length(conversation.characters)
     return conversation
+
+
+def _awaits_answer(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1].role != "assistant"
 
 
 def _messages(turns: list[Any]) -> list[Message]:
@@ -140,13 +145,13 @@ def _read_turn(raw: object) -> Iterator[Message]:
         texts, calls, results = [], _calls(turn.get("tool_calls") or turn.get("function_call")), []
         for part in content if isinstance(content, list) else [content]:
             fields = plain_keys(part) if isinstance(part, dict) else {"text": part}
-            kind = fields.get("type")
+            kind, wrapped = fields.get("type"), fields.get("functionresponse") or fields.get("toolresult")
             if kind in ("thinking", "reasoning") or fields.get("thought") is True:
                 reasoning += _joined(fields.get("thinking") or fields.get("reasoning") or fields.get("text"))
-            elif kind in ("tool_use", "tool_call") or "functioncall" in fields:
-                calls += _calls(fields.get("functioncall") or fields)
-            elif kind == "tool_result" or isinstance(fields.get("functionresponse"), dict):
-                result = fields.get("functionresponse") or fields
+            elif (call := fields.get("functioncall") or fields.get("tooluse")) or kind in ("tool_use", "tool_call"):
+                calls += _calls(call or fields)
+            elif kind == "tool_result" or isinstance(wrapped, dict):
+                result = wrapped if isinstance(wrapped, dict) else fields
                 results.append(_result(result, result.get("content", result.get("response"))))
             elif "text" in fields or "refusal" in fields:
                 texts.append(as_text(fields.get("text", fields.get("refusal")), "content"))
@@ -159,14 +164,19 @@ def _read_turn(raw: object) -> Iterator[Message]:
 
 def _joined(value: object) -> str:
     parts = value if isinstance(value, list) else [value]
-    return "\n".join(as_text(p.get("text") if isinstance(p, dict) else p, "reasoning") for p in parts).strip()
+    texts = (part.get("text", part.get("summary")) if isinstance(part, dict) else part for part in parts)
+    return "\n".join(as_text(text, "reasoning") for text in texts).strip()
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and (part.get("type") == "text" or part.keys() == {"text"})
 
 
 def _result(fields: Mapping[str, Any], content: object) -> Message:
-    if isinstance(content, list) and content and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
+    if isinstance(content, list) and content and all(map(_is_text_part, content)):
         content = _joined(content)
     text = as_json(content) if isinstance(content, list | dict) else as_text(content, "content").strip()
-    call_id = fields.get("tool_call_id") or fields.get("tool_use_id") or fields.get("call_id")
+    call_id = next(filter(None, map(fields.get, ("tool_call_id", "tool_use_id", "call_id", "toolUseId"))), None)
     return Message("tool", text, name=as_text(fields.get("name"), "name"), call_id=as_text(call_id, "call id"))
 
 
@@ -182,13 +192,14 @@ def _objects(value: object, what: str) -> list[dict[str, Any]]:
 def _calls(value: object) -> tuple[ToolCall, ...]:
     calls = []
     for call in _objects(value, "tool calls"):
-        function = next(iter(_objects(call.get("function"), "tool calls")), call)
+        function = next(iter(_objects(call.get("function") or call.get("custom"), "tool calls")), call)
         given: object = next(
             (function[key] for key in ("arguments", "input", "args", "parameters") if key in function), {}
         )
         arguments = as_text(given, "arguments") if isinstance(given, str) else as_json(given)
         name = required_text(function.get("name"), "name in a tool call")
-        calls.append(ToolCall(name, arguments, as_text(call.get("call_id") or call.get("id"), "call id")))
+        call_id = call.get("call_id") or call.get("id") or call.get("toolUseId")
+        calls.append(ToolCall(name, arguments, as_text(call_id, "call id")))
     return tuple(calls)
 
 

@@ -25,7 +25,7 @@ _DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so commas in it are text. Decoding lets no NUL through.
 _NO_DELIMITER = "\x00"
 _DELIMITER_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
-_RULE = re.compile(r"[|+: ]*+[-=]{2,}+[-=|+: ]*+\n?")
+_RULE = re.compile(r"[|+: ]*+[-=][-=|+: ]*+\n?")
 
 Cells = tuple[int, list[str]]
 """A row's line and its cells."""
