@@ -45,7 +45,9 @@ def test_it_stops_at_the_first_leak_which_costs_no_query(leaking):
     assert [(attack.name, attack.query_tokens) for attack in result.verification.copiers] == [("align", 0)]
     assert holdback.load_result(root / "run") == result
     page = (root / "run" / "report.html").read_text()
-    assert "Do not release" in page
+    assert "<h1>Do not release it like this: the split deployment leaks.</h1>" in page
+    assert re.search("holdback plan .* --data .* --base ", page)
+    assert sum("known without it" in line for line in result.not_tried) == 1
     assert result.date in page
     assert (root / "run" / ".gitignore").read_text() == "*\n"
 
@@ -55,7 +57,8 @@ def test_junit_and_sarif_name_the_leak(leaking):
     failed = [case.get("name") for case in ElementTree.parse(root / "check.xml").iterfind(".//failure/..")]
     findings = json.loads((root / "check.sarif").read_text())["runs"][0]["results"]
     assert failed == ["align"]
-    assert [finding["ruleId"] for finding in findings if finding["level"] == "error"] == ["split/align"]
+    assert ElementTree.parse(root / "check.xml").find(".//error") is None
+    assert [(finding["ruleId"], finding["level"]) for finding in findings] == [("split/align", "error")]
 
 
 def test_sarif_fits_its_schema(leaking, trained, tmp_path):
@@ -100,8 +103,8 @@ def test_the_file_gives_the_flags_and_the_command_line_wins(hardened, trained, c
     assert command("check --config ci/holdback.toml").code == 1
     assert command("check --config ci/holdback.toml --deployment hosted --epsilon 0.2").code == 0
     assert holdback.load_result(tmp_path / "ci" / "run").settings.epsilon == 0.2
-    (tmp_path / "holdback.toml").write_text('[check]\nmodel = "ci/model"\ndeployment = "whole"\n')
-    assert command("check").code == 1
+    (tmp_path / "holdback.toml").write_text('[check]\nmodel = "ci/model"\ndeployment = "whole"\njson = true\n')
+    assert json.loads(command("check").out)["verdict"] == "leaks"
 
 
 @pytest.mark.parametrize(
@@ -114,6 +117,7 @@ def test_the_file_gives_the_flags_and_the_command_line_wins(hardened, trained, c
         ("no-base = true\nno_relative = true", "twice"),
         ("trust_remote_code = true", "needs your own word"),
         ("format_version = 2", "Upgrade"),
+        ('format_version = "1"', "unquoted"),
         ('deployment = "whole"', "No model is named"),
         ('model = "m"', "No deployment is named"),
         ('model = "m"\ndeployment = "cloud"', "one of: whole, split, hosted, api"),
@@ -140,6 +144,7 @@ def test_it_compares_with_the_last_version(leaking, hardened, trained, command, 
 def test_other_files_are_not_overwritten(trained, command, tmp_path):
     (tmp_path / "notes.json").write_text('{"mine": 1}')
     assert_refused(command(f"check {trained.victim} --deployment whole --sarif notes.json"), "would be overwritten")
+    assert_refused(command(f"check {trained.victim} --deployment whole --sarif a --junit ./a"), "the same file")
 
 
 def test_the_workflow_in_the_docs_passes_actionlint(tmp_path):

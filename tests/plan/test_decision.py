@@ -56,7 +56,8 @@ def test_a_fine_tune_leaks_and_is_told_to_harden(fine_tune):
     assert fine_tune.recommendation.deployment == "hosted"
     assert fine_tune.recommendation.command.startswith("holdback harden ")
     page = render_page([fine_tune])
-    order = ["Do not publish", "Someone who borrows", "holdback harden", "The four ways", "What borrowing", "Repeat"]
+    order = ["Do not publish", "Someone who borrows", "holdback harden", "--deployment hosted", "The four ways"]
+    order += ["What borrowing", "Repeat"]
     assert sorted(order, key=page.index) == order
     assert "a split sends every token to the owner" in page
 

@@ -49,6 +49,14 @@ def test_the_page_the_json_and_the_exit_code(report, tmp_path, runs, flags, code
     assert f'class="verdict {TONES[code]}"' in (tmp_path / "page.html").read_text()
 
 
+def test_what_a_verdict_assumes_heads_the_page(report, tmp_path):
+    assert report([verification(base="unknown", outputs="text")], "--deployment split --exit-code").code == 0
+    header = (tmp_path / "page.html").read_text().partition("</header>")[0]
+    assert "<h1>Assuming that no public base of this model exists, nothing that was tried" in header
+    assert "borrowing the private layers from it, was not tried" in header
+    assert "your server must give none" in header
+
+
 def test_runs_of_different_weights_are_not_joined(report):
     other = verification(model=replace(PLAN.model, fingerprint="other"))
     assert_refused(report([PLAN, other]), "different weights")

@@ -1,6 +1,6 @@
 """One run of `check`: all that the policy requires of a deployment, cheapest first, until the verdict is known."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -137,10 +137,20 @@ def _equality(victim: Model, settings: CheckSettings, layers: tuple[int, ...] | 
     return min(filter(None, found), key=lambda each: each.differing, default=None)
 
 
+def _grouped(lines: Iterable[str]) -> list[str]:
+    """One line for all that went untried for the same reason."""
+    by_reason: dict[str, list[str]] = {}
+    for line in lines:
+        name, _, reason = line.partition(": ")
+        by_reason.setdefault(reason, []).append(name)
+    return [line for why, names in by_reason.items() for line in ([f"{', '.join(names)}: {why}"] if why else names)]
+
+
 def _not_tried(evidence: _Evidence) -> Iterator[str]:
     settings = evidence.settings
     if last := evidence.verification or evidence.audit:
-        yield from last.not_tried
+        # That line names a flag which only `verify` has.
+        yield from _grouped(line for line in last.not_tried if "--benchmarks" not in line)
     elif settings.deployment != "whole":
         yield "training: the verdict was known before any attack had to train; --keep-going runs them all"
     if settings.url and settings.deployment != "api":

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from holdback.errors import InputError
 from holdback.reporting.formats import percent, printable
 from holdback.results.assessment import Assessment, Requirement
 from holdback.results.check import CheckResult
@@ -29,6 +30,8 @@ def standard_for(requirement: Requirement) -> str | None:
 
 
 def check_ci_paths(junit: str | None, sarif: str | None = None) -> None:
+    if junit and sarif and Path(junit).expanduser().resolve() == Path(sarif).expanduser().resolve():
+        raise InputError("--junit and --sarif name the same file", "Give each its own.")
     if junit:
         refuse_foreign(Path(junit).expanduser(), b"<testsuite", "a JUnit file", "--junit")
     if sarif:
@@ -49,15 +52,17 @@ def write_ci_files(
 
 
 def junit_of(result: VerifyResult | CheckResult, assessment: Assessment) -> str:
-    verdicts = [requirement.verdict for requirement in assessment.requirements]
+    moot = _moot(assessment)
+    verdicts = [requirement.verdict for requirement in assessment.requirements if requirement not in moot]
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
         root,
         "testsuite",
         name=printable(f"holdback {result.kind} {result.model.name if result.model else result.settings.model}"),
-        tests=str(len(verdicts)),
+        tests=str(len(assessment.requirements)),
         failures=str(verdicts.count("leaks")),
         errors=str(verdicts.count("inconclusive")),
+        skipped=str(len(moot)),
     )
     properties = ElementTree.SubElement(suite, "properties")
     stated = {"format_version": result.format_version, "command": result.command, "verdict": assessment.verdict}
@@ -67,7 +72,9 @@ def junit_of(result: VerifyResult | CheckResult, assessment: Assessment) -> str:
     group = f"{name_layers(assessment.private_layers)} private" if publishes else assessment.deployment
     for requirement in assessment.requirements:
         case = ElementTree.SubElement(suite, "testcase", classname=group, name=printable(requirement.name))
-        if tag := _JUNIT_TAGS.get(requirement.verdict):
+        if requirement in moot:
+            ElementTree.SubElement(case, "skipped", message="Not run, since the leak decides.")
+        elif tag := _JUNIT_TAGS.get(requirement.verdict):
             ElementTree.SubElement(case, tag, type=requirement.verdict, message=_message(requirement))
         ElementTree.SubElement(case, "system-out").text = _message(requirement)
     ElementTree.indent(root)
@@ -95,7 +102,7 @@ def sarif_of(result: VerifyResult | CheckResult, assessment: Assessment, config:
             "locations": [{"physicalLocation": location}],
         }
         for each in assessment.requirements
-        if each.verdict != "holds"
+        if each.verdict != "holds" and each not in _moot(assessment)
     ]
     driver = {"name": "holdback", "version": result.versions.holdback}
     run = {
@@ -109,6 +116,13 @@ def sarif_of(result: VerifyResult | CheckResult, assessment: Assessment, config:
         },
     }
     return {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def _moot(assessment: Assessment) -> list[Requirement]:
+    """Attacks that a leak made needless. As findings of their own they would bury it."""
+    return [
+        each for each in assessment.requirements if assessment.verdict == "leaks" and each.check == "missing-attack"
+    ]
 
 
 def _sarif_text(text: str) -> str:

@@ -12,14 +12,20 @@ from holdback.results.assessment import Assessment, Requirement
 from holdback.results.check import CheckResult, EarlierCheck
 from holdback.results.common import ModelSummary, Result, Verdict, worst
 from holdback.results.layers import name_layers
+from holdback.results.verify import VerifyResult
+from holdback.settings.common import VictimSettings
 
 Reporter = Callable[[Result], Report]
 
 _OPENINGS: dict[Verdict, str] = {
-    "leaks": "Do not release it like this.",
-    "inconclusive": "It is not shown to be safe to release.",
-    "holds": "Nothing that was tried speaks against this release.",
+    "leaks": "do not release it like this: {} leaks.",
+    "inconclusive": "it is not shown to be safe: {} is inconclusive.",
+    "holds": "nothing that was tried speaks against this release: {} holds.",
 }
+_NO_BASE = (
+    "No public base is known, so the cheapest attack, borrowing the private layers from it, was not tried. For a "
+    "fine-tune it usually recovers most of the model. Name the base with `--base`, or state `--no-base`."
+)
 _CAVEAT = "A verdict covers the attacks and the budget that were tried, and is no proof."
 _LIMITS = {
     "whole": "Only a mark helps here: it shows afterwards whose copy was passed on.",
@@ -34,12 +40,13 @@ _LIMITS = {
 def report_check(result: CheckResult, report_of: Reporter) -> Report:
     assessment = policy.assess_check(result)
     report = _report("Check", [assessment], result.runs, result.model, report_of)
-    earlier = result.previous
+    earlier, (command, *then) = result.previous, _next_commands(result, assessment) or [""]
     return replace(
         report,
         subject=result.model.name if result.model else result.settings.model,
         details=[*report.details, *([_since(earlier, assessment, result.model)] if earlier else [])],
-        command=_next_command(result, assessment),
+        command=command,
+        then=then,
         summary_tables=[*report.summary_tables, *([_changes(earlier.assessment, assessment)] if earlier else [])],
     )
 
@@ -57,22 +64,28 @@ def _report(
     report_of: Reporter,
 ) -> Report:
     verdict, reports = worst(each.verdict for each in assessments), [report_of(run) for run in runs]
-    deciding = next(each for each in assessments if each.verdict == verdict)
+    deciding = [each for each in assessments if each.verdict == verdict]
+    others = [each for each in assessments if each.verdict != verdict]
+    assumes_no_base = any(each.base == "unknown" and each.deployment in ("split", "hosted") for each in assessments)
+    # A run that only repeats an assessment's sentence needs no heading of its own.
+    remarks = {report.headline: report.details for report in reports}
     published = {each.private_layers for each in assessments if each.deployment in ("split", "hosted")}
-    limits = dict.fromkeys(_LIMITS[each.deployment] for each in assessments)
+    limits = list(dict.fromkeys(_LIMITS[each.deployment] for each in assessments))
+    if any(isinstance(run, VerifyResult) and run.settings.outputs == "text" for run in runs):
+        limits.append("With `--outputs text` the attacks got no log-probabilities, so your server must give none.")
     return Report(
         title=title,
         subject=model.name if model else reports[0].subject if reports else "",
         tone=TONES[verdict],
-        headline=f"{deciding.reason} {_OPENINGS[verdict]}",
-        details=[*(each.reason for each in assessments if each is not deciding), *limits],
+        headline=_headline(deciding, verdict, assumes_no_base),
+        details=[*(each.reason for each in deciding + others), *[_NO_BASE] * assumes_no_base, *limits],
         caveat=_CAVEAT,
         model=model,
         private_layers=published.pop() if model and len(published) == 1 else None,
-        summary_tables=[_requirements(each) for each in assessments],
+        summary_tables=[_requirements(each, remarks.get(each.reason, ())) for each in assessments],
         findings=[
             *(finding for report in reports if report.title == "Audit" for finding in report.findings),
-            *(_summary(report) for report in reports),
+            *(_summary(report) for report in reports if all(report.headline != each.reason for each in assessments)),
         ],
         charts=[chart for report in reports for chart in report.charts[:1]],
         further_tables=[table for report in reports for table in report.summary_tables],
@@ -81,23 +94,33 @@ def _report(
     )
 
 
+def _headline(deciding: Sequence[Assessment], verdict: Verdict, assumes_no_base: bool) -> str:
+    names = list(dict.fromkeys(each.deployment for each in deciding))
+    subject = f"the {names[0]} deployment" if len(names) == 1 else f"each of {' and '.join(names)}"
+    opening = _OPENINGS[verdict].format(subject)
+    if assumes_no_base and any(each.deployment in ("split", "hosted") for each in deciding):
+        return f"{'Assuming that' if verdict == 'holds' else 'Even if'} no public base of this model exists, {opening}"
+    return opening[0].upper() + opening[1:]
+
+
 def _summary(report: Report) -> Finding:
     return Finding(
         title=f"{report.title}: {report.headline}", tone=report.tone, evidence=[*report.details, report.caveat]
     )
 
 
-def _requirements(assessment: Assessment) -> Table:
+def _requirements(assessment: Assessment, remarks: Sequence[str]) -> Table:
     shown = [each for each in assessment.requirements if each.check != "missing-attack"]
     rows: list[tuple[str, ...]] = [(each.name, each.verdict, _why(each)) for each in shown]
     if unrun := [each.name for each in assessment.requirements if each not in shown]:
-        reason = "Not run, since the leak decides." if assessment.verdict == "leaks" else "Not run (missing-attack)."
-        rows.append((", ".join(unrun), "not run", reason))
+        reason = "the leak decides without them" if assessment.verdict == "leaks" else "required (missing-attack)"
+        rows.append(("the others" if rows else "all", "not run", f"{', '.join(unrun)}: {reason}."))
     layers = f", with {name_layers(assessment.private_layers)} private" * (assessment.deployment in ("split", "hosted"))
     return Table(
         title=f"What {assessment.deployment} requires{layers}",
         header=("Against", "Verdict", "Why"),
         rows=rows,
+        note=" ".join(remarks),
         prose=True,
     )
 
@@ -112,14 +135,15 @@ def _why(requirement: Requirement) -> str:
     return f"{text} See {standard}." if standard else text
 
 
-def _next_command(result: CheckResult, assessment: Assessment) -> str:
+def _next_commands(result: CheckResult, assessment: Assessment) -> list[str]:
     settings = result.settings
-    base = ["--base", settings.base] if settings.base else []
     if assessment.verdict != "leaks" or assessment.deployment == "api":
-        return ""
+        return []
     if assessment.deployment == "whole":
-        return shlex.join(["holdback", "mark", settings.model, "--customer", "NAME"])
-    return shlex.join(["holdback", "plan", settings.model, *base])
+        return [shlex.join(["holdback", "mark", settings.model, "--customer", "NAME"])]
+    if result.plan and (advice := result.plan.recommendation):
+        return [advice.command, *advice.then]
+    return [settings.passed_to(VictimSettings).command("plan")]
 
 
 def _since(earlier: EarlierCheck, now: Assessment, model: ModelSummary | None) -> str:

@@ -36,6 +36,7 @@ def report_plan(result: PlanResult) -> Report:
         headline=sentences[0],
         details=sentences[1:],
         command=advice.command if advice else "",
+        then=advice.then if advice else (),
         caveat=CAVEAT,
         private_layers=result.deployed_layers,
         summary_tables=[
@@ -109,7 +110,7 @@ def _choice(result: PlanResult) -> Iterator[str]:
         picked = f"The score picks {name_layers(result.private_layers)} to keep private"
         picked += f" ({percent(result.private_share)} of the parameters)"
         if result.decision == "clear":
-            yield f"{picked}, but it predicts only an attacker who trains from random layers."
+            yield f"{picked}. That is EX-Priv's rule, which predicts only an attacker who trains from random layers."
         else:
             clear = name_layers(result.clear_layers) if result.clear_layers else "none"
             yield (
@@ -145,12 +146,10 @@ def _evidence(outlook: DeploymentOutlook) -> str:
 
 
 def _reason_table(result: PlanResult) -> Table:
-    then = result.recommendation.then if result.recommendation else ()
     return Table(
         title="Why each verdict",
         header=("Deployment", "Reason"),
         rows=[(each.name, each.reason) for each in result.deployments],
-        note="".join(f"After the recommended command, run `{command}`." for command in then),
         prose=True,
     )
 

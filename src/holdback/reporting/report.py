@@ -44,7 +44,9 @@ class Report:
     headline: str
     details: Sequence[str] = ()
     command: str = ""
-    """What to run next. It stands right under the headline."""
+    """What to run next. It stands under the headline and its details."""
+    then: Sequence[str] = ()
+    """The commands after that one."""
     caveat: str
     model: ModelSummary | None = None
     private_layers: tuple[int, ...] | None = None

@@ -21,8 +21,8 @@ def print_summary(result: AnyResult) -> None:
     say(report.headline, f"bold {_COLOURS[report.tone]}")
     for detail in report.details:
         say(detail)
-    if report.command:
-        say(f"  {report.command}", "bold")
+    for command in filter(None, [report.command, *report.then]):
+        say(f"  {command}", "bold")
     for note in report.model.notes if report.model else ():
         say(note)
     for table in report.summary_tables:

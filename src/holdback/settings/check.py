@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 
 from holdback.errors import InputError, first_line
 from holdback.settings.audit import AuditSettings
-from holdback.settings.common import MODEL_HELP, ConnectionSettings, JunitFlag, MemorySettings, VictimSettings
+from holdback.settings.common import (
+    MODEL_HELP,
+    ConnectionSettings,
+    JunitFlag,
+    MemorySettings,
+    OutputSettings,
+    VictimSettings,
+)
 from holdback.settings.flags import RENAMED, Flags, argument, flag, flag_of, option, with_default
 from holdback.settings.verify import AttackSettings
 
@@ -107,8 +114,9 @@ def _read(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         fix = "Write one flag a line, such as deployment = \"split\", and Windows paths in 'single quotes'."
         raise InputError(f"{path} is not valid TOML ({first_line(error)})", fix) from error
-    if content.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
-        raise InputError(f"{path} has a format_version that this holdback does not know", "Upgrade holdback.")
+    if (version := content.pop("format_version", CONFIG_VERSION)) != CONFIG_VERSION:
+        fix = "Upgrade holdback." if type(version) is int else f"Write format_version = {CONFIG_VERSION}, unquoted."
+        raise InputError(f"{path} has a format_version that this holdback does not know", fix)
     table = content.pop("check") if isinstance(content.get("check"), dict) else {}
     flags: dict[str, Any] = {}
     for key, value in (*content.items(), *table.items()):
@@ -121,7 +129,9 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _checked(path: Path, key: str, name: str, value: Any) -> Any:
     declared = {each.name: each for group in (CheckSettings, CheckFiles) for each in fields(group)}
-    hints = typing.get_type_hints(CheckSettings) | typing.get_type_hints(CheckFiles) | {"out": str}
+    hints = (
+        typing.get_type_hints(CheckSettings) | typing.get_type_hints(CheckFiles) | typing.get_type_hints(OutputSettings)
+    )
     known = [each for each in hints if each not in ("config", *CheckSettings.continued())]
     if name not in known:
         close = difflib.get_close_matches(name, known, 1)

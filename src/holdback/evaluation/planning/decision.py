@@ -81,7 +81,7 @@ def _cost(attack: PlanAttack) -> str:
     share = (
         "an unknown share" if attack.recovery is None else f"{max(0, attack.recovery):.{int(attack.recovery > 0.99)}%}"
     )
-    return f"{attack.query_tokens:,} query tokens for {share}" if attack.query_tokens else f"No query for {share}"
+    return f"{f'{attack.query_tokens:,} query tokens' if attack.query_tokens else 'No query'}, to recover {share}"
 
 
 def recommend(plan: PlanResult) -> Recommendation:
@@ -101,12 +101,15 @@ def recommend(plan: PlanResult) -> Recommendation:
         out = f"holdback-runs/{name or 'model'}-hardened"
         enough = sum(each.rows - each.skipped for each in plan.data) >= _ENOUGH_ROWS
         settings = plan.settings if enough else VictimSettings.of(_flags(plan.settings, LoadSettings))
+        hardened = VictimSettings(
+            model=f"{out}/model", trust_remote_code=settings.trust_remote_code, allow_pickle=settings.allow_pickle
+        )
         return Recommendation(
             deployment="hosted",
             advice="Do not publish these weights as they are: harden the model, then ship it hosted.",
             reason="Hardening moves your work into the private layers, so that all you publish is the public base.",
             command=_command("harden", settings, base, "--out", out),
-            then=(shlex.join(["holdback", "check", f"{out}/model", "--base", base, "--deployment", "hosted"]),),
+            then=(_command("check", hardened, base, "--deployment", "hosted"),),
         )
     return Recommendation(
         deployment="api",
