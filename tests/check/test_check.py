@@ -82,7 +82,8 @@ def test_a_hardened_model_passes_hosted_with_no_training_until_one_value_changes
 
 
 def test_a_customer_of_a_hardened_split_still_copies_it(hardened, trained, command):
-    done = command(f"check {hardened / 'equal'} --deployment split --base {trained.base} --data {trained.data} {QUICK}")
+    flags = f"--base {trained.base} --data {trained.data} --outputs text {QUICK}"
+    done = command(f"check {hardened / 'equal'} --deployment split {flags}")
     assert done.code == 1
     assert "boundary" in done.out
 

@@ -50,7 +50,8 @@ def test_the_page_the_json_and_the_exit_code(report, tmp_path, runs, flags, code
 
 
 def test_what_a_verdict_assumes_heads_the_page(report, tmp_path):
-    assert report([verification(base="unknown", outputs="text")], "--deployment split --exit-code").code == 0
+    run = verification(base="unknown", deployment="hosted", outputs="text")
+    assert report([run], "--deployment hosted --exit-code").code == 0
     header = (tmp_path / "page.html").read_text().partition("</header>")[0]
     assert "<h1>Assuming that no public base of this model exists, nothing that was tried" in header
     assert "borrowing the private layers from it, was not tried" in header

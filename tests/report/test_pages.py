@@ -40,7 +40,7 @@ def show(browser, tmp_path):
 def test_a_page_fits_wide_and_narrow_screens(show, path):
     page, result = show(path), holdback.load_result(path)
     assert page.locator("pre").last.inner_text() == result.command
-    assert set(result.not_tried) <= set(page.locator("li").all_text_contents())
+    assert {line.replace("`", "") for line in result.not_tried} <= set(page.locator("li").all_text_contents())
     for width in (1100, 360):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -55,6 +55,9 @@ class _Evidence:
 
 
 def run_check(settings: CheckSettings, run: Run, earlier: EarlierCheck | None = None) -> CheckResult:
+    if settings.deployment == "split":
+        # Its customers run the head themselves, whatever a file that also serves `hosted` says.
+        settings = replace(settings, outputs="logits")
     evidence = _Evidence(settings)
     if settings.deployment == "api":
         evidence.audit = _audit(settings, run)
