@@ -27,7 +27,7 @@ def test_pieces_run_alone_or_together_and_none_twice(options, command):
     nothing = holdback.reproduce("ex-priv", **options, dry_run=True)
     assert {claim.agreement for claim in nothing.claims} == {"not tested"}
     assert len(nothing.not_tried) == 4
-    assert command(nothing.not_tried[1].removeprefix("not run yet: holdback ")).code == 0
+    assert command(nothing.not_tried[1].removeprefix("not run yet: holdback ") + " --dtype bfloat16 --stream").code == 0
     plan = options["out"] / "victim" / "plan" / "result.json"
     written = plan.stat().st_mtime_ns
 

@@ -20,7 +20,16 @@ SMALL_BUDGET = 100_000
 _SMALL_BENCHMARKS = {"benchmarks": ("arc_easy", "piqa", "lambada_openai"), "benchmark_rows": 100}
 # 51,000 rows and five passes. The paper gives no length, so a row is taken to have 250 tokens.
 _PAPER_TRAINED_TOKENS = 51_000 * 250 * 5
-_MACHINE_SETTINGS = ("device", "micro_batch_tokens", "recompute", "data", "benchmark_data", "run_generated_code")
+_MACHINE_SETTINGS = (
+    "device",
+    "dtype",
+    "stream",
+    "micro_batch_tokens",
+    "recompute",
+    "data",
+    "benchmark_data",
+    "run_generated_code",
+)
 
 
 @dataclass(frozen=True)
