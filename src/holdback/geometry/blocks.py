@@ -1,4 +1,8 @@
-"""The ellipsoid's equations in blocks, each with the matrix that projects onto it."""
+"""The ellipsoid's equations in blocks, each with the matrix that projects onto it.
+
+What is slow to converge lies almost wholly in the form's entries among the strongest principal axes. So the projection
+is in a metric in which those are cheap to move, which is a preconditioner that costs nothing in a step.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +17,15 @@ from holdback.run.tensor_files import read_arrays, write_tensors
 _RIDGE = 1e-3
 """Keeps a block with near copies of a row solvable in float32."""
 
+_STRONGEST = 33
+
+
+def emphases(width: int) -> tuple[tuple[int, float], tuple[int, float]]:
+    """Two corners of the form, the larger first: each one's side, and the weight that its entries gain."""
+    quarter = max(2, width // 4)
+    strongest = min(_STRONGEST, quarter)
+    return (quarter, 3.0), (strongest, max(0.0, 0.4 * (width / strongest) ** 2 - 3))
+
 
 @dataclass(frozen=True)
 class Block:
@@ -23,9 +36,11 @@ class Block:
 
     @classmethod
     def of(cls, rows: torch.Tensor, targets: torch.Tensor) -> "Block":
-        # The form's corner is fixed, so it is no column of the design matrix.
-        corner = rows[:, -1].square()
-        gram = matmul(rows, rows).square_().addr_(corner, corner, alpha=-1)
+        gram, last = matmul(rows, rows).square_(), rows[:, -1].square()
+        for side, weight in (corners := emphases(rows.shape[1])):
+            gram.add_((rows[:, -side:] @ rows[:, -side:].T).square_(), alpha=weight)
+        # The form's last entry is fixed, so it is no column of the design matrix.
+        gram.addr_(last, last, alpha=-1 - sum(weight for _, weight in corners))
         gram.diagonal().add_(_RIDGE)
         return cls(rows, targets, torch.cholesky_inverse(torch.linalg.cholesky(gram)).contiguous())
 

@@ -24,6 +24,8 @@ from holdback.stats import Floats
 
 _LEAST_SAMPLES_PER_UNKNOWN = {"direct": 1.1, "iterative": 1.5}
 _LEAST_HELD_OUT = 8
+_REVISION = 2
+"""Of the coordinates that a checkpoint is in."""
 _SCRATCH = "holdback-blocks-"
 _NO_FIT = 0.5
 """A held-out residual above this is that of points on no surface."""
@@ -99,7 +101,7 @@ def _fit_iteratively(
             blocks.append(block)
         if unseen.mostly_copies:
             return None
-        checkpoint = state / f"solver-{blocks.equations}.safetensors" if state else None
+        checkpoint = state / f"solver-{_REVISION}-{blocks.equations}.safetensors" if state else None
         return converge(
             blocks, start, unseen.judge(), tolerance=method.tolerance, checkpoint=checkpoint, progress=progress
         )

@@ -49,7 +49,7 @@ class HeldOut:
 
 
 _SKETCH, _SAME_SKETCH = 32, 0.995
-"""Rows are near copies if the cosine of that many of their coordinates reaches this."""
+"""Rows are near copies if the cosine of that many of their weakest coordinates reaches this."""
 
 
 class Unseen:
@@ -77,4 +77,4 @@ class Unseen:
 
     @staticmethod
     def _sketch(rows: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.normalize(rows[:, -_SKETCH:].float(), dim=1)
+        return torch.nn.functional.normalize(rows[:, :_SKETCH].float(), dim=1)

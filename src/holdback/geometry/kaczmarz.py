@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from holdback.geometry.blocks import Blocks
+from holdback.geometry.blocks import Blocks, emphases
 from holdback.geometry.held_out import HeldOut
 from holdback.geometry.matmul import (
     evaluate,
@@ -61,6 +61,9 @@ class Kaczmarz:
         self._misses: list[float] = []
         self._mixed = has_fast_bfloat16(first.rows)
         self._anchor_at(start)
+        (side, weight), (self._strongest, more) = emphases(len(start))
+        self._emphasis = start.new_full((side, side), 1 + weight)
+        self._emphasis[-self._strongest :, -self._strongest :] += more
 
     @property
     def passes(self) -> int:
@@ -115,7 +118,7 @@ class Kaczmarz:
         )
         self._means, self._tuning = list(means), Tuning(*arrays["tuning"].tolist())
         self._misses = arrays["misses"].tolist()
-        self._anchor_at(torch.tensor(arrays.get("anchor", arrays["half"]), device=self._half.device))
+        self._anchor_at(torch.tensor(arrays["anchor"], device=self._half.device))
 
     def _anchor_at(self, half: torch.Tensor) -> None:
         self._anchor = half.clone()
@@ -143,6 +146,11 @@ class Kaczmarz:
             rows, residuals = block.rows, block.targets - evaluate(self._half, block.rows)
         weights = block.weights(residuals)
         step = (weighted_outer_roughly if self._mixed else weighted_outer)(rows, weights)
+        if self._mixed:
+            # The emphasis would magnify their rounding.
+            strongest = slice(-self._strongest, None)
+            step[strongest, strongest] = weighted_outer(block.rows[:, strongest], weights)
+        step[-len(self._emphasis) :, -len(self._emphasis) :] *= self._emphasis
         step[-1, -1] = 0
         self._momentum.add_(step).mul_(math.exp(-self._tuning.damping / count))
         self._half.add_(step).add_(self._momentum, alpha=self._tuning.gain / count)

@@ -34,7 +34,10 @@ class Frame:
 
 
 def whiten(sample: AnyFloats, device: torch.device) -> Frame | None:
-    """Radial isotropic position, by Tyler's estimator. None if the sample does not fill its space."""
+    """Radial isotropic position, by Tyler's estimator, along the sample's principal axes with the strongest last.
+
+    None if the sample does not fill its space.
+    """
     points = torch.tensor(sample).to(device, torch.float64)
     origin = points.mean(0)
     points -= origin
@@ -47,4 +50,6 @@ def whiten(sample: AnyFloats, device: torch.device) -> Frame | None:
             return None
         points = torch.linalg.solve_triangular(factor.T, points, upper=True, left=False)
         forward = torch.linalg.solve_triangular(factor.T, forward, upper=True, left=False)
+    # Singular values, as their squares would lose the strongest axes of a very uneven sample.
+    forward = forward @ torch.linalg.svd(forward)[2].T
     return Frame(origin, forward / points.square().mean(1).median().sqrt())
