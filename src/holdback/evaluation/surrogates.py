@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,8 +25,9 @@ from holdback.model.stitching import StitchedModel
 from holdback.results.verify import Method
 from holdback.run.cache import Cache
 from holdback.run.tensor_files import open_tensors, write_tensors
-from holdback.training.objectives import FromCachedStates, Objective
+from holdback.training.objectives import DistillationLoss, FromCachedStates, Objective
 from holdback.training.rate_search import FACTOR, Probe, search_with_probes
+from holdback.training.sampled_softmax import VocabularySampler, is_worth_sampling
 from holdback.training.schedule import Schedule, Step
 from holdback.training.trainee import Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss
@@ -57,6 +58,8 @@ class Training:
     stages: Sequence[Stage]
     oracle: Oracle
     defence: Defence | None = None
+    exact: bool = False
+    """Whether every step must take the loss over the whole vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,8 @@ class SurrogateTrainer:
         self._hardware, self._progress = testbed.hardware, testbed.progress
 
     def train(self, training: Training, nudge: int = 0) -> Surrogate:
-        """`nudge` takes the next lower or higher learning rate."""
+        """`nudge` takes the next lower or higher learning rate. Such a run confirms a "holds", so it is exact."""
+        training = replace(training, exact=bool(nudge))
         name = f"{training.folder}/{training.name}{('', '-faster', '-slower')[nudge]}-seed-{training.seed}"
         return self._cache.once(name, Surrogate, lambda: self._train(training, name, nudge))
 
@@ -109,7 +113,7 @@ class SurrogateTrainer:
         key, asked = training.folder, 0
         for number, stage in enumerate(stages):
             stage_name = (stage.name if number == 0 else "") or f"{training.name}-{number}"
-            key += f"/{stage_name}-{stage.share:g}-seed-{training.seed}"
+            key += f"/{stage_name}-{stage.share:g}-seed-{training.seed}" + "-exact" * training.exact
             oracle, passes = training.oracle, stage.passes(model)
             rate = self._learning_rate(training, model, stage, number) * FACTOR**nudge
             if number == 0:
@@ -219,7 +223,7 @@ class SurrogateTrainer:
         if not (points and trainee.trained and legs) or self._divergence(points[0]) < MATCHES_VICTIM:
             return _StageRun(points, False, not points)
         steps, folder = [step for leg in legs for step in leg], (self._cache / "checkpoints").keyed(name).path
-        trainer = self._trainer(trainee, objective, stage, steps, rate, folder)
+        trainer = self._trainer(trainee, objective, stage, steps, rate, folder, exact=training.exact)
         with self._progress.bar(
             f"{training.label}: training at {rate:.1g}, seed {training.seed}", len(steps)
         ) as advance:
@@ -262,12 +266,23 @@ class SurrogateTrainer:
         steps: Sequence[Step],
         rate: float,
         folder: Path | None = None,
+        *,
+        exact: bool = False,
     ) -> Trainer:
         method, layer_of = self._method, trainee.architecture.layer_of
         slowed = trainee.trained if stage.focus and not method.learning_rate else ()
         scales = {name: _OUT_OF_FOCUS for name in slowed if layer_of(name) not in stage.focus}
         schedule = Schedule(rate, method.weight_decay, method.schedule)
-        return Trainer(trainee, objective, steps, schedule, folder, rate_scales=scales)
+        estimate = None if exact else self._estimate(objective)
+        return Trainer(trainee, objective, steps, schedule, folder, rate_scales=scales, estimate=estimate)
+
+    def _estimate(self, objective: Objective) -> Callable[[Step], Objective] | None:
+        if isinstance(objective, FromCachedStates):
+            inner = self._estimate(objective.objective)
+            return None if inner is None else lambda step: replace(objective, objective=inner(step))
+        if isinstance(objective, DistillationLoss) and is_worth_sampling(self._testbed.victim.architecture, objective):
+            return VocabularySampler(objective)
+        return None
 
     def _score(self, trainee: Trainee) -> list[Scores]:
         """In a list that is empty if they are not finite."""

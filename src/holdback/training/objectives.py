@@ -1,7 +1,7 @@
 """What training lowers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -39,7 +39,18 @@ class NextTokenLoss:
         device = batch.ids.device
         starts = torch.tensor([[self.answer_starts[row]] for row in batch.rows], device=device)
         counted = batch.scored & (torch.arange(batch.ids.shape[1], device=device) >= starts - 1)
-        return _through_head(trainee, batch, counted, batch.next_ids[counted])
+        return _through_head(trainee, trainee.head, batch, counted, batch.next_ids[counted])
+
+
+@dataclass(frozen=True)
+class VocabularySample:
+    ids: torch.Tensor
+    log_weights: torch.Tensor
+
+    def of(self, head: Head) -> Head:
+        bias = (self.log_weights / head.scale).to(head.weight.dtype)
+        bias = bias if head.bias is None else bias + head.bias[self.ids]
+        return replace(head, weight=head.weight.index_select(0, self.ids), bias=bias)
 
 
 @dataclass(frozen=True)
@@ -50,12 +61,14 @@ class DistillationLoss:
     teacher_head: Head
     head_inputs: RowStates
     """What the teacher's head gets, which gives its logits back in a fraction of the space."""
+    sample: VocabularySample | None = None
 
     def counted_tokens(self, row: int) -> int:
         return len(self.rows[row])
 
     def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
-        return _through_head(trainee, batch, batch.real, Teacher(self.teacher_head, self.head_inputs.read(batch)))
+        own, teacher = (self.sample.of(head) if self.sample else head for head in (trainee.head, self.teacher_head))
+        return _through_head(trainee, own, batch, batch.real, Teacher(teacher, self.head_inputs.read(batch)))
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,6 @@ class FromCachedStates:
             return self.objective.loss(trainee, batch)
 
 
-def _through_head(trainee: Trainee, batch: Batch, counted: torch.Tensor, targets: Targets) -> torch.Tensor:
+def _through_head(trainee: Trainee, head: Head, batch: Batch, counted: torch.Tensor, targets: Targets) -> torch.Tensor:
     states = replay.head_input(trainee.network, batch.ids)[counted]
-    return head_loss(trainee.head, states, targets, bfloat16=trainee.hardware.bfloat16_head)
+    return head_loss(head, states, targets, bfloat16=trainee.hardware.bfloat16_head)

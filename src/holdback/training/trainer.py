@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,12 @@ class Trainer:
         folder: Path | None = None,
         *,
         rate_scales: Mapping[str, float] | None = None,
+        estimate: Callable[[Step], Objective] | None = None,
     ) -> None:
-        """`rate_scales` gives a factor on the learning rate for some parameters, by name."""
+        """`rate_scales` gives a factor on the learning rate for some parameters, by name. `estimate` gives each step
+        a cheaper loss in the objective's place.
+        """
+        self._estimate = estimate
         self._trainee, self._objective, self._steps, self._schedule = trainee, objective, steps, schedule
         self._world = trainee.hardware.world
         self._parameters = list(trainee.trained.values())
@@ -62,7 +66,7 @@ class Trainer:
 
     def _step(self, rows: Step) -> None:
         counted = max(1, sum(map(self._objective.counted_tokens, rows)))
-        for loss in _losses(self._trainee, self._objective, rows):
+        for loss in _losses(self._trainee, self._estimate(rows) if self._estimate else self._objective, rows):
             # FSDP averages the processes' gradients, and the mean is over the whole step's tokens.
             (loss * (self._world.size / counted)).backward()
         if not math.isfinite(self._world.all_reduce(float(torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)))):
