@@ -14,7 +14,7 @@ from holdback.defences.defence import DEFENCES
 from holdback.evaluation.evaluation import Evaluation, Release
 from holdback.evaluation.testbed import open_testbed
 from holdback.reporting.attacks import recovery, tokens_to_copy
-from holdback.reporting.formats import percent
+from holdback.results.formats import percent
 from holdback.results.layers import layer_ranges
 from holdback.results.storage import read_result
 from holdback.run.progress import Progress

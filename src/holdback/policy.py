@@ -15,6 +15,7 @@ from holdback.results.audit import AuditResult
 from holdback.results.check import CheckResult
 from holdback.results.common import ModelSummary, Result, Verdict, worst
 from holdback.results.equality import BaseEquality
+from holdback.results.formats import percent
 from holdback.results.layers import name_layers
 from holdback.results.plan import PlanAttack, PlanResult
 from holdback.results.verify import EvaluationResult, VerifyResult
@@ -23,6 +24,8 @@ from holdback.settings.verify import EVERYTHING, AttackSettings
 LOOSEST_EPSILON = 0.25
 LEAST_REVISION = 1
 """Of an attack and of the audit of a server. Earlier ones passed what is now known to leak."""
+UNCONFIRMED_BASE = "unconfirmed-base"
+"""The check that no attack can satisfy."""
 
 _ADAPTIVE = "adaptive"
 """It learns from the hidden states in a split, and from the answers otherwise."""
@@ -214,7 +217,7 @@ def _findings(threat: ThreatModel, run: Result) -> Iterator[_Finding]:
     elif isinstance(run, PlanResult) and threat.defence is None:
         for measured in run.attacks:
             layers = measured.layers or run.private_layers or ()
-            if (leak := _of_plan(measured, layers, run)) and _implied(threat, layers, leak):
+            if (leak := _of_plan(threat, measured, layers, run)) and _implied(threat, layers, leak):
                 yield leak
 
 
@@ -255,7 +258,9 @@ def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettin
     }
     if attack.verdict == "leaks" and attack.recovery is not None and attack.advantage is not None:
         cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query"
-        figures = f"it recovers {attack.recovery:.0%} of the model with {cost}, an advantage of {attack.advantage:.0%}"
+        figures = (
+            f"it {_recovers(attack.recovery, attack.base)} with {cost}, an advantage of {percent(attack.advantage)}"
+        )
         own = replace(
             own,
             reason=f"{figures} over having nothing published" if attack.advantage > settings.epsilon else attack.reason,
@@ -266,13 +271,14 @@ def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettin
     return _Finding(own, attack.needs_boundary or adapts or attack.name.startswith("boundary"))
 
 
-def _of_plan(attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _Finding | None:
+def _of_plan(threat: ThreatModel, attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _Finding | None:
     """With no query the baseline is the start, so recovery is the advantage. With queries, only a whole copy counts."""
     limit = COPIED if attack.query_tokens else min(plan.settings.epsilon, LOOSEST_EPSILON)
     if attack.recovery is None or attack.recovery <= limit or attack.loss >= (attack.victim_loss + plan.full_score) / 2:
         return None
     cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query and no training"
-    reason = f"it recovers {attack.recovery:.0%} of the model with {name_layers(layers)} private, for {cost}"
+    reason = f"it {_recovers(attack.recovery, attack.base)} for {cost}"
+    reason += f", even with {name_layers(layers)} private" * (layers != threat.private_layers)
     leak = Requirement(
         name=attack.name, verdict="leaks", reason=reason, query_tokens=attack.query_tokens, recovery=attack.recovery
     )
@@ -280,6 +286,10 @@ def _of_plan(attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _
         return _Finding(leak, attack.needs_boundary)
     vague = replace(leak, verdict="inconclusive", reason=f"{reason}, on too few rows", check="few-rows")
     return _Finding(vague, attack.needs_boundary)
+
+
+def _recovers(share: float, base: str | None) -> str:
+    return f"recovers {percent(share)} of {'the fine-tune' if base else 'the model'}"
 
 
 def _attacks(threat: ThreatModel, found: Sequence[_Finding], equalities: Sequence[BaseEquality]) -> list[Requirement]:
@@ -299,20 +309,45 @@ def _attacks(threat: ThreatModel, found: Sequence[_Finding], equalities: Sequenc
         # What failed even with the hidden states has failed without them.
         if split or not each.needs_boundary or (own.verdict == "holds" and own.name in required):
             by_name.setdefault(own.name, []).append(own)
-    return passed + [_strongest(name, alike) for name, alike in by_name.items()]
+    return [*_doubts(equalities), *passed, *(_strongest(name, alike) for name, alike in by_name.items())]
+
+
+def _doubts(equalities: Sequence[BaseEquality]) -> list[Requirement]:
+    """The owner's own earlier stage of tuning would pass for public, in the comparison and in the baseline alike."""
+    confirmed = {each.base_fingerprint for each in equalities if each.unconfirmed_parent is None}
+    doubt = next((each for each in equalities if each.base_fingerprint not in confirmed), None)
+    if doubt is None:
+        return []
+    reason = (
+        f"the base {doubt.base} is a folder that was itself tuned from {doubt.unconfirmed_parent}, and may be your "
+        "own work; name the one that is public with --base"
+    )
+    return [Requirement(name="public-base", verdict="inconclusive", reason=reason, check=UNCONFIRMED_BASE)]
 
 
 def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> BaseEquality | None:
     """A base that is the model itself says nothing of what is public."""
     if threat.private_layers is None:
         return None
-    covering = (each for each in equalities if each.equal and set(each.private_layers) <= set(threat.private_layers))
-    return next((each for each in covering if each.base_fingerprint != threat.fingerprint), None)
+
+    def is_refuted(claim: BaseEquality) -> bool:
+        """The config is no part of the fingerprint, and may have been edited since."""
+        alike = (each for each in equalities if each.base_fingerprint == claim.base_fingerprint)
+        return any(not each.equal and set(claim.private_layers) <= set(each.private_layers) for each in alike)
+
+    covering = (each for each in equalities if set(each.private_layers) <= set(threat.private_layers or ()))
+    return next(
+        (each for each in covering if each.base_fingerprint != threat.fingerprint and not is_refuted(each)), None
+    )
 
 
 def _strongest(name: str, found: Sequence[Requirement]) -> Requirement:
     verdict = worst(each.verdict for each in found)
-    return next((each for each in found if each.verdict == verdict), _missing(name))
+    return min((each for each in found if each.verdict == verdict), key=_cost_of_leak, default=_missing(name))
+
+
+def _cost_of_leak(requirement: Requirement) -> int:
+    return requirement.query_tokens or 0 if requirement.verdict == "leaks" else 0
 
 
 def _missing(name: str) -> Requirement:
@@ -358,7 +393,7 @@ def _conclude(threat: ThreatModel, requirements: Sequence[Requirement]) -> Asses
     elif len(unrun := [each.name for each in deciding if each.check == "missing-attack"]) == len(deciding):
         outcome = f"is inconclusive: it was not tried against {', '.join(unrun)}"
     else:
-        first = next(each for each in deciding if each.check != "missing-attack")
+        first = min((each for each in deciding if each.check != "missing-attack"), key=_cost_of_leak)
         opening = "is inconclusive" if verdict == "inconclusive" else verdict
         outcome = f"{opening}: {_PREFACES.get(first.name, f'for the attack {first.name}, ')}{first.reason}"
     return Assessment(
@@ -371,7 +406,10 @@ def _conclude(threat: ThreatModel, requirements: Sequence[Requirement]) -> Asses
     )
 
 
-_PREFACES = {"weights": "", "base-equality": "", "model-audit": "", "server-audit": "for the audit of the server, "}
+_PREFACES = {
+    **dict.fromkeys(("weights", "base-equality", "public-base", "model-audit"), ""),
+    "server-audit": "for the audit of the server, ",
+}
 
 
 def _subject(threat: ThreatModel) -> str:

@@ -150,3 +150,21 @@ def test_no_set_holds_on_the_page_of_an_earlier_versions_sweep():
     sweep = replace(sweep, sets=(replace(sweep.sets[0], verdict="holds"),))
     assert "holds 0," in report_sweep(sweep).headline
     assert "holds 1," in report_sweep(replace(sweep, method=replace(sweep.method, revision=1))).headline
+
+
+def test_an_equality_that_a_later_comparison_refutes_passes_nothing():
+    assert assess(HOSTED, [], [equality()]).verdict == "holds"
+    assert assess(HOSTED, [], [equality(), equality(differing=1)]).verdict == "inconclusive"
+    assert assess(HOSTED, [], [equality(), equality(differing=1, base_fingerprint="of another")]).verdict == "holds"
+
+
+@pytest.mark.parametrize("differing", [0, 5])
+def test_nothing_holds_on_a_base_that_may_be_the_owners_own_work(differing):
+    doubtful = replace(equality(differing=differing), unconfirmed_parent="public")
+    assert checks(assess(HOSTED, [verification(equality=doubtful)])) == {"unconfirmed-base"}
+    assert assess(HOSTED, [verification(equality=equality(differing=differing))], [doubtful]).verdict == "holds"
+
+
+def test_the_cheapest_leak_is_the_one_quoted():
+    leaks = [attack("boundary", "leaks"), attack("align", "leaks", query_tokens=0, recovery=0.998, base="owner/base")]
+    assert "align, it recovers 99.8% of the fine-tune with no query" in assess(SPLIT, [verification(leaks)]).reason

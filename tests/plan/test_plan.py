@@ -159,12 +159,12 @@ def test_real_models_score_as_in_a_plain_loop(name):
 
 def test_smollm2_needs_one_layer_and_its_base_gives_most_of_it_back(command, sample_data):
     text = sample_data / "text" / "wikitext-2" / "test.txt"
-    flags = f"--data {text} --base HuggingFaceTB/SmolLM2-135M --samples 3 --seeds 1 --max-tokens 48 --fit-tokens 512"
+    flags = f"--data {text} --base HuggingFaceTB/SmolLM2-135M --samples 3 --seeds 1 --fit-tokens 512 --device cpu"
     done = command(f"plan HuggingFaceTB/SmolLM2-135M-Instruct {flags} --out run")
     result = holdback.load_result("run")
 
     assert (done.code, result.private_layers) == (0, (0,))
-    assert (result.victim_loss, result.full_score) == pytest.approx((3.5, 11.2), abs=1)
+    assert (result.victim_loss, result.full_score) == pytest.approx((3.5, 11.2), abs=0.5)
     words = " ".join(done.out.split())
     assert words.index("Someone who borrows layer 0") < words.index("The score picks layer 0")
     assert "not a proof" in words

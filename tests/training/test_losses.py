@@ -3,16 +3,19 @@
 import pytest
 import torch
 
+from holdback.data import load_corpus
 from holdback.model.batches import Batch
-from holdback.model.head import Head
+from holdback.model.head import Head, read_head
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
 from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
+from holdback.model.weights import RandomInit
 from holdback.run.process_group import ProcessGroup
 from holdback.training.head_loss import Teacher, head_loss
-from holdback.training.objectives import FromCachedStates, NextTokenLoss
+from holdback.training.objectives import DistillationLoss, FromCachedStates, NextTokenLoss
 from holdback.training.row_states import RowStates
+from holdback.training.sampled_softmax import VocabularySampler, is_worth_sampling
 from holdback.training.trainee import Hardware, Trainee
 from tests.support import plain, tiny
 
@@ -84,3 +87,26 @@ def test_every_familys_gradients_equal_transformers_own(tiny_folder, family):
     found = {name: parameter.grad for name, parameter in trainee.trained.items()}
     expected = {name: parameter.grad for name, parameter in network.named_parameters()}
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
+
+
+def test_a_sample_of_the_vocabulary_gives_nearly_the_whole_gradient_and_none_to_a_perfect_copy(tmp_path):
+    model = open_model("EleutherAI/pythia-14m", LoadOptions(device="cpu"))
+    rows = [each.ids for each in load_corpus([], model.tokenizer, rows=16, max_tokens=48, seed=0).examples]
+    states, whole = RowStates(tmp_path, rows), StitchedModel.whole(model.weights)
+    states.write(states.blocks[0], capture_states(model.weights, model.parts, rows, ["head"])["head"])
+    exact = DistillationLoss(rows, read_head(model.architecture, model.parts.shell(model.weights)), states)
+    step = range(8, 16)
+    sampled = VocabularySampler(exact)(step)
+
+    def gradient(stitched, objective):
+        trainee = Trainee.of(stitched, [0], Hardware(ProcessGroup(CPU)))
+        trainee.run(lambda: objective.loss(trainee, Batch.of(rows, step, CPU))).backward()
+        return torch.cat([parameter.grad.flatten() for parameter in trainee.trained.values()])
+
+    damaged = whole.replacing([0], RandomInit(model.architecture, 0))
+    found, wanted = gradient(damaged, sampled), gradient(damaged, exact)
+    assert is_worth_sampling(model.architecture, exact)
+    assert len(sampled.sample.ids) < model.architecture.vocabulary_size / 8
+    assert torch.cosine_similarity(found, wanted, dim=0) > 0.9
+    assert gradient(whole, sampled).norm() < 1e-2 * wanted.norm()
+    assert torch.equal(sampled.sample.ids, VocabularySampler(exact)(step[::-1]).sample.ids)

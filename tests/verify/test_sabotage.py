@@ -44,10 +44,12 @@ def test_a_sabotaged_attack_never_holds_beside_a_sound_baseline(verify, options,
 
     monkeypatch.setattr(SurrogateTrainer, "train", train_attacks_badly)
     result = verify(**options, copiers="boundary,boundary-relative,relative,finetune")
-    assert result.verdict == "inconclusive"
-    assert {attack.verdict for attack in result.copiers} == {"inconclusive"}
+    assert "holds" not in {result.verdict, *(attack.verdict for attack in result.copiers)}
+    # Borrowing from the base can leak with no training at all.
+    failed = [attack for attack in result.copiers if not (attack.base and attack.verdict == "leaks")]
+    assert {attack.verdict for attack in failed} == {"inconclusive"}
     # Shuffled states still show where the states lie on average.
-    assert sabotage is shuffled_targets or {attack.check for attack in result.copiers} == {"did-not-learn"}
+    assert sabotage is shuffled_targets or {attack.check for attack in failed} == {"did-not-learn"}
 
 
 def test_nor_does_it_when_the_baseline_is_sabotaged_too(verify, options, monkeypatch):

@@ -63,7 +63,7 @@ def serve(
 
 
 def _print_usage(settings: ServeSettings) -> None:
-    from holdback.reporting.formats import printable
+    from holdback.results.formats import printable
     from holdback.web.keys import Keys
     from holdback.web.usage import Usage
 

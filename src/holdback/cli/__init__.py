@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 
 from holdback.cli.commands import COMMANDS, SwitchForHelp
 from holdback.errors import HoldbackError, InputError, RunError, first_line
-from holdback.reporting.formats import printable
+from holdback.results.formats import printable
 from holdback.version import __version__
 
 

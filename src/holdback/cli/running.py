@@ -11,10 +11,10 @@ from typing import Any
 import typer
 
 from holdback.api.report import decide
-from holdback.reporting.formats import printable
 from holdback.reporting.terminal import print_summary
 from holdback.results.codec import to_json
 from holdback.results.common import EXIT_CODES
+from holdback.results.formats import printable
 from holdback.results.storage import RESULT_FILE, AnyResult
 from holdback.run.cache import digest
 from holdback.run.run import REPORT_FILE, is_main_process

@@ -31,6 +31,7 @@ def compare_with_base(victim: Model, base: Model, private_layers: Collection[int
     differing = [*changed_tensors(victim, base, public), *changed_settings(victim, base)]
     # The model itself, saved in another precision or under other names, is no evidence of what is public.
     itself = not differing and next(changed_tensors(victim, base, private), None) is None
+    parent = None if base.named_by_user else local_parent(base)
     return BaseEquality(
         base=base.source.name,
         base_fingerprint=(victim if itself else base).summary.fingerprint,
@@ -39,6 +40,7 @@ def compare_with_base(victim: Model, base: Model, private_layers: Collection[int
         differing=len(differing),
         examples=tuple(differing[:_EXAMPLES]),
         also_published=tuple(_also_published(victim, base)),
+        unconfirmed_parent=PurePath(parent).name if parent else None,
     )
 
 

@@ -121,7 +121,9 @@ def _check_published(evidence: _Evidence, run: Run) -> None:
         if not evidence.plan.private_layers or evidence.plan.decision == "uninformative":
             raise InputError("The plan could not choose any layers", "Name them with --private.")
         evidence.layers = evidence.plan.private_layers
-    if evidence.assess().verdict == "inconclusive" or settings.keep_going:
+    so_far = evidence.assess()
+    is_open = any(each.verdict != "holds" and each.check != policy.UNCONFIRMED_BASE for each in so_far.requirements)
+    if (so_far.verdict == "inconclusive" and is_open) or settings.keep_going:
         layers = None if settings.plan else layer_ranges(evidence.layers)
         inner = settings.passed_to(VerifySettings, private=layers, stop_at_leak=not settings.keep_going)
         # One folder serves every version of a model, and each resumes its own work.

@@ -32,6 +32,8 @@ class Model:
     """What config.json must say for `weights.files` to load as this model."""
     notes: tuple[str, ...]
     """What was assumed in opening it."""
+    named_by_user: bool = True
+    """False for a base that only another model's files name."""
 
     @property
     def architecture(self) -> Architecture:
@@ -79,7 +81,7 @@ def open_base(victim: Model, name: str, *, named_by_user: bool) -> Model:
     beneath = source.folder.samefile(victim.weights_source.folder)
     base = _open(source, options, victim.parts, with_adapter=source.has_adapter and not beneath)
     check_can_lend(base, victim, [0])
-    return base
+    return replace(base, named_by_user=named_by_user)
 
 
 def _open(source: Source, options: LoadOptions, parts: PartCache | None, *, with_adapter: bool) -> Model:

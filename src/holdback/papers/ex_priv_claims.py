@@ -5,8 +5,8 @@ from functools import partial
 
 from holdback.papers.ex_priv_runs import PAPERS_ATTACK, Measure, ModelRuns, arr, delta_arr, recovery
 from holdback.reporting.attacks import advantage_with_interval
-from holdback.reporting.formats import number, percent
 from holdback.results.attacks import AttackResult
+from holdback.results.formats import number, percent
 from holdback.results.layers import name_layers
 from holdback.results.reproduction import Claim, agreement
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from holdback.papers.ex_priv_runs import PAPERS_ATTACK, Measure, ModelRuns, arr, delta_arr, recovery
 from holdback.reporting.attacks import advantage_with_interval, tokens_to_copy
-from holdback.reporting.formats import UNKNOWN, number, percent
 from holdback.results.attacks import AttackResult
 from holdback.results.chart import Chart, Series
+from holdback.results.formats import UNKNOWN, number, percent
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.results.reproduction import DataTable
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from holdback.reporting.formats import UNKNOWN, counted, describe_data, percent
 from holdback.reporting.report import Table
 from holdback.results.attacks import COPIED, AttackResult, DefenceCost
+from holdback.results.formats import UNKNOWN, counted, describe_data, percent
 from holdback.results.verify import EvaluationResult
 from holdback.settings.verify import AttackSettings
 

@@ -7,9 +7,9 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 from holdback.errors import InputError
-from holdback.reporting.formats import percent, printable
 from holdback.results.assessment import Assessment, Requirement
 from holdback.results.check import CheckResult
+from holdback.results.formats import percent, printable
 from holdback.results.layers import name_layers
 from holdback.results.verify import VerifyResult
 from holdback.run.files import refuse_foreign, write_text

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from holdback import policy
 from holdback.reporting.ci import standard_for
-from holdback.reporting.formats import UNKNOWN, percent
 from holdback.reporting.report import TONES, Finding, Report, Table
 from holdback.results.assessment import Assessment, Requirement
 from holdback.results.check import CheckResult, EarlierCheck
 from holdback.results.common import ModelSummary, Result, Verdict, worst
+from holdback.results.formats import UNKNOWN, percent
 from holdback.results.layers import name_layers
 from holdback.results.verify import VerifyResult
 from holdback.settings.common import VictimSettings

@@ -2,11 +2,11 @@
 
 import shlex
 
-from holdback.reporting.formats import counted, describe_data, number, percent, perplexity
 from holdback.reporting.report import TONES, Report, Table
 from holdback.results.chart import Chart, Series
 from holdback.results.common import Verdict
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult, Written
+from holdback.results.formats import counted, describe_data, number, percent, perplexity
 from holdback.results.layers import layer_ranges, name_layers
 
 

@@ -2,9 +2,9 @@
 
 import shlex
 
-from holdback.reporting.formats import UNKNOWN, counted, describe_data, number, percent
 from holdback.reporting.report import Report, Table
 from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.formats import UNKNOWN, counted, describe_data, number, percent
 from holdback.results.harden import HardenResult, PrefixGain
 from holdback.results.layers import layer_ranges, name_layers
 

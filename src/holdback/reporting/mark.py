@@ -2,8 +2,8 @@
 
 import shlex
 
-from holdback.reporting.formats import counted, describe_data
 from holdback.reporting.report import Report, Table
+from holdback.results.formats import counted, describe_data
 from holdback.results.mark import MarkResult
 from holdback.settings.trace import SECRET_VARIABLE
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from holdback.reporting.formats import UNKNOWN, counted, percent
 from holdback.reporting.report import Report, Table, Tone
 from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.formats import UNKNOWN, counted, percent
 from holdback.results.match import FOUND_BELOW, Comparison, Lineage, MarkFinding, MatchResult, Origin
 
 _ORIGINS: dict[Origin | None, tuple[Tone, str]] = {

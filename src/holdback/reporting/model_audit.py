@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from holdback.reporting.formats import UNKNOWN, percent
 from holdback.reporting.model_audit_charts import defence_charts, spectrum_chart
 from holdback.reporting.model_audit_defences import attempt_table, defence_table, recommendation
 from holdback.reporting.report import TONES, Report, Table
 from holdback.results.audit import AuditResult
+from holdback.results.formats import UNKNOWN, percent
 from holdback.results.model_audit import ModelFindings
 from holdback.results.recovery import LEAK_ERROR, Condition, IntrinsicDimension, Norm
 from holdback.run.progress import duration

@@ -1,7 +1,7 @@
 """The trials of defences, in words."""
 
-from holdback.reporting.formats import UNKNOWN, percent
 from holdback.reporting.report import Finding, Table
+from holdback.results.formats import UNKNOWN, percent
 from holdback.results.model_audit import Attempt, DefenceTrial, ModelFindings
 
 

@@ -8,9 +8,9 @@ from markupsafe import Markup
 
 from holdback.reporting.charts import narrow_svg, wide_svg
 from holdback.reporting.decision import report_release
-from holdback.reporting.formats import percent
 from holdback.reporting.registry import report_of
 from holdback.results.assessment import Assessment
+from holdback.results.formats import percent
 from holdback.results.layers import name_layers
 from holdback.results.storage import AnyResult
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from holdback import policy
-from holdback.reporting.formats import counted, describe_data, number, percent, perplexity
 from holdback.reporting.report import Report, Table, Tone
 from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.formats import counted, describe_data, number, percent, perplexity
 from holdback.results.layers import name_layers
 from holdback.results.plan import DeploymentOutlook, PlanAttack, PlanResult, Score
 

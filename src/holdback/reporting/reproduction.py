@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from holdback.reporting.formats import UNKNOWN, counted
 from holdback.reporting.report import Finding, Report, Table
+from holdback.results.formats import UNKNOWN, counted
 from holdback.results.reproduction import Claim, ReproductionResult
 
 

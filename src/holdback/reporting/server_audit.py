@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from datetime import timedelta
 
-from holdback.reporting.formats import UNKNOWN, counted
 from holdback.reporting.model_audit import NORM_NAMES, regularity_table
 from holdback.reporting.model_audit_charts import spectrum_chart
 from holdback.reporting.report import TONES, Finding, Report, Table
 from holdback.results.audit import AuditResult
 from holdback.results.common import worst
+from holdback.results.formats import UNKNOWN, counted
 from holdback.results.server_audit import REVISION, Cost, RouteGrants, ServerFinding, ServerFindings, Sizes
 
 CAVEAT = (

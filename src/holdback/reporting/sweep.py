@@ -14,10 +14,10 @@ from holdback.reporting.attacks import (
     recovery,
     strongest,
 )
-from holdback.reporting.formats import counted, number, percent
 from holdback.reporting.report import Report, Table
 from holdback.results.attacks import AttackResult
 from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.formats import counted, number, percent
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.results.sweep import SweepResult, SweepTrial
 

@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from holdback.reporting.formats import printable
 from holdback.reporting.registry import report_of
+from holdback.results.formats import printable
 from holdback.results.storage import AnyResult
 
 _COLOURS = {"good": "green", "neutral": "blue", "unsure": "yellow", "bad": "red"}

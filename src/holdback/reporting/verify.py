@@ -14,11 +14,11 @@ from holdback.reporting.attacks import (
     strongest,
     tokens_to_copy,
 )
-from holdback.reporting.formats import counted, percent, perplexity
 from holdback.reporting.report import TONES, Finding, Report, Table
 from holdback.results.assessment import Assessment
 from holdback.results.attacks import COPIED, AttackResult, CurvePoint
 from holdback.results.chart import Chart, ReferenceLine, Series
+from holdback.results.formats import counted, percent, perplexity
 from holdback.results.layers import name_layers
 from holdback.results.verify import VerifyResult
 from holdback.settings.verify import EVERYTHING

@@ -15,6 +15,8 @@ class BaseEquality:
     """The names of the first few that differ."""
     also_published: tuple[str, ...] = ()
     """What else the release tells that the base does not, such as a chat template. It does not decide."""
+    unconfirmed_parent: str | None = None
+    """What the base was itself tuned from, if it is a local folder that nobody said is public."""
 
     @property
     def equal(self) -> bool:
