@@ -15,7 +15,7 @@ from scipy import stats
 import holdback
 from benchmarks.common import PYTHIA_14M, PYTHIA_70M, SMOLLM2, parser, step
 from benchmarks.endpoint_models import SMOLLM2_BASE, UNLIMITED, gguf_of
-from benchmarks.finetunes import CPU, finetune
+from benchmarks.finetunes import CPU, TUNINGS, finetune
 from benchmarks.trace_models import FOLDER, made, quantised, read_rows, siblings, train, tuned
 from holdback.defences import mark_evidence as evidence
 from holdback.defences import marks
@@ -54,10 +54,15 @@ def divergence(owner, suspect, data, tokens=1024):
     return float(scores.divergence.sum()) / sum(len(row) - 1 for row in rows)
 
 
+def slopes_of(result):
+    slopes = result.lineage.slopes if result.lineage else ()
+    return [[round(value, 3) for value in (s.slope, s.stderr, s.residual, s.unevenness)] for s in slopes]
+
+
 def traced(owner, suspect, data=None, **options):
     result = holdback.match(owner, suspect, customer=CUSTOMERS, **options)
     found = {mark.customer: [round(mark.z, 1), mark.p_value, mark.source] for mark in result.marks}
-    return {**found, **({"kl": divergence(owner, suspect, data)} if data else {})}
+    return {**found, "slopes": slopes_of(result), **({"kl": divergence(owner, suspect, data)} if data else {})}
 
 
 def marked(name, owner, customer):
@@ -66,7 +71,7 @@ def marked(name, owner, customer):
     return FOLDER / f"{name}-{customer}" / "model"
 
 
-def changed_copies(name, owner, unseen, *, trains):
+def changed_copies(name, owner, unseen, rate=5e-5, rows=400):
     """Each is a function that gives the suspect's path."""
     alice, bob = (functools.partial(marked, name, owner, customer) for customer in CUSTOMERS[:2])
     copies = {
@@ -76,8 +81,8 @@ def changed_copies(name, owner, unseen, *, trains):
         "pruned": lambda: made(f"{name}-pruned", alice(), suspects.prune),
         "averaged": lambda: made(f"{name}-averaged", alice(), suspects.average_with(bob())),
     }
-    if trains:
-        copies["tuned"] = lambda: tuned(f"{name}-tuned", alice(), unseen, 5e-5, "5")
+    copies["tuned"] = lambda: tuned(f"{name}-tuned", alice(), unseen, rate, "5", rows=rows)
+    if name == "14m":
         copies["noise"] = lambda: made(f"{name}-noise", alice(), lambda network: suspects.add_noise(network, 0.05))
         copies["tuned-rotated-Q4_K_M"] = lambda: quantised(
             f"{name}-all", suspects.disguised(copies["tuned"](), FOLDER / f"{name}-tuned-disguised")
@@ -88,7 +93,7 @@ def changed_copies(name, owner, unseen, *, trains):
 def weights_14m(data):
     folder = finetune("pythia-14m-full", data)
     owner, unseen = folder / "model", folder / "unseen.jsonl"
-    for change, make in changed_copies("14m", owner, unseen, trains=True).items():
+    for change, make in changed_copies("14m", owner, unseen).items():
         step(f"trace-weights-14m-{change}", lambda make=make: traced(owner, make(), unseen))
 
     lora = finetune("pythia-14m-lora", data) / "merged"
@@ -103,17 +108,17 @@ def weights_14m(data):
 
 
 def weights_135m(data):
-    for change, make in changed_copies("135m", SMOLLM2, None, trains=False).items():
-        scored = data if change == "as-written" else None
-        step(
-            f"trace-weights-135m-{change}", lambda make=make, on=scored: traced(SMOLLM2, make(), on, base=SMOLLM2_BASE)
-        )
+    folder, tuning = finetune("smollm2-135m-full", data), TUNINGS["smollm2-135m-full"]
+    owner, unseen = folder / "model", folder / "unseen.jsonl"
+    for change, make in changed_copies("135m", owner, unseen, tuning.learning_rate, tuning.rows).items():
+        scored = unseen if change == "as-written" else None
+        step(f"trace-weights-135m-{change}", lambda make=make, on=scored: traced(owner, make(), on))
 
 
 def origin(data):
     folder, adapter = finetune("pythia-14m-full", data), finetune("pythia-14m-lora", data) / "model"
     owner, unseen, honest = folder / "model", folder / "unseen.jsonl", siblings(data)
-    copies = {name: make() for name, make in changed_copies("14m", owner, unseen, trains=True).items()}
+    copies = {name: make() for name, make in changed_copies("14m", owner, unseen).items()}
     descendants = {
         **copies,
         "itself": owner,
@@ -142,8 +147,7 @@ def origin(data):
 
     def measure(model, suspect, options):
         result = holdback.match(model, suspect, **options)
-        last = [[round(each.slope, 2), round(each.unevenness, 1)] for each in result.lineage.slopes[-1:]]
-        return [result.origin, result.lineage.similarity, *last]
+        return [result.origin, result.lineage.similarity, slopes_of(result)]
 
     for name, pair in pairs.items():
         step(f"trace-origin-{name}", functools.partial(measure, *pair))
@@ -180,8 +184,7 @@ def boundary(data):
             attacks=attack,
             budget=QUERY_TOKENS,
             learning_rate=rate,
-            save_replicas=True,
-            out=FOLDER / "verify",
+            out=FOLDER / f"verify-{attack}",
         )
         (found,) = (each for each in result.copiers if each.name == attack)
         traces = {each.test: [round(each.z, 1), each.p_value] for each in found.traces}

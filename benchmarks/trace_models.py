@@ -62,11 +62,11 @@ def train(model, network, objective, rate, order, layers=None):
     Trainer(trainee, objective, steps, Schedule(rate)).run_to(len(steps))
 
 
-def tuned(name, source, data, rate, order, layers=None):
+def tuned(name, source, data, rate, order, layers=None, rows=400):
     def change(network):
         model = open_model(str(source), LoadOptions(device="cpu"))
-        rows = read_rows(model, data, 400)
-        train(model, network, NextTokenLoss(rows, [0] * len(rows)), rate, order, layers)
+        drawn = read_rows(model, data, rows)
+        train(model, network, NextTokenLoss(drawn, [0] * len(drawn)), rate, order, layers)
 
     return made(name, source, change)
 

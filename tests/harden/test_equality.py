@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import holdback
 from holdback.defences.hardened import compare_with_base, hardened_prefix
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
@@ -117,3 +118,13 @@ def test_a_base_that_may_be_the_owners_own_earlier_fine_tune_is_named(tiny_folde
     (first / "README.md").write_text("---\nbase_model: someone/public\n---\n")
     (told,) = compare_with_base(opened(second), opened(first), (0,)).also_published
     assert "its own parent public" in told
+
+
+def test_such_a_base_passes_nothing_until_the_owner_names_it(tiny_folder, tmp_path):
+    first = edited(tiny_folder(), tmp_path / "first")
+    second = edited(first, tmp_path / "second")
+    (first / "README.md").write_text("---\nbase_model: someone/public\n---\n")
+    (second / "README.md").write_text(f"---\nbase_model: {first}\n---\n")
+    result = holdback.check(second, deployment="hosted")
+    assert (result.verdict, result.verification, "--base" in result.assessment.reason) == ("inconclusive", None, True)
+    assert holdback.check(second, deployment="hosted", base=first).verdict == "holds"
