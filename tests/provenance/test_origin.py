@@ -39,6 +39,7 @@ def test_a_disguise_changes_no_answer(trained, tmp_path):
         (OWNERS_ROWS[::-1], 2e-3),
         (OWNERS_ROWS[::-1], 2.6e-3),
         (OWNERS_ROWS[::-1], 3.4e-3),
+        (OWNERS_ROWS[::-1], 3.8e-3),
         (OWNERS_ROWS, 2.4e-3),
         (taught.sentences(400, 7, VERBS), 2.8e-3),
     ],

@@ -21,6 +21,8 @@ _ROWS, _COLUMNS = 512, 4096
 """The most of a matrix that is looked at."""
 _LARGEST_STDERR = 0.08
 _LORA_RESIDUAL = 0.6
+_LARGEST_FALL = 0.08
+"""Of the slope, as the leading directions are left out. Whatever its rate, a sibling's falls by about twice that."""
 _ROUNDING = 1e-3
 _RELATED, _UNRELATED = 0.7, 0.35
 """Median cosines. Models that share only their random start stay below the second."""
@@ -108,7 +110,9 @@ class Descent:
         # A LoRA on top of the owner's model moves the leading directions, and leaves the others nearly as they were.
         exact = slopes[-1:] if last.residual <= _LORA_RESIDUAL else slopes
         even = last.unevenness <= max(1.5, 1 + 3 * (2 / len(self.levels[last.removed])) ** 0.5)
-        if not (even and all(map(_may_descend, slopes)) and all(map(_is_not_above_one, exact)) and _reaches_one(last)):
+        level = exact[0].slope - last.slope <= _LARGEST_FALL + 3 * last.stderr
+        bounded = all(map(_may_descend, slopes)) and all(map(_is_not_above_one, exact)) and _reaches_one(last)
+        if not (even and level and bounded):
             return None, f"{share}, but not as a descendant does. A merge, or tuning on the same data, could do that."
         return "yours", f"{share}, evenly across its matrices."
 
