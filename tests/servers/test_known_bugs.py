@@ -179,3 +179,8 @@ def test_a_sampled_token_that_is_listed_twice_counts_once(audit):
     result = audit(Compatible(cap=2, over_cap="cut", lists_sampled=True, legacy_shape=False, gives_ids=True))
     assert result.server_findings.routes[0].top_k == 2
     assert dropped(result)["duplicates"] > 0
+
+
+def test_a_stream_of_messages_that_lacks_its_start_is_an_empty_answer():
+    events = [{"type": "message_delta", "delta": {"stop_reason": "max_tokens"}}, {"type": "message_stop"}]
+    assert read_reply("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()).text == ""

@@ -36,6 +36,9 @@ class Anthropic(Dialect):
                 document, blocks = document["message"], []
             case "content_block_delta":
                 blocks = [document["delta"]]
+            case "message_delta":
+                # llama.cpp sends nothing before it if the only token is part of a character.
+                blocks = []
             case _:
                 return False
         reply.count_tokens(document.get("usage"), "input_tokens", "output_tokens")
