@@ -11,6 +11,7 @@ from holdback.model.stitching import StitchedModel
 from holdback.run.process_group import ProcessGroup
 from holdback.training import checkpoints
 from holdback.training.objectives import NextTokenLoss
+from holdback.training.rate_search import Probe, search_with_probes
 from holdback.training.schedule import Schedule, steps_by_rows, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer
@@ -129,3 +130,10 @@ def test_steps_take_each_row_once_with_little_padding():
     assert sorted(row for step in steps for row in step) == list(range(20, 500))
     assert max(padded) <= 512
     assert sum(padded) < 1.05 * sum(map(len, rows[20:]))
+
+
+@pytest.mark.parametrize(("lower", "chosen"), [(6.9, 3e-3), (6.5, 1e-3)])
+def test_only_a_clear_win_moves_the_learning_rate_from_its_default(lower, chosen):
+    finals = {3e-3: 7.0, 1e-3: lower}
+    found = search_with_probes(3e-3, lambda rate, _: Probe(8, finals.get(round(rate, 6), 7.9)), inertia=0.25)
+    assert found == pytest.approx(chosen)
