@@ -1,4 +1,4 @@
-"""The processor time of `verify` beside the first release's: to the first leak, and for its six attacks."""
+"""The processor time of `check` to the first leak, and of six attacks, beside the first release's `verify`."""
 
 import os
 import resource
@@ -13,9 +13,10 @@ from benchmarks.finetunes import finetune
 SIX = "boundary,boundary-relative,relative,frozen,finetune,skip"
 
 
-def verify(*words, released=False):
+def verify(*words, command="verify", released=False):
     with tempfile.TemporaryDirectory() as out, mock.patch.dict(os.environ, release_path() if released else {}):
-        seconds, peak, result = run_measured("holdback", "verify", *words, "--out", out, "--json", "--quiet")
+        seconds, peak, result = run_measured("holdback", command, *words, "--out", out, "--json", "--quiet")
+    result = result.get("verification", result)
     attacks = {attack["name"]: attack["curve"][-1]["divergence"] for attack in result["copiers"]}
     spent = result["method"]["query_tokens"]
     return {"seconds": seconds, "peak_gib": peak, "verdict": result["verdict"], "query_tokens": spent, "kl": attacks}
@@ -41,7 +42,7 @@ def released_default(patience):
 
 
 def first_leak(patience):
-    now = step("verify-first-leak", lambda: verify(PYTHIA_14M, "--private", 0, "--stop-at-leak"))
+    now = step("check-first-leak", lambda: verify(PYTHIA_14M, "--private", 0, "--deployment", "split", command="check"))
     before = step("verify-released-default", lambda: released_default(round(patience * now["seconds"])))
     print(f"{'' if before['finished'] else 'At least '}{before['seconds'] / now['seconds']:.1f} times sooner")
 

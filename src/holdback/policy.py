@@ -250,7 +250,9 @@ def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettin
         "outdated-attack": attack.revision < LEAST_REVISION and "it was run by an earlier, weaker version",
         "loose-tolerance": settings.epsilon > LOOSEST_EPSILON
         and f"at ε = {settings.epsilon:g} a good copy would pass; the most that counts is {LOOSEST_EPSILON:g}",
+        # The control publishes nothing, so no rate could find more in it.
         "fixed-learning-rate": attack.learning_rate is not None
+        and threat.private_layers is not None
         and (settings.learning_rate is not None or settings.preset == "paper")
         and "its learning rate was not searched for, and another may copy far better",
         "short-of-budget": 0 < attack.query_tokens < threat.budget

@@ -135,5 +135,5 @@ def test_steps_take_each_row_once_with_little_padding():
 @pytest.mark.parametrize(("lower", "chosen"), [(6.9, 3e-3), (6.5, 1e-3)])
 def test_only_a_clear_win_moves_the_learning_rate_from_its_default(lower, chosen):
     finals = {3e-3: 7.0, 1e-3: lower}
-    found = search_with_probes(3e-3, lambda rate, _: Probe(8, finals.get(round(rate, 6), 7.9)), inertia=0.25)
+    found = search_with_probes(3e-3, lambda rate, _: Probe(8, finals.get(round(rate, 6), 7.9)))
     assert found == pytest.approx(chosen)

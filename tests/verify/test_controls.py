@@ -18,7 +18,7 @@ def test_a_starved_budget_is_inconclusive():
 
 
 def test_a_fully_private_model_holds():
-    result = verify(private="everything", budget=8000, batch_tokens=128)
+    result = verify(private="everything", budget=8000, learning_rate=5e-3, batch_tokens=128)
     assert result.verdict == "holds", result.copiers[0].reason
 
 

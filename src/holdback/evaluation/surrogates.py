@@ -36,7 +36,6 @@ _MAX_TRIES = 3
 _SETBACK = 1.1
 """A surrogate that ends this many times further from the victim than it once was has been trained too hard."""
 _OUT_OF_FOCUS = 0.1
-_INERTIA = 0.25
 _UNINSPECTED = Inspection()
 
 Scores = list[list[float]]
@@ -181,7 +180,7 @@ class SurrogateTrainer:
         if not steps:
             return first
         return search_with_probes(
-            first, lambda rate, rival: folder.once(f"{rate:.3g}", Probe, lambda: probe(rate, rival)), inertia=_INERTIA
+            first, lambda rate, rival: folder.once(f"{rate:.3g}", Probe, lambda: probe(rate, rival))
         )
 
     def _choose(

@@ -9,6 +9,8 @@ from holdback.training.trainer import DivergedError, Trainer
 
 FACTOR = 3.0
 MOST_PROBES = 6
+_INERTIA = 0.25
+"""Probes are short and noisy, so each step from the first rate must win by this share of that one's late gain."""
 
 
 def search_rate(first: float, loss_at: Callable[[float], float]) -> float:
@@ -46,17 +48,13 @@ class Probe:
         return cls(halfway, final) if math.isfinite(final := loss()) else cls()
 
 
-def search_with_probes(first: float, probe: Callable[[float, Probe], Probe], *, inertia: float = 0) -> float:
-    """`probe` gets a rate and the best probe so far.
-
-    Probes are short and noisy. So each step away from `first` must win by `inertia` times what the probe at `first`
-    gained in its second half.
-    """
+def search_with_probes(first: float, probe: Callable[[float, Probe], Probe]) -> float:
+    """`probe` gets a rate and the best probe so far."""
     done = [Probe()]
 
     def loss_at(rate: float) -> float:
         done.append(probe(rate, min(done, key=lambda each: each.final)))
         gain = abs(done[1].halfway - done[1].final) if math.isfinite(done[1].final) else 0
-        return done[-1].final + inertia * gain * abs(math.log(rate / first, FACTOR))
+        return done[-1].final + _INERTIA * gain * abs(math.log(rate / first, FACTOR))
 
     return search_rate(first, loss_at)
