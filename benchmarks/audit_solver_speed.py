@@ -27,14 +27,15 @@ def compare():
     from benchmarks.audit_states import GOAL, error_of, folder_of, states_of
     from benchmarks.common import PYTHIA_70M, release_source, run_measured, step
 
-    def measure(**environment):
+    def measure(tolerance, **environment):
         truth, folder = states_of(PYTHIA_70M)[1], folder_of(PYTHIA_70M)
         with mock.patch.dict(os.environ, environment):
-            _, peak, figures = run_measured("benchmarks.audit_solver_speed", folder, GOAL / 2)
+            _, peak, figures = run_measured("benchmarks.audit_solver_speed", folder, tolerance)
         return {**figures, "peak_gib": peak, "error": error_of(np.load(folder / "axes.npy"), truth)}
 
-    before = step("audit-solver-release", lambda: measure(PYTHONPATH=str(release_source())))
-    print(f"{before['seconds'] / step('audit-solver-now', measure)['seconds']:.2f} times as fast")
+    before = step("audit-solver-release", lambda: measure(GOAL / 2, PYTHONPATH=str(release_source())))
+    now = step("audit-solver-now", lambda: measure(before["error"]))
+    print(f"{before['seconds'] / now['seconds']:.2f} times as fast")
 
 
 if __name__ == "__main__":

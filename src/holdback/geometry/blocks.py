@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from scipy.linalg import blas
 
 from holdback.geometry.whitening import Equations
 from holdback.model.matmul import matmul
@@ -31,8 +32,8 @@ def emphases(width: int) -> tuple[tuple[int, float], tuple[int, float]]:
 class Block:
     rows: torch.Tensor
     targets: torch.Tensor
-    inverse: torch.Tensor
-    """Of the block's Gram matrix."""
+    solver: torch.Tensor
+    """The Cholesky factor of the block's Gram matrix. A GPU, where triangular solves are slow, has its inverse."""
 
     @classmethod
     def of(cls, rows: torch.Tensor, targets: torch.Tensor) -> "Block":
@@ -42,11 +43,15 @@ class Block:
         # The form's last entry is fixed, so it is no column of the design matrix.
         gram.addr_(last, last, alpha=-1 - sum(weight for _, weight in corners))
         gram.diagonal().add_(_RIDGE)
-        return cls(rows, targets, torch.cholesky_inverse(torch.linalg.cholesky(gram)).contiguous())
+        factor = torch.linalg.cholesky(gram)
+        return cls(rows, targets, (factor if rows.is_cpu else torch.cholesky_inverse(factor)).contiguous())
 
     def weights(self, residuals: torch.Tensor) -> torch.Tensor:
         """The combination of the block's equations that removes these residuals."""
-        return self.inverse @ residuals
+        if not residuals.is_cpu:
+            return self.solver @ residuals
+        upper = self.solver.numpy().T
+        return torch.from_numpy(blas.strsv(upper, blas.strsv(upper, residuals.numpy(), trans=1)))
 
 
 class Blocks:

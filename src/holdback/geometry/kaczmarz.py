@@ -30,6 +30,7 @@ _KEPT_MEANS = 4
 _MOST_BACK_OFFS = 10
 _CALM_GAIN = 0.5
 _FORMS_IN_A_MEAN = 16
+_PUSHES_IN_A_PASS = 64
 _PASSES_PER_ANCHOR = 8
 
 
@@ -128,15 +129,19 @@ class Kaczmarz:
         """The mean of the form's half on the way, and the summed squares of the steps."""
         stride = max(1, len(order) // _FORMS_IN_A_MEAN)
         total, miss = torch.zeros_like(self._half), torch.zeros((), device=self._half.device)
+        before, between = self._half.clone(), max(1, len(order) // _PUSHES_IN_A_PASS)
         for position, index in enumerate(order):
             miss += self._step(index)
+            if position % between == between - 1 or position == len(order) - 1:
+                self._push(self._half - before, (position % between + 1) / len(order))
+                before.copy_(self._half)
             if position % stride == 0:
                 total += self._half
         return total / len(order[::stride]), float(miss)
 
     def _step(self, index: int) -> torch.Tensor:
         """Projects onto one block's equations, and returns the squared length of the projection."""
-        block, count = self._blocks[index], len(self._blocks)
+        block = self._blocks[index]
         if self._mixed:
             if index not in self._anchor_residuals:
                 self._anchor_residuals[index] = block.targets - evaluate(self._anchor, block.rows)
@@ -152,9 +157,13 @@ class Kaczmarz:
             step[strongest, strongest] = weighted_outer(block.rows[:, strongest], weights)
         step[-len(self._emphasis) :, -len(self._emphasis) :] *= self._emphasis
         step[-1, -1] = 0
-        self._momentum.add_(step).mul_(math.exp(-self._tuning.damping / count))
-        self._half.add_(step).add_(self._momentum, alpha=self._tuning.gain / count)
+        self._half += step
         return residuals @ weights
+
+    def _push(self, steps: torch.Tensor, passes: float) -> None:
+        """The momentum takes up the steps of this share of a pass, and moves the form."""
+        self._momentum.add_(steps).mul_(math.exp(-self._tuning.damping * passes))
+        self._half.add_(self._momentum, alpha=self._tuning.gain * passes)
 
     def _back_off(self) -> None:
         """Too much momentum diverges."""
