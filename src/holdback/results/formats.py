@@ -13,6 +13,8 @@ def percent(value: float | None, stderr: float | None = None) -> str:
     if stderr is not None:
         return f"{percent(value)} ± {percent(stderr)}"
     # 99.7% must not read as a perfect copy, nor 0.3% as nothing.
+    if 0.9995 <= value < 1:
+        return "over 99.9%"
     return f"{value:.1%}" if 0 < abs(value) < 0.1 or 0.99 < value < 1 else f"{value:.0%}"
 
 
