@@ -1,1 +1,1 @@
-"""Running the copiers against a choice of private layers, and judging their replicas."""
+"""Running the attacks against a choice of private layers, and judging their surrogates."""

@@ -1,4 +1,4 @@
-"""How replicas compare with the victim on benchmarks. Scores and ratios are fractions, not percentages."""
+"""How surrogates compare with the victim on benchmarks. Scores and ratios are fractions, not percentages."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,7 +19,7 @@ class BenchmarkScore:
     replica: float
     """Mean over seeds."""
     baseline: float
-    """The replica of the fully private model, mean over seeds."""
+    """The surrogate of the fully private model, mean over seeds."""
     ratio: float | None
     """replica / victim."""
     ratio_stderr: float | None

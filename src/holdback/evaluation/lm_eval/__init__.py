@@ -1,4 +1,4 @@
-"""Score models through lm-evaluation-harness, and compare replicas with the victim."""
+"""Score models through lm-evaluation-harness, and compare surrogates with the victim."""
 
 from holdback.evaluation.lm_eval.comparison import RowScores, ScoredRows, compare
 from holdback.evaluation.lm_eval.suite import Suite

@@ -40,7 +40,7 @@ class PairedRows:
     group: str
     chance: float
     victim: Floats
-    replicas: Floats
+    surrogates: Floats
     baselines: Floats
 
     def ratios(self, scores: Floats, *, corrected: bool = False) -> Floats:
@@ -51,17 +51,17 @@ class PairedRows:
 
 def compare(
     victim: RowScores,
-    replicas: Sequence[RowScores],
+    surrogates: Sequence[RowScores],
     baselines: Sequence[RowScores],
     *,
     epsilon: float,
 ) -> BenchmarkComparison:
-    """Compare replicas of the partly published model with `baselines`, replicas of the fully private one.
+    """Compare surrogates of the partly published model with `baselines`, surrogates of the fully private one.
 
     Both hold one entry per training seed, paired by position.
     """
-    _check_comparable(victim, replicas, baselines, epsilon)
-    paired = {name: _pair(name, victim, replicas, baselines) for name in victim}
+    _check_comparable(victim, surrogates, baselines, epsilon)
+    paired = {name: _pair(name, victim, surrogates, baselines) for name in victim}
     kept = {name: rows for name, rows in paired.items() if above_chance(rows.victim, rows.chance)}
     counted = list(kept.values())
     overall = _Ratios(counted)
@@ -88,24 +88,24 @@ class _Ratios:
     """The mean ratio of some scores, for each seed. Empty when there are no scores."""
 
     def __init__(self, scores: Sequence[PairedRows]) -> None:
-        self.replica = _average([rows.ratios(rows.replicas) for rows in scores])
+        self.replica = _average([rows.ratios(rows.surrogates) for rows in scores])
         self.baseline = _average([rows.ratios(rows.baselines) for rows in scores])
         self.delta = self.replica - self.baseline
-        self.corrected_replica = _average([rows.ratios(rows.replicas, corrected=True) for rows in scores])
+        self.corrected_replica = _average([rows.ratios(rows.surrogates, corrected=True) for rows in scores])
         self.corrected_baseline = _average([rows.ratios(rows.baselines, corrected=True) for rows in scores])
 
 
 def _check_comparable(
-    victim: RowScores, replicas: Sequence[RowScores], baselines: Sequence[RowScores], epsilon: float
+    victim: RowScores, surrogates: Sequence[RowScores], baselines: Sequence[RowScores], epsilon: float
 ) -> None:
-    if not replicas or len(replicas) != len(baselines):
+    if not surrogates or len(surrogates) != len(baselines):
         raise InputError(
-            f"There are benchmark scores for {len(replicas)} replicas and {len(baselines)} baselines",
+            f"There are benchmark scores for {len(surrogates)} surrogates and {len(baselines)} baselines",
             "Give one of each for every seed.",
         )
     if not 0 <= epsilon < np.inf:
         raise InputError(f"epsilon is {epsilon}", "Give a number that is 0 or more.")
-    for model in (victim, *replicas, *baselines):
+    for model in (victim, *surrogates, *baselines):
         for name in sorted({*victim, *model}):
             if name not in victim or name not in model or _identity(model[name]) != _identity(victim[name]):
                 raise InputError(
@@ -120,13 +120,13 @@ def _identity(rows: ScoredRows) -> tuple[str, str, int]:
     return rows["fingerprint"], rows["metric"], len(rows["values"])
 
 
-def _pair(name: str, victim: RowScores, replicas: Sequence[RowScores], baselines: Sequence[RowScores]) -> PairedRows:
+def _pair(name: str, victim: RowScores, surrogates: Sequence[RowScores], baselines: Sequence[RowScores]) -> PairedRows:
     return PairedRows(
         task=victim[name]["task"],
         group=victim[name]["group"],
         chance=victim[name]["chance"],
         victim=np.array(victim[name]["values"], dtype=float),
-        replicas=np.array([model[name]["values"] for model in replicas], dtype=float),
+        surrogates=np.array([model[name]["values"] for model in surrogates], dtype=float),
         baselines=np.array([model[name]["values"] for model in baselines], dtype=float),
     )
 
@@ -141,7 +141,7 @@ def _score(name: str, scored: ScoredRows, rows: PairedRows, *, kept: bool) -> Be
         rows=len(rows.victim),
         chance=rows.chance,
         victim=float(rows.victim.mean()),
-        replica=float(rows.replicas.mean()),
+        replica=float(rows.surrogates.mean()),
         baseline=float(rows.baselines.mean()),
         ratio=_mean(ratios.replica),
         ratio_stderr=_stderr(ratios.replica),
@@ -205,16 +205,16 @@ def above_chance(values: Floats, chance: float) -> bool:
 
 
 def margin_interval(scores: Sequence[PairedRows], epsilon: float) -> tuple[float, float]:
-    """The 95% interval of ARR(replica) - (1 + epsilon) * ARR(baseline).
+    """The 95% interval of ARR(surrogate) - (1 + epsilon) * ARR(baseline).
 
     Each task's rows give one variance, by the delta method, which takes in the noise of the victim's score
     in the denominator. The seeds give one more. Welch's formula combines their degrees of freedom.
     """
-    seed_margins = np.zeros(len(scores[0].replicas))
+    seed_margins = np.zeros(len(scores[0].surrogates))
     influences: dict[str, list[Floats]] = defaultdict(list)
     weights: dict[str, float] = defaultdict(float)
     for score in scores:
-        differences = score.replicas - (1 + epsilon) * score.baselines
+        differences = score.surrogates - (1 + epsilon) * score.baselines
         margins = score.ratios(differences)
         seed_margins += margins / len(scores)
         weight = 1 / (len(scores) * float(score.victim.mean()))
@@ -233,6 +233,6 @@ def margin_interval(scores: Sequence[PairedRows], epsilon: float) -> tuple[float
 def _row_variance(influence: Floats, weight: float) -> tuple[float, int]:
     """The variance of a task's share of the margin, and its degrees of freedom."""
     rows = len(influence)
-    # One imagined row on which the replicas disagree. Without it, agreement on a few rows would be certainty.
+    # One imagined row on which the surrogates disagree. Without it, agreement on a few rows would be certainty.
     squares = float(np.square(influence).sum()) + weight**2
     return squares / (rows * (rows - 1)), rows - 1

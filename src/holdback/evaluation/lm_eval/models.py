@@ -76,11 +76,11 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         logits = _BATCH_LOGITS.get(self.device.type, _BATCH_LOGITS["other"])
         self.batch_size_per_gpu = max(1, logits // (longest * self._embeddings))
         results = super()._loglikelihood_tokens(fitted, *arguments, **options)
-        # lm-eval would pick the first option every time, and a broken replica would pass for a weak one.
+        # lm-eval would pick the first option every time, and a broken surrogate would pass for a weak one.
         if any(math.isnan(log_likelihood) for log_likelihood, _ in results):
             raise RunError(
                 "A model gave NaN log-probabilities on a benchmark",
-                "Use a wider floating-point type, or a lower learning rate if it is a replica.",
+                "Use a wider floating-point type, or a lower learning rate if it is a surrogate.",
             )
         return results
 
