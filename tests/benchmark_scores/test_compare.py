@@ -131,7 +131,7 @@ def test_the_interval_covers_the_true_margin(seeds: int, seed_spread: float) -> 
 @pytest.mark.parametrize(
     ("replicas", "message"),
     [
-        ([], "0 replicas and 1 baselines"),
+        ([], "0 surrogates and 1 baselines"),
         ([{}], "same rows of a"),
         ([one_task(5, of=50)], "same rows of a"),
         ([{"a": scored(right(5), task="other rows")}], "same rows of a"),
