@@ -4,6 +4,7 @@ Each step resumes. `--data` is the file of instructions that `benchmarks/finetun
 """
 
 import dataclasses
+from pathlib import Path
 
 import holdback
 from benchmarks.common import SMOLLM2, WORK, parser, step, timed
@@ -11,7 +12,7 @@ from benchmarks.finetunes import ROW_TOKENS, finetune
 
 RUNS = WORK / "harden"
 # Far below the defaults, to fit minutes on one core.
-SHORT = {"epochs": 1, "scoring_rows": 16, "batch_tokens": 256, "max_tokens": 128, "learning_rate": 3e-4}
+SHORT = {"epochs": 1, "scoring_rows": 16, "batch_tokens": 256, "max_tokens": 128}
 
 
 def harden(name, model, **flags):
@@ -40,7 +41,7 @@ def smollm2(data):
 
 def instruct(data):
     flags = {"base": "HuggingFaceTB/SmolLM2-135M", "private": "0-6", "train_tokens": 8192, **SHORT}
-    harden("smollm2-135m-instruct", SMOLLM2, **flags)
+    return harden("smollm2-135m-instruct", SMOLLM2, **flags)
 
 
 def outsider(data):
@@ -74,13 +75,15 @@ def outsider(data):
 
 def customer(data, task):
     def tune(name, model):
-        holdback.split(model, private="0-1", device="cpu", out=(halves := RUNS / f"halves-{name}"))
+        halves = RUNS / f"halves-{name}-{Path(task).stem}"
+        holdback.split(model, private="0-1", device="cpu", out=halves)
         flags = {"data": task, "rows": 300, "batch_tokens": 512, "max_tokens": 128, "device": "cpu"}
         result = holdback.tune(halves / "public", private_bundle=halves / "private", out=halves / "tuned", **flags)
         return {"before": result.loss_before, "after": result.losses[-1], "tokens": result.training_tokens}
 
     models = {"plain": finetune("pythia-14m-full", data) / "model", "hardened": pythia(data)}
-    plain, hardened = (step(f"harden-customer-{name}", lambda n=name: tune(n, models[n])) for name in models)
+    label = f"harden-customer-{Path(task).stem}"
+    plain, hardened = (step(f"{label}-{name}", lambda n=name: tune(n, models[n])) for name in models)
     gains = [each["before"] - each["after"] for each in (plain, hardened)]
     print(f"The customer gains {gains[1]:.3f} on the hardened split: {gains[1] / gains[0]:.1%} of the plain one's.")
     print(f"From the plain split's start, it is {(plain['before'] - hardened['after']) / gains[0]:.1%}.")

@@ -22,7 +22,7 @@ from holdback.run.run import Run
 from holdback.settings.verify import VerifySettings
 
 STRENGTHS = [("private", None), ("permuted", None), ("rotated", None), ("noise", 0.1), ("noise", 1.0), ("marked", None)]
-BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 6000}
+BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 4000}
 SUITES = {"pythia-14m": "align,boundary-relative,boundary,relative", "SmolLM2": "align,boundary-relative"}
 HEADER = (
     "Model | Private | Defence | Honest KL | Verdict | With no query | Best attack | KL | Recovery | Of the loss | \
@@ -39,6 +39,7 @@ class ReleaseByStrength(Release):
 def trials(name, model, base, data, budget, wanted):
     """`wanted` holds each trial's private layers, defence, strength and attacks."""
     flags = {"private": "0", "base": base, "data": data, "budget": budget, "scoring_rows": 12, "max_tokens": 128}
+    flags["batch_tokens"] = 512 if budget > 10_000 else 256
     run = Run(WORK / f"defences-{name}-{budget}", Progress(shown=True))
     with run.claimed(), open_testbed("verify", VerifySettings.of({"model": model, **flags}), run) as testbed:
         testbed.commit(testbed.defence((0,)))
