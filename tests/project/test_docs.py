@@ -14,10 +14,9 @@ COMMANDS = typer.main.get_command(app).commands
 EXAMPLES = re.findall(r"^scripts/holdback ([^#\n]*)", PAGES[0].read_text(), re.MULTILINE)
 # What makes each example quick, and its exit code then.
 SHORTENED = {
-    "plan": ("--samples 1 --seeds 1 --max-tokens 16 --no-relative", 0),
-    "verify": ("--budget 200 --scoring-rows 2 --max-tokens 32 --learning-rate 0.001 --copiers finetune", 3),
+    "plan": ("--samples 1 --seeds 1 --max-tokens 16 --no-base --fit-tokens 0", 0),
+    "check": ("--scoring-rows 16", 1),
     "audit": ("", 1),
-    "split": ("", 0),
 }
 
 
