@@ -247,7 +247,8 @@ def _varying_draws(caller: Caller, seeded: bool) -> _Draws | None:
 
     None only if every answer is the likeliest. Raises `Unanswered` if they vary, but too few can be compared.
     """
-    hot, varies = (_NARROW | _HOT, _HOT, {}), False
+    hot: tuple[Fields, ...] = (_NARROW | _HOT, _HOT, {})
+    varies = False
     for length, choices in ((1, (_NARROW, {})), (_SHORT_ANSWER, hot), (_LONG_ANSWER, hot)):
         for settings in choices:
             with suppress(Refused):
