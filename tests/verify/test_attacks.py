@@ -204,7 +204,7 @@ def test_the_scores_are_those_of_whole_distributions(family, own_head, tiny_fold
     rows, network, other = tiny.random_rows(5), plain.load(tiny_folder(family)), RandomInit(victim.architecture, 0)
     model = StitchedModel.whole(other) if own_head else StitchedModel.whole(victim.weights).replacing([3], other)
 
-    scores = FidelityScorer(victim, rows).score(Trainee.of(model, (), Hardware(WORLD)))
+    scores = FidelityScorer(victim, rows, WORLD).score(Trainee.of(model, (), Hardware(WORLD)))
 
     surrogate = assemble(model)
     likeliest = [[plain.log_probabilities(each, row).argmax(-1) for each in (network, surrogate)] for row in rows]

@@ -23,6 +23,7 @@ from holdback.training.queries import TextSampler
 from holdback.training.trainee import Hardware
 from holdback.training.trainer import Trainer
 from tests.support import tiny
+from tests.support.torchrun import repeat_sharded
 
 # The command itself, with a check on each step that the weights are sharded, and a way to be killed.
 WATCHED_COMMAND = """
@@ -140,6 +141,36 @@ def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
     assert flat(result) == pytest.approx(flat(expected), abs=1e-3)
     assert [copier.verdict for copier in result.copiers] == [copier.verdict for copier in expected.copiers]
     assert (tmp_path / "two" / result.copiers[0].replicas[0] / "model.safetensors").is_file()
+
+
+def test_two_processes_share_the_victims_rows_and_the_resilience_scores(trained, tmp_path):
+    options = {"private": ["0", "1"], "attacks": "boundary", "budget": 300, "learning_rate": 3e-3, "scoring_rows": 40}
+    expected = holdback.sweep(trained.victim, data=trained.data, no_base=True, defence="noise", **options)
+    counting = f"""
+import os
+from holdback.evaluation import sweeper
+from holdback.training import fidelity
+
+def counting(function, position):
+    def counted(*args, **options):
+        with open({str(tmp_path)!r} + f"/{{function.__name__}}-{{os.environ['RANK']}}", "w") as file:
+            file.write(str(len(args[position])))
+        return function(*args, **options)
+    return counted
+
+sweeper.score_models = counting(sweeper.score_models, 1)
+fidelity.capture_states = counting(fidelity.capture_states, 2)
+"""
+    repeat_sharded(expected, tmp_path / "two", counting, exit_codes=(0, 1))
+
+    for name in ("score_models", "capture_states"):
+        shares = [int(path.read_text()) for path in tmp_path.glob(f"{name}-*")]
+        assert (len(shares), sum(shares)) == (2, expected.method.scoring_rows)
+    result = holdback.load_result(tmp_path / "two")
+    for measure in (lambda each: each.score, lambda each: each.defence_cost.divergence):
+        assert list(map(measure, result.sets)) == pytest.approx(list(map(measure, expected.sets)), rel=1e-4)
+    assert result.victim_loss == pytest.approx(expected.victim_loss, rel=1e-5)
+    assert result.frequency_divergence == pytest.approx(expected.frequency_divergence, rel=1e-5)
 
 
 # Forks share the imports, and each reports what the forecast said and how far its memory grew by the second step.

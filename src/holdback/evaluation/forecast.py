@@ -50,12 +50,12 @@ def memory_by_phase(testbed: Testbed, sampler: TextSampler, method: Method) -> d
     whole = architecture.parameters * architecture.dtype.itemsize
     step_tokens = method.batch_tokens or (method.batch_rows or 1) * settings.max_tokens
     head = architecture.vocabulary_size * architecture.width * architecture.dtype.itemsize
-    scoring = method.scoring_tokens * architecture.width * architecture.dtype.itemsize
+    scoring = method.scoring_tokens * architecture.width * architecture.dtype.itemsize / hardware.world.size
     phases = {
         "training": hardware.training_bytes(architecture, step_tokens, architecture.parameters),
         "querying the victim": whole * (not testbed.victim.parts.streams) + 2 * head + scoring,
         "sampling": (sampler.peak_bytes + head) * (method.sampled_tokens > 0),
         "running benchmarks": (1.25 * whole + head) * bool(settings.benchmarks),
     }
-    # Throughout, each process keeps the victim's states on all scoring rows, and a summary of its share of them.
-    return {phase: size + scoring * (1 + 1 / hardware.world.size) for phase, size in phases.items()}
+    # Throughout, each process keeps the victim's states on its share of the scoring rows, and a summary of them.
+    return {phase: size + 2 * scoring for phase, size in phases.items()}

@@ -76,10 +76,12 @@ def _resilience(testbed: Testbed, sets: Sequence[Layers]) -> list[Estimate]:
 
     def score() -> list[Estimate]:
         models = [whole.replacing(layers, fresh) for fresh in draws for layers in sets]
-        with testbed.progress.bar("Scoring with random layers", len(models) * len(rows)) as advance:
-            scores = score_models(models, rows, victim.parts, advance=advance)
-        losses = np.array([[scores[whole.replacing(layers, fresh)].loss for fresh in draws] for layers in sets])
-        if not np.isfinite(losses).all():
+        losses = np.zeros((len(sets), len(draws), len(rows)))
+        if own := list(testbed.world.share_of(range(len(rows)))):
+            with testbed.progress.bar("Scoring with random layers", len(models) * len(own)) as advance:
+                scores = score_models(models, [rows[row] for row in own], victim.parts, advance=advance)
+            losses[..., own] = [[scores[whole.replacing(layers, fresh)].loss for fresh in draws] for layers in sets]
+        if not np.isfinite(losses := testbed.world.sum_arrays(losses)).all():
             raise not_finite("the model with random layers", victim.architecture.dtype)
         return [ratio_over_seeds(each, testbed.scorer.tokens) for each in losses]
 

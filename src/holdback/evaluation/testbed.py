@@ -93,7 +93,7 @@ class Testbed:
 
     def commit(self, defence: Defence) -> None:
         victim = self.victim
-        self.scorer = FidelityScorer(victim, self.texts.scoring)
+        self.scorer = FidelityScorer(victim, self.texts.scoring, self.world)
         self.cache.commit_to(
             {
                 **self._settings_identity(),

@@ -66,8 +66,7 @@ class HeldOutScorer:
             with fast_matmul(architecture.device):
                 by_token = torch.cat(list(self._by_token(weights)), 1).cpu().double()
             sums.index_add_(1, owners, torch.cat([by_token, by_token * in_answer]))
-        if self._world.size > 1:
-            torch.distributed.all_reduce(sums := sums.to(self._world.device))
+        sums = torch.from_numpy(self._world.sum_arrays(sums.numpy()))
         if not sums.isfinite().all():
             raise not_finite(architecture.name, architecture.dtype)
         return HeldOutScores(*(Scores(*map(tuple, half.tolist())) for half in sums.split(2)))

@@ -141,7 +141,7 @@ class _Hardening:
         if precision != "auto" or not has_native_bfloat16(self._world.device):
             return precision == "bfloat16"
         rows = [example.ids[:128] for example in self._texts.training[:4]]
-        return FidelityScorer(model, rows).bfloat16_divergence() < _HARMLESS_ROUNDING
+        return FidelityScorer(model, rows, self._world).bfloat16_divergence() < _HARMLESS_ROUNDING
 
     def _measure_gain(self) -> Gain:
         pair, scorer = self._pair, self._scorer

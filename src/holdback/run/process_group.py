@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import distributed
 
 from holdback.errors import InputError
+from holdback.stats import Floats
 
 Item = TypeVar("Item")
 # The others wait while the first process saves or examines a model, or has the longest share of the benchmarks.
@@ -32,10 +34,13 @@ class ProcessGroup:
         return items[self.rank :: self.size]
 
     def all_reduce(self, value: float) -> float:
+        return value if self.size == 1 else float(self.sum_arrays(np.array(value)))
+
+    def sum_arrays(self, values: Floats) -> Floats:
         if self.size == 1:
-            return value
-        distributed.all_reduce(tensor := torch.tensor(value, dtype=torch.float64, device=self.device))
-        return float(tensor)
+            return values
+        distributed.all_reduce(tensor := torch.tensor(values, dtype=torch.float64, device=self.device))
+        return tensor.cpu().numpy()
 
     def barrier(self) -> None:
         self.all_reduce(0)

@@ -16,6 +16,7 @@ from holdback.model.replay import head_input
 from holdback.model.scoring import Prediction, RowScores, add_scores, scored_tokens
 from holdback.model.states import Edit, capture_states
 from holdback.model.weights import Weights
+from holdback.run.process_group import ProcessGroup
 from holdback.stats import Floats
 from holdback.training.trainee import Trainee
 
@@ -65,13 +66,17 @@ def _same(head: Head, other: Head) -> bool:
 
 
 class FidelityScorer:
-    def __init__(self, victim: Model, rows: Sequence[Row]) -> None:
-        self._victim, self._rows = victim, rows
-        self._batches = make_batches(rows, victim.architecture.device)
+    """Each process holds and scores its share of the rows, and all get the whole. So all must call each method."""
+
+    def __init__(self, victim: Model, rows: Sequence[Row], world: ProcessGroup) -> None:
+        self._victim, self._rows, self._world = victim, rows, world
+        batches = make_batches(rows, victim.architecture.device)
+        self._batches, self._turns = world.share_of(batches), math.ceil(len(batches) / world.size)
+        self._filler = batches[-1]
         self.tokens = scored_tokens(rows)
         self.head = read_head(victim.architecture, victim.parts.shell(victim.weights))
         self._target = Prediction(self.head, self._states(victim.weights))
-        if not self._target.states.isfinite().all():
+        if world.all_reduce(float(not self._target.states.isfinite().all())):
             raise not_finite(victim.source.name, victim.architecture.dtype)
         self._target_states = self._target.states.split([int(batch.scored.sum()) for batch in self._batches])
         self._summaries: dict[int, list[_Summary]] = {}
@@ -82,27 +87,20 @@ class FidelityScorer:
 
     @torch.no_grad()
     def score(self, trainee: Trainee) -> RowScores:
-        """Each process scores its share of the rows, and all get the whole."""
-        world = trainee.hardware.world
-        own = world.share_of(range(len(self._batches)))
-
         def job() -> RowScores:
             scores, head = RowScores.zeros(len(self._rows)), trainee.head
             # With the victim's own head, the divergence follows from the summaries and one product.
             head = self.head if _same(head, self.head) else head
-            for turn in range(math.ceil(len(self._batches) / world.size)):
+            for turn in range(self._turns):
                 # A process with nothing left must still take part in each exchange of shards.
-                batch = self._batches[own[turn] if turn < len(own) else -1]
+                idle = turn >= len(self._batches)
+                batch = self._filler if idle else self._batches[turn]
                 states = head_input(trainee.network, batch.ids)[batch.scored]
-                if turn < len(own):
-                    self._add(scores, own[turn], head, states)
+                if not idle:
+                    self._add(scores, turn, head, states)
             return scores
 
-        scores = trainee.run(job, exact=trainee.architecture.dtype == torch.float32)
-        if world.size == 1:
-            return scores
-        torch.distributed.all_reduce(sums := torch.tensor(np.array(astuple(scores)), device=world.device))
-        return RowScores(*sums.cpu().numpy())
+        return self._of_all(trainee.run(job, exact=trainee.architecture.dtype == torch.float32))
 
     def score_deployed(self, weights: Weights, edit: Edit) -> RowScores:
         """Of other weights whose layers' outputs pass through `edit`."""
@@ -136,8 +134,10 @@ class FidelityScorer:
             np.add.at(total, rows, each)
 
     def _states(self, weights: Weights, edit: Edit | None = None) -> torch.Tensor:
-        states = capture_states(weights, self._victim.parts, self._rows, ["head"], edit)["head"]
-        return torch.cat([states[row][:-1] for batch in self._batches for row in batch.rows])
+        if not (rows := [self._rows[row] for batch in self._batches for row in batch.rows]):
+            return self.head.weight.new_zeros(0, self.head.weight.shape[1])
+        states = capture_states(weights, self._victim.parts, rows, ["head"], edit)["head"]
+        return torch.cat([own[:-1] for own in states])
 
     def _mean_divergence(self, prediction: Prediction) -> float:
         return float(self._compare(prediction).divergence.sum() / self.tokens.sum())
@@ -146,4 +146,7 @@ class FidelityScorer:
         scores = RowScores.zeros(len(self._rows))
         with fast_matmul(self._victim.architecture.device):
             add_scores(scores, self._batches, prediction, self._target)
-        return scores
+        return self._of_all(scores)
+
+    def _of_all(self, own: RowScores) -> RowScores:
+        return RowScores(*self._world.sum_arrays(np.array(astuple(own))))
