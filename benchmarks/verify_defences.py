@@ -22,7 +22,7 @@ from holdback.run.run import Run
 from holdback.settings.verify import VerifySettings
 
 STRENGTHS = [("private", None), ("permuted", None), ("rotated", None), ("noise", 0.1), ("noise", 1.0), ("marked", None)]
-BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 4000}
+BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 4000, "finetune": 25_000}
 SUITES = {"pythia-14m": "align,boundary-relative,boundary,relative", "SmolLM2": "align,boundary-relative"}
 HEADER = (
     "Model | Private | Defence | Honest KL | Verdict | With no query | Best attack | KL | Recovery | Of the loss | \
@@ -78,14 +78,19 @@ def table(name, data, budget, attacks):
     else:
         model, base, harden = SMOLLM2, SMOLLM2.removesuffix("-Instruct"), harden_gain.instruct
     wanted = [((0,), kind, strength, attacks) for kind, strength in STRENGTHS]
-    if name == "SmolLM2":
-        wanted += [(layers, "private", None, "finetune") for layers in ((0,), (0, 1))]
     for trial in trials(name, model, base, data, budget, wanted):
         row(name, trial)
     hardened = harden(data)
     wanted = [(read_result(hardened.parent).private_layers, "private", None, "align,boundary-relative")]
     for trial in trials(f"{name}-hardened", hardened, base, data, budget, wanted):
         row(name, trial, "hardened")
+
+
+def from_random_layers(data, budget):
+    """`finetune` against one private layer and against two. It needs more steps than the attacks from the base."""
+    wanted = [(layers, "private", None, "finetune") for layers in ((0,), (0, 1))]
+    for trial in trials("SmolLM2", SMOLLM2, SMOLLM2.removesuffix("-Instruct"), data, budget, wanted):
+        row("SmolLM2", trial)
 
 
 if __name__ == "__main__":
@@ -97,4 +102,7 @@ if __name__ == "__main__":
     os.environ.setdefault("HOLDBACK_MARK_KEY", "a key for this benchmark, which protects nothing")
     print(f"| {HEADER} |\n{'|---' * (HEADER.count('|') + 1)}|")
     for name in given.models:
-        table(name, given.data[0], given.budget or BUDGETS[name], given.attacks or SUITES[name])
+        if name == "finetune":
+            from_random_layers(given.data[0], given.budget or BUDGETS[name])
+        else:
+            table(name, given.data[0], given.budget or BUDGETS[name], given.attacks or SUITES[name])
