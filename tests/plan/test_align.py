@@ -36,9 +36,9 @@ def gap(found, wanted):
 
 @torch.no_grad()
 def tuned(network, amount=0.002):
-    network = copy.deepcopy(network)
+    network, generator = copy.deepcopy(network), torch.Generator().manual_seed(0)
     for parameter in network.parameters():
-        parameter += amount * torch.randn_like(parameter)
+        parameter += amount * torch.randn(parameter.shape, generator=generator)
     return network
 
 

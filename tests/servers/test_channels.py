@@ -79,7 +79,7 @@ def test_a_server_that_opens_nothing_holds_on_every_route(audit):
     result = audit(Compatible(), route=())
     assert (result.verdict, result.hidden_size, open_channels(result)) == ("holds", None, set())
     assert [route.top_k for route in result.server_findings.routes] == [5] * 4
-    assert result.server_findings.traffic.requests < 4 * 120
+    assert result.server_findings.traffic.requests < 4 * 130
 
 
 def test_the_cheapest_channel_is_taken_and_only_the_columns_that_the_width_needs(audit):

@@ -183,7 +183,9 @@ def _weightless() -> Iterator[None]:
     """
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if parameter.is_meta:
+            return None
+        return internals.left_uninitialised(nn.Parameter(parameter.to("meta"), parameter.requires_grad))
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

@@ -91,6 +91,12 @@ def load_tensors(
     return set(report.missing_keys), misfits
 
 
+def left_uninitialised(parameter: nn.Parameter) -> nn.Parameter:
+    """Drawing values on the meta device gives none, and takes most of the time to build a model."""
+    vars(parameter)["_is_hf_initialized"] = True
+    return parameter
+
+
 def initialise(network: Network, modules: Iterable[nn.Module]) -> None:
     """Give these modules the architecture's own initial values. Without the flag cleared, nothing happens."""
     for module in modules:
