@@ -1,4 +1,4 @@
-"""The makers' own clients, through the guard, before a real llama.cpp and a real Ollama."""
+"""The makers' own clients, through the guard, before a real llama.cpp, Ollama and vLLM."""
 
 import contextlib
 import functools
@@ -19,6 +19,7 @@ from tests.guard.servers import commanded
 from tests.support.gguf_files import letter_pair_tokenizer, tiny_llama, write_gguf
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.ollama_server import OLLAMA_MODEL, needs_ollama, ollama_server
+from tests.support.vllm_server import needs_vllm, vllm_server
 
 LAST_DRAW = 1260
 """A seed at which the first draw of a Mersenne Twister is above 0.999."""
@@ -55,13 +56,16 @@ def model(tmp_path_factory):
         network.lm_head.weight[:, 0] = 0
         network.lm_head.weight[:258, 0] = -5
         network.lm_head.weight[tokenizer.convert_tokens_to_ids(["Ġ", "Ċ", "ĉ", "č"]), 0] = -10
-    return write_gguf(network, tokenizer, tmp_path_factory.mktemp("guarded") / "tiny.gguf")
+    folder = tmp_path_factory.mktemp("guarded")
+    for part in (network, tokenizer):
+        part.save_pretrained(folder / "checkpoint")
+    return write_gguf(network, tokenizer, folder / "tiny.gguf")
 
 
 @contextlib.contextmanager
-def both_ways(server):
+def both_ways(server, has_fixed_seed=True):
     with server as url, guarded(url) as guard, httpx.Client(trust_env=False, timeout=120) as http:
-        http.bare, http.guard = url, guard
+        http.bare, http.guard, http.has_fixed_seed = url, guard, has_fixed_seed
         yield http
 
 
@@ -78,8 +82,21 @@ def real_ollama(model):
         yield http
 
 
+@pytest.fixture(scope="module")
+def vllm(model):
+    """Its seed starts one stream of draws for all requests, so no draw comes twice."""
+    flags = ["--served-model-name", OLLAMA_MODEL, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    flags += ["--structured-outputs-config", json.dumps({"backend": "xgrammar", "disable_any_whitespace": True})]
+    with both_ways(vllm_server(model.parent / "checkpoint", "--seed", "1", *flags), has_fixed_seed=False) as http:
+        yield http
+
+
 @pytest.fixture(
-    params=[pytest.param("llama_cpp", marks=needs_llama_cpp), pytest.param("real_ollama", marks=needs_ollama)]
+    params=[
+        pytest.param("llama_cpp", marks=needs_llama_cpp),
+        pytest.param("real_ollama", marks=needs_ollama),
+        pytest.param("vllm", marks=needs_vllm),
+    ]
 )
 def server(request):
     return request.getfixturevalue(request.param)
@@ -108,7 +125,9 @@ def test_openais_client_gets_what_the_server_wrote(server):
     assert client.responses.create(**asked).output_text == text != ""
     events = list(client.responses.create(**asked, stream=True))
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == text
-    assert [event.type for event in events] == [event.type for event in bare.responses.create(**asked, stream=True)]
+    # vLLM joins the pieces that are ready together, so their number varies.
+    kinds = [[event.type for event in each] for each in (events, bare.responses.create(**asked, stream=True))]
+    assert list(dict.fromkeys(kinds[0])) == list(dict.fromkeys(kinds[1]))
 
     (listed,) = client.models.list()
     assert client.models.retrieve(listed.id).model_dump() == listed.model_dump()
@@ -140,7 +159,7 @@ def test_equal_requests_get_equal_answers_and_unseeded_ones_do_not(server):
         return reply.choices[0].message.content
 
     assert text(server.guard, seed=3) == text(server.guard, seed=3, stream=True) != text(server.bare, seed=3)
-    assert text(server.bare) == text(server.bare)
+    assert (text(server.bare) == text(server.bare)) == server.has_fixed_seed
     assert text(server.guard) != text(server.guard)
 
 
@@ -278,7 +297,8 @@ def test_a_greedy_search_on_a_penalty_ends_between_two_hundredths(llama_cpp):
 def test_anthropics_route_takes_no_seed_so_a_fixed_one_holds_the_draw(server):
     """The known gap, for which there is --close-route."""
     body = ASK | {"max_tokens": 8, "temperature": 2}
-    assert len({server.post(server.guard + "/v1/messages", json=body).json()["content"][0]["text"] for _ in "ab"}) == 1
+    texts = {server.post(server.guard + "/v1/messages", json=body).json()["content"][0]["text"] for _ in "ab"}
+    assert len(texts) == (1 if server.has_fixed_seed else 2)
 
 
 def test_only_ollama_ignores_the_seed_on_the_responses_route(server, request):

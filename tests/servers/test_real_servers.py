@@ -1,4 +1,4 @@
-"""Ollama, `transformers serve` and `serve --whole`, bare and guarded, and the sampler's values against the weights."""
+"""Real servers, bare and guarded, and the sampler's values against the weights."""
 
 import shutil
 
@@ -14,11 +14,18 @@ from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.ollama_server import needs_ollama, ollama_server
 from tests.support.surveys import findings, generating, open_channels
 from tests.support.transformers_server import transformers_server
+from tests.support.vllm_server import needs_vllm, vllm_server
 
 
 @pytest.fixture(scope="module")
 def ollama(model):
     with ollama_server(model.file) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def vllm(model):
+    with vllm_server(model.checkpoint) as url:
         yield url
 
 
@@ -89,6 +96,21 @@ def test_transformers_serve_leaks_bare_and_holds_behind_the_guard(model):
         bare, behind = holdback.audit(url, dry_run=True, **options), holdback.audit(shut, **options)
     assert (bare.verdict, open_channels(bare) >= {"bias_only", "sampler", "weights_change"}) == ("leaks", True)
     assert (behind.verdict, open_channels(behind)) == ("holds", set())
+
+
+@needs_vllm
+def test_vllm_leaks_its_layer_bare_and_holds_behind_the_guard(vllm, model):
+    bare = holdback.audit(vllm, rate=1e6, weights=model.checkpoint)
+    assert (bare.verdict, bare.hidden_size, bare.linear_error < 1e-5) == ("leaks", 32, True)
+    assert open_channels(bare) >= {"logprob_token_ids", "prompt_logprobs", "allowed_token_ids", "scores", "sampler"}
+    with guarded(vllm) as url:
+        shut = holdback.audit(url, rate=1e6)
+    assert (shut.verdict, open_channels(shut), len(shut.server_findings.routes)) == ("holds", set(), 8)
+
+
+@needs_vllm
+def test_the_sampler_of_vllm_gives_true_logits(vllm, model):
+    assert_reads_true_logits(vllm, "/v1/completions", model, range(1, 9))
 
 
 def test_serve_holds_even_with_no_chat_template(halves):
