@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import json
 import socket
 import threading
@@ -309,6 +310,34 @@ def test_a_flood_gets_a_small_part_of_a_batch_beside_a_modest_key_and_all_of_it_
 
     assert sorted(turns[0]) == ["flood", "flood", "modest"]
     assert ["flood"] * 32 in turns
+
+
+def test_a_key_that_asks_again_at_once_misses_no_batch_beside_a_flood(monkeypatch):
+    monkeypatch.setattr(scheduler, "_GATHER_SECONDS", 60)
+    turns, clock = [], itertools.count(step=60)
+
+    def run_turn(jobs):
+        turns.append({job.customer.name for job in jobs})
+        for job in jobs:
+            job.end()
+
+    async def ask(name, times):
+        for _ in range(times):
+            async for _ in queue.outputs(scheduler.Job(Customer(name, None, None), 1), asyncio.Queue().get):
+                pass
+            await asyncio.sleep(0.002)
+
+    async def scene():
+        flood = [asyncio.ensure_future(ask("flood", 10**6)) for _ in range(20)]
+        await ask("modest", 10)
+        for each in flood:
+            each.cancel()
+
+    with contextlib.closing(queue := scheduler.Scheduler(run_turn, batch_weight=32, clock=clock.__next__)):
+        asyncio.run(scene())
+
+    served_in = [number for number, keys in enumerate(turns) if "modest" in keys]
+    assert served_in == list(range(served_in[0], served_in[0] + 10))
 
 
 def test_whole_a_long_request_lets_another_key_in(halves, tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ RESEND_CODES = ("unknown_conversation", "past_not_held")
 
 _DIGEST_BYTES = 32
 _LARGEST_HEADER_BYTES = 1024
-_DTYPES = {"tokens": ("I32", torch.int32), "past_length": ("I32", torch.int32), "past_digests": ("U8", torch.uint8)}
+_DTYPES = {"tokens": ("I32", "<i4"), "past_length": ("I32", "<i4"), "past_digests": ("U8", "u1")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,12 +85,12 @@ def decode_request(body: bytes, limits: Limits) -> Request:
     tokens = tensors["tokens"]
     if tokens.ndim != 3 or tokens.shape[2] != 3:
         raise _malformed("must hold tokens as [rows, tokens, 3]")
-    request = Request(tokens)
+    request = Request(torch.from_numpy(tokens))
     if "past_length" in tensors:
         length, past = tensors["past_length"], tensors["past_digests"]
-        if length.shape != (1,) or length < 1 or past.shape != (len(tokens), _DIGEST_BYTES):
+        if length.shape != (1,) or length[0] < 1 or past.shape != (len(tokens), _DIGEST_BYTES):
             raise _malformed(f"must hold one positive past_length, and past_digests as [rows, {_DIGEST_BYTES}]")
-        request = Request(tokens, int(length), tuple(row.tobytes() for row in past.numpy()))
+        request = Request(request.tokens, int(length[0]), tuple(row.tobytes() for row in past))
     _check_size(len(tokens), request.past_length + tokens.shape[1], limits)
     _check_values(tokens, limits)
     return request
@@ -111,7 +111,8 @@ def decode_states(body: bytes, request: Request) -> torch.Tensor:
     return states
 
 
-def _tensors(body: bytes) -> dict[str, torch.Tensor]:
+def _tensors(body: bytes) -> dict[str, np.ndarray]:
+    """In NumPy, since each call into torch hands the interpreter to the model's thread and must wait to get it back."""
     if int.from_bytes(body[:8], "little") > _LARGEST_HEADER_BYTES:
         raise _malformed(f"must be safetensors with a header of at most {_LARGEST_HEADER_BYTES:,} bytes")
     try:
@@ -122,7 +123,7 @@ def _tensors(body: bytes) -> dict[str, torch.Tensor]:
     for name, entry in entries:
         if name not in _DTYPES or entry["dtype"] != _DTYPES[name][0] or not entry["data"] or len(entry["shape"]) > 3:
             raise _malformed("may hold only tokens (I32), past_length (I32) and past_digests (U8), none empty")
-        tensors[name] = torch.frombuffer(entry["data"], dtype=_DTYPES[name][1]).view(entry["shape"])
+        tensors[name] = np.frombuffer(entry["data"], _DTYPES[name][1]).reshape(entry["shape"])
     return tensors
 
 
@@ -136,8 +137,8 @@ def _check_size(rows: int, length: int, limits: Limits) -> None:
             raise Refusal(400, code, f"The batch has {size:,} {what}, over the limit of {limit:,}. Send fewer.")
 
 
-def _check_values(tokens: torch.Tensor, limits: Limits) -> None:
-    least, most = (ends.tolist() for ends in tokens.view(-1, 3).aminmax(dim=0))
+def _check_values(tokens: np.ndarray, limits: Limits) -> None:
+    least, most = tokens.min((0, 1)).tolist(), tokens.max((0, 1)).tolist()
     # Positions are given for all of a request's tokens or for none.
     first_position = NOT_GIVEN if most[POSITION] == NOT_GIVEN else 0
     for column, name, first, last in (

@@ -68,6 +68,8 @@ class Listening(ListenSettings):
             log_level="error",
             access_log=False,
             server_header=False,
+            # The other parser, which is taken wherever it is installed, sets no limit on the size of headers.
+            http="h11",
             ws="none",
             timeout_keep_alive=60,
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,

@@ -111,13 +111,15 @@ class PrivateCache:
     def rewind(self, rows: list[int], length: int) -> bool:
         """Keep these rows' first `length` tokens, or say that this cannot be done, as with a recurrent state."""
         assert self.transcript is not None
+        moves = rows != list(range(len(self.transcript)))
         if excess := self.transcript.shape[1] - length:
             if any(type(slot) is not caches.DynamicLayer for slot in self.cache.layers):
                 return False
             self.cache.crop(-excess)
-        if rows != list(range(len(self.transcript))):
+        if moves:
             self.cache.reorder_cache(torch.tensor(rows))
-        self.transcript = self.transcript[rows, :length]
+        if moves or excess:
+            self.transcript = self.transcript[rows, :length]
         return True
 
 
@@ -194,10 +196,12 @@ def count_in_absent_slots(cache: Any, indices: Iterable[int], hidden: torch.Tens
             if cache.layer_class_to_replicate is not None:
                 cache.update(filler, filler, index)
             continue
-        if type(slot := cache.layers[index]) is caches.DynamicLayer and slot.is_initialized:
+        if type(slot := cache.layers[index]) is caches.DynamicLayer:
             # These are all alike, and growing each on its own would cost more than a small private layer does.
-            grown = hidden.new_zeros(rows, 1, slot.get_seq_length() + tokens, 1) if grown is None else grown
-            slot.keys = slot.values = grown
+            if grown is None:
+                slot.update(filler, filler)
+                grown = vars(slot)
+            vars(slot).update(grown)
             continue
         if isinstance(cache.layers[index], caches.CacheLayerMixin):
             cache.update(filler, filler, index)

@@ -23,6 +23,7 @@ _MAX_STARTED_KEYS = 8
 _ACTIVE_SECONDS = 0.1
 """For this long after its last turn, a key's next request is expected, and batches are kept short for it."""
 _MIN_SHARE = 2
+_GATHER_SECONDS = 0.003
 
 
 class Job(Generic[Output]):
@@ -150,8 +151,14 @@ class Scheduler(Generic[AnyJob]):
                     self._running.remove(name)
                     self._last_turns[name] = now
                     self._forget_ended(name)
+                if self._batch_weight:
+                    self._gather({job.customer.name for job in jobs}, now - began)
             # Or an idle thread would keep the last turn's requests and caches.
             del jobs, job
+
+    def _gather(self, names: set[str], seconds: float) -> None:
+        """A key that was just answered may ask again at once, and would wait out a whole turn if it just missed it."""
+        self._changed.wait_for(lambda: self._closed or names <= self._queues.keys(), min(seconds, _GATHER_SECONDS))
 
     def _next_turn(self) -> list[AnyJob]:
         with self._changed:
