@@ -313,7 +313,8 @@ def test_a_flood_gets_a_small_part_of_a_batch_beside_a_modest_key_and_all_of_it_
 
 
 def test_a_key_that_asks_again_at_once_misses_no_batch_beside_a_flood(monkeypatch):
-    monkeypatch.setattr(scheduler, "_GATHER_SECONDS", 60)
+    monkeypatch.setattr(scheduler, "_GATHER_SECONDS", 10**9)
+    monkeypatch.setattr(scheduler, "_ACTIVE_SECONDS", 10**9)
     turns, clock = [], itertools.count(step=60)
 
     def run_turn(jobs):
@@ -337,7 +338,29 @@ def test_a_key_that_asks_again_at_once_misses_no_batch_beside_a_flood(monkeypatc
         asyncio.run(scene())
 
     served_in = [number for number, keys in enumerate(turns) if "modest" in keys]
-    assert served_in == list(range(served_in[0], served_in[0] + 10))
+    assert served_in[1:] == list(range(served_in[1], served_in[1] + 9))
+
+
+def test_nobody_waits_for_a_key_with_a_long_round_trip(monkeypatch):
+    monkeypatch.setattr(scheduler, "_GATHER_SECONDS", 600)
+    served, clock = [], SimpleNamespace(now=0)
+
+    def run_turn(jobs):
+        clock.now += 600
+        for job in jobs:
+            served.append(job.customer.name)
+            job.end()
+
+    async def scene():
+        for name in ("far", "other", "far", "other"):
+            async for _ in queue.outputs(scheduler.Job(Customer(name, None, None), 1), asyncio.Queue().get):
+                pass
+            clock.now += 601
+
+    with contextlib.closing(queue := scheduler.Scheduler(run_turn, batch_weight=32, clock=lambda: clock.now)):
+        asyncio.run(asyncio.wait_for(scene(), 30))
+
+    assert served == ["far", "other", "far", "other"]
 
 
 def test_whole_a_long_request_lets_another_key_in(halves, tmp_path, monkeypatch):

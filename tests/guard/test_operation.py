@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -22,7 +23,7 @@ from holdback.web import bodies
 from holdback.web.asgi import Refusal
 from holdback.web.bodies import BodyReader
 from holdback.web.keys import Keys
-from tests.guard.servers import running, stream_of
+from tests.guard.servers import commanded, running, stream_of
 
 COMPLETIONS = "/v1/completions"
 ANN, BOB = ({"authorization": f"Bearer {name}-0123456789abcdef"} for name in ("ann", "bob"))
@@ -218,6 +219,14 @@ def test_one_key_holds_half_of_the_bodies_and_small_ones_always_pass():
         return await asyncio.gather(*tasks)
 
     assert asyncio.run(scene()) == [2**20, 2**20, 503, 2**20, 2**20, 503, 2**16]
+
+
+def test_a_header_that_never_ends_is_refused(upstream):
+    with commanded("guard", upstream.url, "--port", 0) as guard:
+        address = ("127.0.0.1", httpx.URL(guard.url).port)
+        with socket.create_connection(address, timeout=30) as connection:
+            connection.sendall(b"GET /v1/models HTTP/1.1\r\nhost: 127.0.0.1\r\nx-long: " + b"a" * 20_000)
+            assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_the_guard_is_light_and_stops_in_a_long_request_without_a_traceback(upstream, tmp_path):

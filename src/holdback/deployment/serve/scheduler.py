@@ -82,6 +82,7 @@ class Scheduler(Generic[AnyJob]):
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._front = 0.0
         self._last_turns: dict[str, float] = {}
+        self._nearby: set[str] = set()
         self._unread: collections.Counter[str] = collections.Counter()
         self._closed = False
         self._threads = [
@@ -105,6 +106,8 @@ class Scheduler(Generic[AnyJob]):
             name = job.customer.name
             # Time that a key left unused is not saved up.
             self._seconds[name] = max(self._seconds[name], self._front)
+            if name not in self._queues:
+                self._note_round_trip(name)
             self._queues.setdefault(name, []).append(job)  # type: ignore[arg-type]
             self._changed.notify()
         try:
@@ -119,6 +122,12 @@ class Scheduler(Generic[AnyJob]):
                 self._count_unread(job, -job.unread_bytes)
                 self._forget_ended(name)
             hang_up.cancel()
+
+    def _note_round_trip(self, name: str) -> None:
+        if name in self._running or self._clock() - self._last_turns.get(name, -math.inf) <= _GATHER_SECONDS:
+            self._nearby.add(name)
+        else:
+            self._nearby.discard(name)
 
     def deliver(self, job: Job[Output], output: Output, nbytes: int) -> None:
         with self._changed:
@@ -152,12 +161,12 @@ class Scheduler(Generic[AnyJob]):
                     self._last_turns[name] = now
                     self._forget_ended(name)
                 if self._batch_weight:
-                    self._gather({job.customer.name for job in jobs}, now - began)
+                    self._gather({job.customer.name for job in jobs} & self._nearby, now - began)
             # Or an idle thread would keep the last turn's requests and caches.
             del jobs, job
 
     def _gather(self, names: set[str], seconds: float) -> None:
-        """A key that was just answered may ask again at once, and would wait out a whole turn if it just missed it."""
+        """A nearby key asks again at once, and would wait out a whole turn if it just missed the next."""
         self._changed.wait_for(lambda: self._closed or names <= self._queues.keys(), min(seconds, _GATHER_SECONDS))
 
     def _next_turn(self) -> list[AnyJob]:
