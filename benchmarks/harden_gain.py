@@ -39,9 +39,14 @@ def smollm2(data):
     of_finetune("smollm2-135m-full", data, private="0-6", train_tokens=12_288, **SHORT)
 
 
-def instruct(data):
-    flags = {"base": "HuggingFaceTB/SmolLM2-135M", "private": "0-6", "train_tokens": 8192, **SHORT}
-    return harden("smollm2-135m-instruct", SMOLLM2, **flags)
+def instruct(data, layers=7):
+    flags = {"base": "HuggingFaceTB/SmolLM2-135M", "private": f"0-{layers - 1}", "train_tokens": 8192, **SHORT}
+    return harden(f"smollm2-135m-instruct-{layers}", SMOLLM2, **flags)
+
+
+def instruct_curve(data):
+    for layers in (7, 15, 22):
+        instruct(data, layers)
 
 
 def outsider(data):
@@ -90,7 +95,7 @@ def customer(data, task):
 
 
 if __name__ == "__main__":
-    steps = {each.__name__: each for each in (pythia, outsider, smollm2, instruct)}
+    steps = {each.__name__: each for each in (pythia, outsider, smollm2, instruct_curve)}
     command = parser(__doc__)
     command.add_argument("steps", nargs="*", default=list(steps), help=", ".join(steps))
     command.add_argument("--task", help="also tune on this file as a customer, on the plain split and the hardened one")
