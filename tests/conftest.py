@@ -1,4 +1,5 @@
 import functools
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -7,7 +8,26 @@ from types import SimpleNamespace
 import pytest
 
 from holdback import cli
-from tests.support import taught, tiny
+from tests.support import needs, taught, tiny
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*programs): skip where one is absent; see tests/support/needs.py")
+    config.addinivalue_line("markers", "hub_model(*names): skip where the hub does not give one of these models")
+
+
+def pytest_runtest_setup(item):
+    programs = [program for marker in item.iter_markers("needs") for program in marker.args]
+    if "browser" in item.fixturenames:
+        programs.append("chromium")
+    for program in programs:
+        if reason := needs.why_absent(program):
+            if os.environ.get("HOLDBACK_REQUIRE_PROGRAMS"):
+                pytest.fail(f"{reason}, and HOLDBACK_REQUIRE_PROGRAMS forbids a skip", pytrace=False)
+            pytest.skip(reason)
+    for marker in item.iter_markers("hub_model"):
+        for model in marker.args:
+            needs.hub_model(model)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """A real llama-server on loopback."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -16,10 +15,7 @@ from holdback import GuardMiddleware, GuardPolicy
 from holdback.proxy.forwarding import Forwarder
 from tests.guard.servers import running
 
-needs_llama_cpp = pytest.mark.skipif(
-    not (shutil.which("llama-server") and shutil.which("llama-quantize")),
-    reason="needs llama-server and llama-quantize on PATH",
-)
+needs_llama_cpp = pytest.mark.needs("llama.cpp")
 
 
 def free_port():

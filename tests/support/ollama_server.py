@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 
 from tests.support.llama_server import free_port, started
 
-needs_ollama = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
+needs_ollama = pytest.mark.needs("ollama")
 OLLAMA_MODEL = "tiny:latest"
 
 
