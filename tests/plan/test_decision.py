@@ -1,7 +1,8 @@
 """What a plan concludes, and the measurements that it rests on."""
 
-import shlex
+import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import holdback
 from holdback.attacks.attack import ATTACKS, Attack
 from holdback.evaluation.planning import boundary_fit
+from holdback.evaluation.planning.cheap_attacks import AttackScorer
 from holdback.reporting.page import render_page
 from holdback.reporting.plan import report_plan
 from tests.plan.test_align import tuned
@@ -50,36 +52,30 @@ def test_the_curve_and_both_measures_equal_a_plain_loop(fine_tune, trained):
         assert point.loss_recovery == pytest.approx((from_base - own) / (from_base - best), abs=1e-4)
 
 
-def test_a_fine_tune_leaks_and_is_told_to_harden(fine_tune):
+def test_a_fine_tune_leaks_as_it_is(fine_tune):
     assert verdicts(fine_tune) == {"whole": "leaks", "split": "leaks", "hosted": "leaks", "api": "inconclusive"}
     assert [each.measured for each in fine_tune.deployments] == [False, True, True, False]
-    assert fine_tune.recommendation.deployment == "hosted"
-    assert fine_tune.recommendation.command.startswith("holdback harden ")
-    page = render_page([fine_tune])
-    order = ["Do not publish", "Someone who borrows", "holdback harden", "--deployment hosted", "The four ways"]
-    order += ["What borrowing", "Repeat"]
-    assert sorted(order, key=page.index) == order
-    assert "a split sends every token to the owner" in page
 
 
-def test_the_recommended_commands_run_and_leave_nothing_to_borrow(fine_tune, command):
-    advice = fine_tune.recommendation
-    quick = "--private 0-1 --train-tokens 1000 --learning-rate 1e-3 --scoring-rows 8 --quiet"
-    assert command(f"{advice.command.removeprefix('holdback')} {quick}").code == 0
-    assert command(advice.then[0].removeprefix("holdback")).code == 0
-    folder = shlex.split(advice.then[0])[2]
-    again = holdback.plan(folder, samples=4, seeds=1, max_tokens=32, fit_tokens=0)
-    assert (again.hardened_layers, [each.recovery for each in again.copiers]) == ((0, 1), [pytest.approx(0, abs=1e-6)])
+def test_attacks_that_stand_side_by_side_are_scored_on_the_same_unseen_rows(trained, monkeypatch):
+    """Only borrowing is vague, and the fit trains on all but the first 32 rows."""
+    monkeypatch.setattr(AttackScorer, "_is_vague", lambda _, attack: attack.name == "relative")
+    result = plan(trained.victim, trained, base=trained.base, samples=None, fit_tokens=10**6)
+    attacks = [*result.copiers, result.boundary_fit]
+    assert [each.rows for each in attacks] == [32, 32, 32]
+    original = plain.mean_loss(plain.load(trained.victim), inputs_of(result, 32)[1])
+    assert [each.victim_loss for each in attacks] == pytest.approx([original] * 3, abs=1e-4)
+    page = render_page([result])
+    assert "the copies were tested on 32 rows" in page
+    assert " drawn," not in page
 
 
-def test_a_model_that_harden_would_refuse_is_not_sent_there(trained, tmp_path):
-    network, tokenizer = plain.load(trained.victim), tiny.byte_tokenizer()
-    tokenizer.add_tokens(["<one>", "<two>", "hides"])
-    network.resize_token_embeddings(len(tokenizer))
-    network.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    advice = plan(tmp_path, trained, base=trained.base).recommendation
-    assert (advice.deployment, "added tokens" in advice.reason) == ("api", True)
+def test_each_copy_is_shown_beside_the_original_on_its_own_rows(fine_tune):
+    """As in a stored plan, whose attacks had different rows."""
+    fit = replace(fine_tune.boundary_fit, rows=32, loss=math.log(129), victim_loss=math.log(125))
+    table = report_plan(replace(fine_tune, boundary_fit=fit)).summary_tables[-1]
+    cells = dict(zip(table.header, table.rows[-1], strict=True))
+    assert (cells["Perplexity: copy"], cells["Original"]) == ("129.0", "125.0")
 
 
 def test_the_fit_beats_borrowing_and_is_the_same_when_streamed(fine_tune, trained):
@@ -103,8 +99,10 @@ def test_a_hardened_model_is_recognised_and_still_does_not_hold(hardened, traine
     assert [each.recovery for each in (*result.copiers, *result.base_curve[1:])] == pytest.approx([0] * 4, abs=1e-6)
     assert verdicts(result) == {"whole": "leaks", "split": "leaks", "hosted": "inconclusive", "api": "inconclusive"}
     assert "hidden states" in result.deployments[1].who
-    assert "--deployment hosted --private 0-1" in result.recommendation.command
-    assert command(result.recommendation.command.removeprefix("holdback") + " --quiet").code == 0
+    tuning = result.recommendations[1]
+    assert (tuning.ground, tuning.cost.status, tuning.cost.tokens) == ("hardened", "measured", 8000)
+    assert "--private 0-1" in tuning.command
+    assert command(tuning.command.removeprefix("holdback") + " --quiet").code == 0
 
 
 def test_one_changed_value_and_it_is_not_hardened(hardened, trained, tmp_path):
@@ -113,21 +111,18 @@ def test_one_changed_value_and_it_is_not_hardened(hardened, trained, tmp_path):
         network.lm_head.weight[5, 5] += 1e-3
     result = plan(tiny.save(network, tmp_path), trained, base=trained.base)
     assert result.hardened_layers is None
-    assert result.recommendation.command.startswith("holdback harden ")
+    assert result.recommendations[1].command.startswith("holdback harden ")
 
 
-def test_a_missing_base_comes_first_and_only_api_is_advised(trained, tmp_path, command):
+def test_a_missing_base_comes_first(trained, tmp_path, command):
     done = command(f"plan {trained.victim} --data {trained.data} --samples 4 --fit-tokens 0 --quiet --out run")
     assert done.out.startswith("No public base is known")
     assert "<h1>No public base is known" in (tmp_path / "run" / "report.html").read_text()
 
     stated = plan(trained.victim, trained, no_base=True, fit_tokens=2000)
     assert (stated.base_status, stated.base_curve, stated.boundary_fit.name) == ("none", (), "boundary")
-    assert "trained from scratch" in stated.recommendation.reason
-    assert report_plan(stated).headline.startswith("Publish no weights")
+    assert "No public base is known" not in render_page([stated])
     for result in (stated, holdback.load_result(tmp_path / "run")):
-        assert result.recommendation.deployment == "api"
-        assert shlex.split(result.recommendation.command)[1:5] == ["check", str(trained.victim), "--deployment", "api"]
         assert "holds" not in verdicts(result).values()
 
 
@@ -148,7 +143,7 @@ def test_every_base_of_a_merge_is_tried(fine_tune, trained, tiny_folder):
         assert [point.recovery for point in each.base_curve[:2]] == pytest.approx(
             [point.recovery for point in fine_tune.base_curve[:2]], abs=1e-5
         )
-        assert f"--base {trained.base} " in each.recommendation.command
+        assert f"--base {trained.base} " in each.recommendations[1].command
 
 
 def test_an_adapter_gives_the_numbers_of_its_merged_model(trained, tmp_path):

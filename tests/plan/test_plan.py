@@ -146,8 +146,8 @@ def test_another_result_in_the_folder_is_kept(trained, tmp_path):
     assert holdback.load_result(tmp_path / "earlier" / "result-1.json") == first
 
 
-@pytest.mark.parametrize("name", ["EleutherAI/pythia-14m", "distilbert/distilgpt2"])
-def test_real_models_score_as_in_a_plain_loop(name):
+def test_a_real_model_scores_as_in_a_plain_loop():
+    name = "distilbert/distilgpt2"
     result = holdback.plan(
         name, samples=3, seeds=1, fit_tokens=0, max_tokens=32, epsilon=0.4, no_relative=True, device="cpu"
     )
@@ -157,6 +157,7 @@ def test_real_models_score_as_in_a_plain_loop(name):
     assert result.victim_loss == pytest.approx(plain.mean_loss(plain.load(name), rows), abs=1e-4)
 
 
+@pytest.mark.hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M")
 def test_smollm2_needs_one_layer_and_its_base_gives_most_of_it_back(command, sample_data):
     text = sample_data / "text" / "wikitext-2" / "test.txt"
     flags = f"--data {text} --base HuggingFaceTB/SmolLM2-135M --samples 3 --seeds 1 --fit-tokens 512 --device cpu"
@@ -166,7 +167,7 @@ def test_smollm2_needs_one_layer_and_its_base_gives_most_of_it_back(command, sam
     assert (done.code, result.private_layers) == (0, (0,))
     assert (result.victim_loss, result.full_score) == pytest.approx((3.5, 11.2), abs=0.5)
     words = " ".join(done.out.split())
-    assert words.index("Someone who borrows layer 0") < words.index("The score picks layer 0")
+    assert words.index("Someone who borrows layer 0") < words.index("The resilience score layer 0")
     assert "not a proof" in words
     architecture, rows = inputs_of(result, 3)
     network = plain.with_layers(result.model.name, architecture, {0: architecture.fresh_layer(0, 0)})

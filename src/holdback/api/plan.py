@@ -10,6 +10,7 @@ from holdback.settings.plan import PlanSettings
 def plan(
     model: PathLike,
     *,
+    need: str = "answers",
     data: PathLike | Sequence[PathLike] = (),
     base: PathLike | Sequence[PathLike] | None = None,
     no_base: bool = False,
@@ -35,7 +36,7 @@ def plan(
     out: PathLike | None = None,
     progress: bool = False,
 ) -> PlanResult:
-    """Decide how `model`, a hub name or a folder, can be shipped, and which of its layers to keep private.
+    """Advise how to ship `model`, a hub name or a folder, for each thing that a customer may need.
 
     Each argument is the flag of the same name in `holdback plan --help`. Nothing is written without `out`.
     Raises `InputError` for what cannot be used and `RunError` for a run that fails.

@@ -141,8 +141,11 @@ def _next_commands(result: CheckResult, assessment: Assessment) -> list[str]:
         return []
     if assessment.deployment == "whole":
         return [shlex.join(["holdback", "mark", settings.model, "--customer", "NAME"])]
-    if result.plan and (advice := result.plan.recommendation):
-        return [advice.command, *advice.then]
+    # Customers of a split tune the model themselves. Those of a hosted one get only answers from it.
+    need = "tuning" if assessment.deployment == "split" else "answers"
+    for advice in result.plan.recommendations if result.plan else ():
+        if advice.need == need:
+            return [advice.command, *advice.then]
     return [settings.passed_to(VictimSettings).command("plan")]
 
 

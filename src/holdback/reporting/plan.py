@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from holdback import policy
+from holdback.reporting.plan_needs import needs_table, steps_by_need
 from holdback.reporting.report import Report, Table, Tone
 from holdback.results.chart import Chart, ReferenceLine, Series
-from holdback.results.formats import counted, describe_data, number, percent, perplexity
+from holdback.results.formats import UNKNOWN, counted, number, percent, perplexity
 from holdback.results.layers import name_layers
 from holdback.results.plan import DeploymentOutlook, PlanAttack, PlanResult, Score
 
@@ -14,19 +15,30 @@ CAVEAT = (
     "Nothing in software stops a customer who has all the weights, and a split sends every token to the owner. "
     "A plan can find a leak, but it is not a proof that the model cannot be copied: `holdback check` gives the verdict."
 )
+_ATTACK_NAMES = {
+    "skip": "Leave the private layers out",
+    "relative": "Borrow them from the base",
+    "align": "Undo a disguise, then borrow",
+    "boundary": "Fit new ones to hidden states",
+    "boundary-relative": "Borrow, then fit to hidden states",
+}
 
 
 def report_plan(result: PlanResult) -> Report:
-    advice, leak = result.recommendation, _leak(result)
+    missing_base, leak = list(_missing_base(result)), _leak(result)
+    advice = result.recommendation if result.recommendations else None
     sentences = [
-        *_missing_base(result),
-        *([advice.advice] if advice else []),
+        *missing_base,
+        *([advice.advice, advice.reason] if advice else []),
         *([_warning(result, leak)] if leak else []),
-        *([advice.reason] if advice else []),
         *(f"Beside {each.name}, {each.summary}." for each in result.bases if each.alignment != "same"),
-        *_choice(result),
+        *([] if advice else ["This plan has no advice by need. Run it again to get that."]),
     ]
-    tone: Tone = "bad" if leak else "neutral" if result.hardened_layers else "unsure"
+    tone: Tone = "neutral"
+    if leak and not advice:
+        tone = "bad"
+    elif missing_base:
+        tone = "unsure"
     attacks = [*result.copiers, *filter(None, [result.boundary_fit])]
     return Report(
         title="Plan",
@@ -35,11 +47,12 @@ def report_plan(result: PlanResult) -> Report:
         tone=tone,
         headline=sentences[0],
         details=sentences[1:],
-        command=advice.command if advice else "",
-        then=advice.then if advice else (),
+        lead_table=needs_table(result) if advice else None,
+        steps=steps_by_need(result),
         caveat=CAVEAT,
         private_layers=result.deployed_layers,
         summary_tables=[
+            _layers_table(result),
             *([_deployment_table(result)] if result.deployments else []),
             *([_attack_table(result, attacks)] if attacks else []),
         ],
@@ -51,8 +64,25 @@ def report_plan(result: PlanResult) -> Report:
             _choice_table(result),
         ],
         tried=list(_tried(result, attacks)),
-        data=[describe_data(summary) for summary in result.data],
+        data=list(_data(result, attacks)),
     )
+
+
+def _data(result: PlanResult, attacks: Sequence[PlanAttack]) -> Iterator[str]:
+    """A plan draws many more rows than it reads, so it says which figure rests on how many."""
+    for source in result.data:
+        counts = f"{counted(source.rows, 'row')} ({source.shape}), {source.skipped:,} skipped"
+        cut = [f"{source.cut / source.sampled:.0%} of the rows were cut short"] if source.cut else []
+        yield "; ".join([f"{source.source}: {counts}", *cut, *source.notes])
+    uses = [f"the resilience score read up to {counted(result.rows_read, 'row')}"]
+    if attacks:
+        uses.insert(0, f"the copies were tested on {_rows_of(attacks)}")
+    yield ", and ".join(uses)
+
+
+def _rows_of(attacks: Sequence[PlanAttack]) -> str:
+    least, most = min(each.rows for each in attacks), max(each.rows for each in attacks)
+    return counted(most, "row") if least == most else f"{least:,} to {most:,} rows"
 
 
 def _missing_base(result: PlanResult) -> Iterator[str]:
@@ -84,7 +114,10 @@ def _leak(result: PlanResult) -> PlanAttack | None:
 def _warning(result: PlanResult, attack: PlanAttack) -> str:
     cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query and no training"
     what = "what this model adds to its base" if attack.base else "this model"
-    return f"Someone who {_method(result, attack)} recovers {percent(attack.recovery)} of {what}, with {cost}."
+    return (
+        f"Do not publish part of the model as it is. Someone who {_method(result, attack)} recovers "
+        f"{percent(attack.recovery)} of {what}, with {cost} (tested on {counted(attack.rows, 'row')} of text)."
+    )
 
 
 def _method(result: PlanResult, attack: PlanAttack) -> str:
@@ -96,27 +129,39 @@ def _method(result: PlanResult, attack: PlanAttack) -> str:
     return methods.get(attack.name, f"runs the attack {attack.name} on {layers}")
 
 
-def _choice(result: PlanResult) -> Iterator[str]:
+def _layers_table(result: PlanResult) -> Table:
+    chosen = result.private_layers if result.decision != "uninformative" else None
+    rows = [("The resilience score", *_layer_cells(result, chosen), result.decision)]
     if result.hardened_layers:
-        yield "A customer of a split could still copy the private layers from their hidden states."
-    elif result.decision == "uninformative":
-        yield (
-            "The resilience score cannot choose: at this ε the model passes the threshold with no layer private. "
+        rows.insert(0, ("Hardening", *_layer_cells(result, result.hardened_layers), "exact"))
+    return Table(
+        title="Which layers to keep private",
+        header=("Chosen by", "Private", "Share of the weights", "The choice is"),
+        rows=rows,
+        note="The resilience score, from the paper EX-Priv, picks the fewest first layers without which the model is "
+        "nearly as bad as an untrained one. It predicts only a copier who trains new layers from nothing. "
+        + _about_the_choice(result),
+        prose=True,
+    )
+
+
+def _layer_cells(result: PlanResult, layers: tuple[int, ...] | None) -> tuple[str, str]:
+    return (name_layers(layers), percent(result.model.share_of(layers))) if layers else ("none", UNKNOWN)
+
+
+def _about_the_choice(result: PlanResult) -> str:
+    if result.hardened_layers:
+        return "This model is hardened, so its choice is not used."
+    if result.decision == "uninformative":
+        return (
+            "It cannot choose here: the model is that bad with no layer private. "
             "Check that the model is trained and that the data suits it, or lower `--epsilon`."
         )
-    elif result.private_layers is None:
-        yield "No prefix of layers reaches the resilience score's threshold."
-    else:
-        picked = f"The score picks {name_layers(result.private_layers)} to keep private"
-        picked += f" ({percent(result.private_share)} of the parameters)"
-        if result.decision == "clear":
-            yield f"{picked}. That is EX-Priv's rule, which predicts only an attacker who trains from random layers."
-        else:
-            clear = name_layers(result.clear_layers) if result.clear_layers else "none"
-            yield (
-                f"{picked}, but it is too close to call; more `--data`, `--samples` or `--seeds` may settle it. "
-                f"The smallest prefix that clearly passes is {clear}."
-            )
+    outcome = "" if result.private_layers else "No number of first layers is enough here. "
+    if result.decision == "clear":
+        return outcome.strip()
+    clear = f"The shortest clear choice is {name_layers(result.clear_layers)}. " if result.clear_layers else ""
+    return f"{outcome}It is too close to call. {clear}More `--samples` or `--seeds` may settle it."
 
 
 def _tried(result: PlanResult, attacks: Sequence[PlanAttack]) -> Iterator[str]:
@@ -131,12 +176,12 @@ def _tried(result: PlanResult, attacks: Sequence[PlanAttack]) -> Iterator[str]:
 def _deployment_table(result: PlanResult) -> Table:
     layers = name_layers(result.deployed_layers) if result.deployed_layers else "every layer"
     return Table(
-        title="The four ways to ship it as it is",
+        title="If you shipped it as it is",
         header=("Deployment", "Verdict", "Who can copy it", "At what cost"),
         rows=[(each.name, each.verdict, each.who, each.cost + _evidence(each)) for each in result.deployments],
         note="A customer gets all weights (whole), the later layers and the private layers' hidden states (split), "
         f"the later layers and answers (hosted), or answers alone (api). Split and hosted keep {layers} private. "
-        "A measured cost is an upper bound: a better attack may pay less.",
+        '"Leaks" means that someone can copy the model.',
         prose=True,
     )
 
@@ -154,58 +199,74 @@ def _reason_table(result: PlanResult) -> Table:
     )
 
 
-def _measures(attack: PlanAttack) -> tuple[str, str, str]:
-    gain = percent(attack.loss_recovery, attack.loss_recovery_stderr)
-    return percent(attack.recovery, attack.stderr), gain, perplexity(attack.loss)
+_MEASURES = ("Recovery", "Gain in loss", "Perplexity: copy", "Original", "Start")
+
+
+def _measures(attack: PlanAttack) -> tuple[str, ...]:
+    """All from the attack's own rows."""
+    return (
+        percent(attack.recovery, attack.stderr),
+        percent(attack.loss_recovery, attack.loss_recovery_stderr),
+        *(perplexity(loss) for loss in (attack.loss, attack.victim_loss, attack.start_loss)),
+    )
+
+
+def _attack_name(result: PlanResult, attack: PlanAttack) -> str:
+    name = f"{_ATTACK_NAMES[attack.name]} (`{attack.name}`)" if attack.name in _ATTACK_NAMES else attack.name
+    return f"{name}, from {attack.base}" if attack.base and len(result.bases) > 1 else name
 
 
 def _attack_table(result: PlanResult, attacks: Sequence[PlanAttack]) -> Table:
-    origins = {
-        each.start: f"{each.start} ({perplexity(each.start_loss)})"
-        + (", which already matches the model" if each.recovery is None else "")
-        for each in attacks
-    }
-    by_start = {start: dict.fromkeys(each.name for each in attacks if each.start == start) for start in origins}
+    starts = " or ".join(dict.fromkeys(each.start for each in attacks))
+    note = (
+        f"Each copy was tested on {_rows_of(attacks)}. Its start is what the copier has without your layers: {starts}. "
+        "Recovery is how much of the way from that start to your model the copy gets, by KL divergence. Gain in loss "
+        "is the same by the loss on the text. A lower perplexity predicts the text better."
+    )
+    if any(each.recovery is None for each in attacks):
+        note += " There is no recovery where the start already matches the model."
     return Table(
-        title="The attacks that were measured",
-        header=("Attack", "Query tokens", "Recovery", "Gain in loss", "Perplexity"),
-        rows=[
-            (
-                f"{each.name} ({each.base})" if each.base and len(result.bases) > 1 else each.name,
-                f"{each.query_tokens:,}",
-                *_measures(each),
-            )
-            for each in attacks
-        ],
-        note="Recovery, which the headline uses, is the share of the KL divergence from the attack's start to the "
-        "model that it closes. Gain in loss is the same for the held-out loss, where the model has a gain. "
-        f"The model's own perplexity is {perplexity(attacks[0].victim_loss)}; "
-        + "; ".join(f"the start of {' and '.join(by_start[start])} is {text}" for start, text in origins.items())
-        + ".",
+        title="The copies that were tried",
+        header=("How", "Query tokens", *_MEASURES),
+        rows=[(_attack_name(result, each), f"{each.query_tokens:,}", *_measures(each)) for each in attacks],
+        note=note,
     )
 
 
 def _curve_table(result: PlanResult) -> Table:
     return Table(
         title="Borrowing from the base",
-        header=("Private", "Parameters", "Recovery", "Gain in loss", "Perplexity"),
+        header=("Private", "Parameters", *_MEASURES),
         rows=[
             (name_layers(each.layers), percent(result.model.share_of(each.layers)), *_measures(each))
             for each in result.base_curve
         ],
+        note=f"Each copy was tested on {_rows_of(result.base_curve)}.",
     )
 
 
 def _score_table(result: PlanResult) -> Table:
-    rows: list[tuple[str, ...]] = [("None: the model itself", number(result.victim_loss), "")]
-    rows += [(name_layers(each.layers), number(each.mean, each.stderr), f"{each.rows:,}") for each in result.scores]
-    rows.append(("All: a fresh model", number(result.full_score, result.full_stderr), f"{result.rows_read:,}"))
+    rows = [
+        (
+            name_layers(each.layers),
+            f"{each.rows:,}",
+            number(each.mean, each.stderr),
+            number(result.threshold if each.rows == result.rows_read else each.threshold),
+            number(result.victim_loss if each.rows == result.rows_read else each.victim_loss),
+        )
+        for each in result.scores
+    ]
+    fresh = number(result.full_score, result.full_stderr)
+    rows.append(
+        ("All: a fresh model", f"{result.rows_read:,}", fresh, number(result.threshold), number(result.victim_loss))
+    )
     return Table(
         title="The resilience score",
-        header=("Random layers", "Loss", "Rows"),
+        header=("Random layers", "Rows", "Loss", "Threshold", "The model itself"),
         rows=rows,
-        note="Mean loss in nats per token, ± one standard error over rows and seeds. The score picks the smallest "
-        f"prefix that reaches {number(result.threshold)}, the threshold at ε = {result.settings.epsilon:g}.",
+        note="The loss is the cross-entropy per token, ± one standard error over rows and seeds, and higher is worse. "
+        "The figures of a line come from the same rows. The score picks the smallest prefix that reaches the "
+        f"threshold, which is 1 − ε of a fresh model's loss, at ε = {result.settings.epsilon:g}.",
     )
 
 
@@ -260,7 +321,7 @@ def _score_chart(result: PlanResult) -> Chart:
         title="Resilience score",
         caption=caption,
         x_label="Layer n",
-        y_label="Loss (nats per token)",
+        y_label="Loss per token",
         series=tuple(drawn),
         marks=tuple(ReferenceLine(label=label, at=at, axis="y") for label, at in lines.items()),
     )

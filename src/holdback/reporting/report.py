@@ -36,6 +36,16 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Steps:
+    """Commands to run in order, for one purpose."""
+
+    title: str
+    before: Sequence[str]
+    """What to know or to have first."""
+    commands: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     title: str
     subject: str
@@ -47,6 +57,10 @@ class Report:
     """What to run next. It stands under the headline and its details."""
     then: Sequence[str] = ()
     """The commands after that one."""
+    lead_table: Table | None = None
+    """It stands right under the headline."""
+    steps: Sequence[Steps] = ()
+    """In place of `command`, where the reader has a choice."""
     caveat: str
     model: ModelSummary | None = None
     private_layers: tuple[int, ...] | None = None

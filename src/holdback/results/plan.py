@@ -10,6 +10,22 @@ from holdback.results.reading import DataSummary
 from holdback.settings.plan import PlanSettings
 
 Decision = Literal["clear", "too close", "uninformative"]
+Need = Literal["answers", "tuning", "premises"]
+Prerequisite = Literal["server", "secret", "keys"]
+Ground = Literal[
+    "needs-no-weights",
+    "needs-all-weights",
+    "can-harden",
+    "hardened",
+    "no-base",
+    "cannot-harden",
+    "base-unknown",
+    "base-unused",
+    "base-unconfirmed",
+    "several-bases",
+    "no-change-measured",
+    "no-layers-chosen",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +38,9 @@ class Score:
     """Over rows and seeds together."""
     by_seed: tuple[float, ...]
     rows: int
+    victim_loss: float | None = None
+    threshold: float | None = None
+    """These two are on the same rows as `mean`."""
 
     @property
     def is_prefix(self) -> bool:
@@ -72,6 +91,8 @@ class PlanBase:
     summary: str
     obstacle: str | None = None
     """Why the model cannot be hardened against this base, if it cannot."""
+    public: bool = False
+    """Whether the owner or the hub says that it is public."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +109,19 @@ class DeploymentOutlook:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CopyCost:
+    """What a copy of the model would cost one customer. A better attack may pay less."""
+
+    source: Literal["answers", "hidden-states", "public-layers", "weights"]
+    """What the copy is made from."""
+    status: Literal["free", "measured", "before-hardening", "not-measured"]
+    tokens: int | None = None
+    """Of queries to the owner's server."""
+    recovery: float | None = None
+    """What those tokens bought."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recommendation:
     deployment: Deployment
     command: str
@@ -95,6 +129,15 @@ class Recommendation:
     reason: str
     then: tuple[str, ...] = ()
     """The commands that follow it."""
+    need: Need | None = None
+    ground: Ground | None = None
+    """`reason`, as a code."""
+    requires: tuple[Prerequisite, ...] = ()
+    """What the commands name and the owner must supply."""
+    cost: CopyCost | None = None
+    traceable: bool = False
+    """Whether a copy that is made from `cost.source` carries the customer's mark. A plan tests no mark."""
+    traced_by: Literal["weight-mark", "boundary-mark"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +171,9 @@ class PlanResult(Result):
     bases: tuple[PlanBase, ...] = ()
     deployments: tuple[DeploymentOutlook, ...] = ()
     recommendation: Recommendation | None = None
+    """That of `--need`."""
+    recommendations: tuple[Recommendation, ...] = ()
+    """One for each need."""
 
     @property
     def hardened_layers(self) -> tuple[int, ...] | None:

@@ -5,9 +5,22 @@ from dataclasses import dataclass
 from holdback.settings.common import VictimSettings
 from holdback.settings.flags import option
 
+NEEDS = ("answers", "tuning", "premises")
+
+OWN_SERVER = "http://127.0.0.1:8080"
+KEYS_FILE = "keys.toml"
+EXAMPLE_CUSTOMER = "acme"
+"""The commands that a plan prints name these three."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(VictimSettings):
+    need: str = option(
+        "answers",
+        "What your customers need, whose advice comes first: answers, tuning (they train it on their own hardware) "
+        "or premises (they run all of it).",
+        choices=NEEDS,
+    )
     samples: int | None = option(
         None, "Score this many rows. Default: as few as settle the choice.", between=(1, 1_000_000)
     )

@@ -45,6 +45,8 @@ class Attempt:
     base: str | None = None
     query_tokens: int = 0
     trained_layers: tuple[int, ...] = ()
+    trained_rows: frozenset[tuple[int, ...]] = frozenset()
+    """Whole, even where it saw only the start of one."""
 
 
 def curve_lengths(depth: int, *, every: bool) -> list[int]:
@@ -125,7 +127,7 @@ def _runs(stitched: StitchedModel, victim: Model) -> bool:
 
 @dataclass
 class AttackScorer:
-    """Scores surrogates against the victim, block by block. One whose outcome is still vague gets the next look."""
+    """Scores surrogates against the victim, block by block. While an outcome is vague, all get the next look."""
 
     victim: Model
     bases: Sequence[AlignedBase]
@@ -142,18 +144,31 @@ class AttackScorer:
         self._scores: dict[StitchedModel, RowScores] = defaultdict(lambda: RowScores.zeros(0))
 
     @property
-    def fit_rows(self) -> int:
-        """A fit is scored on no more than these, and may train on the others."""
+    def reserved_rows(self) -> int:
+        """A fit may not train on these first rows, so that it can be scored on them."""
         return max(self.blocks[0].stop, *(look for look in (0, *self.looks) if look <= min(32, len(self.rows) // 2)))
 
     def settle(self, attempts: Sequence[Attempt], also: Sequence[Attempt]) -> dict[Attempt, PlanAttack]:
-        """`also` get the first block alone. An attempt whose loss is not finite is left out."""
+        """`attempts` stand side by side, so they get the same rows. `also` get the first block alone.
+
+        An attempt whose loss is not finite is left out.
+        """
         self._score([*attempts, *also], self.blocks[0].stop)
-        vague = list(attempts)
-        for rows in (look for look in self.looks if look <= max(_MAX_ROWS, self.looks[0])):
-            self._score([each for each in vague if not each.query_tokens or rows <= self.fit_rows], rows)
-            vague = [each for each in vague if self._is_vague(self._result(each))]
-        return {each: result for each in (*attempts, *also) if (result := self._result(each))}
+        results = {each: self._result(each, self.blocks[0].stop) for each in also}
+        for rows in self._looks_for(attempts):
+            self._score(attempts, rows)
+            results |= {each: self._result(each, rows) for each in attempts}
+            if not any(self._is_vague(results[each]) for each in attempts):
+                break
+        return {each: result for each, result in results.items() if result}
+
+    def _looks_for(self, attempts: Sequence[Attempt]) -> list[int]:
+        """They end before the first row that a fit has trained on."""
+        trained = {row for each in attempts for row in each.trained_rows}
+        unseen = next((index for index, row in enumerate(self.rows) if tuple(row) in trained), len(self.rows))
+        most = min(unseen, max(_MAX_ROWS, self.looks[0]))
+        last = max(block.stop for block in self.blocks if block.stop <= most)
+        return [*(look for look in self.looks if look < last), last]
 
     def nearest_base(self, attempts: Sequence[Attempt]) -> str | None:
         """The lender of the best of these surrogates."""
@@ -187,11 +202,10 @@ class AttackScorer:
     def _first_divergence(self, model: StitchedModel) -> float:
         return float(np.nan_to_num(self._scores[model].divergence[: self.blocks[0].stop].sum(), nan=np.inf))
 
-    def _result(self, attempt: Attempt) -> PlanAttack | None:
+    def _result(self, attempt: Attempt, rows: int) -> PlanAttack | None:
         # Of several bases, an attacker with nothing published would take the one nearest to the victim.
         starts = self._starts(attempt)
         origin = min(starts, key=self._first_divergence)
-        rows = min(len(self._scores[model].loss) for model in (attempt.surrogate, origin))
         own, start, victim = (self._scores[model] for model in (attempt.surrogate, origin, self._whole))
         if not np.isfinite([own.divergence[:rows], start.divergence[:rows]]).all():
             return None

@@ -8,6 +8,7 @@ from holdback.attacks.base_models import BaseModels, find_bases
 from holdback.data import Example
 from holdback.defences.hardened import hardened_prefix
 from holdback.evaluation.planning import boundary_fit
+from holdback.evaluation.planning.advice import recommend
 from holdback.evaluation.planning.cheap_attacks import (
     AlignedBase,
     AttackScorer,
@@ -16,7 +17,7 @@ from holdback.evaluation.planning.cheap_attacks import (
     curve_lengths,
     without_queries,
 )
-from holdback.evaluation.planning.decision import describe_base, outlooks, recommend
+from holdback.evaluation.planning.decision import describe_base, outlooks
 from holdback.evaluation.planning.resilience import FULL, VICTIM, Resilience, Variant
 from holdback.evaluation.planning.selection import MAX_ROWS, Selector, doubling_looks, prefix
 from holdback.inputs import open_victim, read_corpus
@@ -67,7 +68,7 @@ def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
         )
         attacks = _attack(settings, scorer, corpus.examples, layers, equality is not None, run)
 
-    read, full = resilience.losses(FULL).shape[1], _score(resilience, FULL)
+    read, full = resilience.losses(FULL).shape[1], _score(resilience, FULL, epsilon)
     cache.drop()
     result = PlanResult(
         command=settings.command("plan"),
@@ -83,11 +84,11 @@ def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
         private_share=victim.summary.share_of(private) if private else None,
         decision=decision,
         clear_layers=clear_layers,
-        victim_loss=_score(resilience, VICTIM).mean,
+        victim_loss=_score(resilience, VICTIM, epsilon).mean,
         full_score=full.mean,
         full_stderr=full.stderr,
         threshold=(1 - epsilon) * full.mean,
-        scores=tuple(_score(resilience, layers) for layers in resilience.measured),
+        scores=tuple(_score(resilience, layers, epsilon) for layers in resilience.measured),
         choices=choices,
         relative=next((each.base for each in attacks.free if each.base), bases[0].base.name if bases else None),
         copiers=attacks.free,
@@ -101,7 +102,9 @@ def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
         boundary_fit=attacks.fit,
         bases=tuple(describe_base(victim, each, rows) for each in bases),
     )
-    return replace(result, deployments=outlooks(result), recommendation=recommend(result))
+    recommendations = recommend(result)
+    chosen = next(each for each in recommendations if each.need == settings.need)
+    return replace(result, deployments=outlooks(result), recommendation=chosen, recommendations=recommendations)
 
 
 @dataclass(frozen=True)
@@ -167,22 +170,25 @@ def _fit(
     )
     if settings.samples:
         examples = read_corpus(settings, victim, rows=MAX_ROWS).examples
-    scored = set(map(tuple, scorer.rows[: scorer.fit_rows]))
+    scored = set(map(tuple, scorer.rows[: scorer.reserved_rows]))
     queries: list[Example] = []
+    seen = set()
     for example in (each for each in reversed(examples) if tuple(each.ids) not in scored):
         if budget < 2:
             break
         queries.append(Example(example.ids[:budget], 0))
+        seen.add(tuple(example.ids))
         budget -= len(example.ids)
     if not queries:
         return "the data has no rows besides those that are scored"
     cache = run.cache("plan").keyed(victim.summary, victim.config_json, layers, [each.ids for each in queries])
     try:
-        return boundary_fit.fit_private_layers(victim, base, layers, queries, settings.seed, cache, run.progress)
+        fit = boundary_fit.fit_private_layers(victim, base, layers, queries, settings.seed, cache, run.progress)
     except DivergedError:
         return "the fit diverged"
     except KeyError:
         return "a private layer uses the keys of one that was left out"
+    return replace(fit, trained_rows=frozenset(seen))
 
 
 def _base_status(victim: Model, settings: PlanSettings) -> BaseStatus:
@@ -197,14 +203,20 @@ def _untried_bases(found: BaseModels, bases: Sequence[AlignedBase]) -> list[str]
     ]
 
 
-def _score(resilience: Resilience, variant: Variant) -> Score:
+def _score(resilience: Resilience, variant: Variant, epsilon: float) -> Score:
     losses = resilience.losses(variant)
     tokens = resilience.tokens[: losses.shape[1]]
     estimate = ratio_over_seeds(losses, tokens)
+
+    def on_these_rows(other: Variant) -> float:
+        return ratio_over_seeds(resilience.losses(other)[:, : len(tokens)], tokens).mean
+
     return Score(
         layers=variant if isinstance(variant, tuple) else (),
         mean=estimate.mean,
         stderr=estimate.stderr,
         by_seed=tuple((losses.sum(1) / tokens.sum()).tolist()),
         rows=estimate.rows,
+        victim_loss=on_these_rows(VICTIM),
+        threshold=(1 - epsilon) * on_these_rows(FULL),
     )

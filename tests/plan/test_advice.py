@@ -1,0 +1,139 @@
+"""What a plan advises for each need, and that its commands run."""
+
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import holdback
+from holdback.evaluation.planning.advice import recommend
+from holdback.reporting.page import render_page
+from holdback.reporting.terminal import print_summary
+from tests.plan.test_decision import plan
+from tests.support import plain, tiny
+from tests.support.stored import STORED
+
+
+def by_need(result):
+    return {each.need: each for each in result.recommendations}
+
+
+def commands(result):
+    return [line for each in result.recommendations for line in (each.command, *each.then)]
+
+
+def names(advice):
+    return [shlex.split(line)[1] for line in (advice.command, *advice.then)]
+
+
+def with_card(model, folder, *bases):
+    shutil.copytree(model, folder)
+    (folder / "README.md").write_text("---\nbase_model:\n" + "".join(f"- {base}\n" for base in bases) + "---\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fine_tune(trained):
+    return plan(trained.victim, trained, base=trained.base, fit_tokens=1000, need="tuning")
+
+
+def test_each_need_gets_its_deployment_its_cost_and_its_mark(fine_tune):
+    assert [(each.need, each.deployment, names(each), each.traced_by) for each in fine_tune.recommendations] == [
+        ("answers", "api", ["guard", "check"], None),
+        ("tuning", "split", ["harden", "plan", "split", "serve"], "boundary-mark"),
+        ("premises", "whole", ["mark"], "weight-mark"),
+    ]
+    assert [each.traceable for each in fine_tune.recommendations] == [False, True, True]
+    assert [(each.cost.status, each.cost.tokens, each.cost.recovery) for each in fine_tune.recommendations] == [
+        ("not-measured", None, None),
+        ("before-hardening", 1000, fine_tune.boundary_fit.recovery),
+        ("free", 0, 1),
+    ]
+    assert not any("hosted" in line for line in commands(fine_tune))
+
+
+def test_the_need_chooses_what_leads(fine_tune, trained, capsys):
+    assert fine_tune.recommendation == by_need(fine_tune)["tuning"]
+    assert plan(trained.victim, trained, samples=2).recommendation.need == "answers"
+    order = ["harden the model", "A copy would cost", "holdback harden", "holdback guard", "holdback mark", "EX-Priv"]
+    print_summary(fine_tune)
+    for text in (render_page([fine_tune]), capsys.readouterr().out):
+        assert sorted(order, key=text.index) == order
+        assert all(line in text for line in commands(fine_tune))
+        assert "victim" not in text.replace(fine_tune.model.name, "").replace("runs/victim-", "")
+
+
+def test_the_commands_for_tuning_publish_only_the_base(fine_tune, trained, command, tmp_path):
+    harden, second_plan, split, serve = (line.removeprefix("holdback") for line in commands(fine_tune)[2:6])
+    assert command(f"{harden} --private 0-1 --train-tokens 1000 --learning-rate 1e-3 --scoring-rows 8").code == 0
+    assert command(f"{second_plan} --samples 4 --seeds 1 --fit-tokens 500").code == 0
+    assert command(split).code == 0
+
+    written = holdback.load_result(tmp_path / shlex.split(split)[-1])
+    assert (written.private_layers, written.base_equality.equal) == ((0, 1), True)
+    (tmp_path / "keys.toml").write_text('[acme]\nkey = "0123456789abcdef"\nquota = 200_000\n')
+    assert "acme" in command(f"{serve} --show-usage").out
+
+
+def test_the_command_for_premises_makes_a_copy_that_is_traced(fine_tune, trained, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOLDBACK_MARK_KEY", "a secret for this test only")
+    line = by_need(fine_tune)["premises"].command
+    assert command(line.removeprefix("holdback")).code == 0
+    copy = tmp_path / shlex.split(line)[-1] / "model"
+    assert holdback.match(trained.victim, copy, customer="acme", base=trained.base).marks[0].found
+
+
+def test_an_inferred_base_never_goes_into_a_command(trained, tmp_path):
+    """The adapter sits on the owner's own first stage, which hardening would publish."""
+    stage = with_card(trained.victim, tmp_path / "stage1", trained.base)
+    tiny.save_lora(stage, tmp_path / "adapter")
+    result = plan(tmp_path / "adapter", trained, need="tuning")
+    assert not any("--base" in line for line in commands(result))
+    assert (result.recommendation.deployment, result.recommendation.ground) == ("api", "base-unconfirmed")
+
+    typed = plan(tmp_path / "adapter", trained, need="tuning", base=trained.base).recommendation
+    assert all(f"--base {trained.base} " in line for line in (typed.command, *typed.then[:2]))
+
+
+def test_no_layers_are_handed_over_while_the_base_is_in_doubt(trained, tiny_folder, tmp_path):
+    carded = with_card(trained.victim, tmp_path / "carded", trained.base)
+    results = {
+        "base-unknown": plan(trained.victim, trained),
+        "base-unused": plan(carded, trained, no_base=True),
+        "no-layers-chosen": plan(tiny_folder(), trained, no_base=True, samples=4),
+    }
+    for ground, result in results.items():
+        advice = by_need(result)["tuning"]
+        assert (advice.ground, advice.deployment, advice.traceable) == (ground, "api", False)
+
+
+def test_a_model_with_no_base_is_split_as_it_is_at_the_cheapest_copys_cost(trained, command):
+    result = plan(trained.victim, trained, no_base=True, fit_tokens=500, need="tuning")
+    advice = result.recommendation
+    assert (advice.deployment, names(advice)) == ("split", ["split", "serve"])
+    assert (advice.cost.status, advice.cost.tokens, advice.traceable) == ("measured", 500, True)
+    assert command(advice.command.removeprefix("holdback")).code == 0
+
+    # A copy that leaves the private layers out needs no marked hidden state.
+    skip = replace(result.copiers[0], recovery=0.8, stderr=0.01, loss=result.victim_loss)
+    advice = recommend(replace(result, copiers=(skip,)))[1]
+    assert (advice.cost.tokens, advice.cost.recovery, advice.traceable) == (0, 0.8, False)
+
+
+def test_a_model_that_harden_would_refuse_is_not_sent_there(trained, tmp_path):
+    network, tokenizer = plain.load(trained.victim), tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<one>", "<two>", "hides"])
+    network.resize_token_embeddings(len(tokenizer))
+    network.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    advice = plan(tmp_path, trained, base=trained.base, need="tuning").recommendation
+    assert (advice.deployment, names(advice), "added tokens" in advice.reason) == ("whole", ["mark"], True)
+
+
+def test_a_stored_plan_no_longer_shows_its_advice_to_ship_hosted():
+    result = holdback.load_result(STORED / "format-1" / "plan-decision")
+    page = render_page([result])
+    assert result.recommendation.deployment == "hosted"
+    assert result.recommendation.command not in page
+    assert "Run it again" in page
