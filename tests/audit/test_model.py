@@ -201,6 +201,14 @@ def test_a_disk_too_small_is_refused_before_collecting(tiny_folder, monkeypatch)
         holdback.audit(tiny_folder(), full=True)
 
 
+def test_a_real_model_leaks_up_to_a_linear_map():
+    result = holdback.audit("distilbert/distilgpt2", device="cpu")
+    assert (result.verdict, result.hidden_size, result.norm) == ("leaks", 768, "layer")
+    assert result.linear_error < 1e-4
+
+
+# A rotation needs the square of the width in queries, so GPT-2's is out of a test's reach.
+@pytest.mark.hub_model(PYTHIA)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_pythia_leaks_up_to_a_rotation(device, tmp_path):
     if device == "cuda" and not torch.cuda.is_available():

@@ -2,6 +2,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+from tests.support import plain, tiny
 
 
 @pytest.fixture(scope="session")
@@ -10,22 +13,29 @@ def benchmark_data(sample_data: Path) -> Path:
 
 
 @pytest.fixture(scope="session")
-def pythia() -> tuple[Any, Any]:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def small_folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Random weights with GPT-2's tokenizer. Its replies depend on the whole prompt, and end after a few words."""
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", model_max_length=2048)
+    end = tokenizer.eos_token_id
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": 2048}
+    model = tiny.perturbed(tiny.config_of("gpt_neox", **sizes, bos_token_id=end, eos_token_id=end, pad_token_id=end))
+    model.get_output_embeddings().weight.data[end] *= 3
+    folder = tmp_path_factory.mktemp("small")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
-    name = "EleutherAI/pythia-14m"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    return model, AutoTokenizer.from_pretrained(name)
+
+@pytest.fixture(scope="session")
+def small(small_folder: Path) -> tuple[Any, Any]:
+    return plain.load(small_folder), AutoTokenizer.from_pretrained(small_folder)
 
 
 @pytest.fixture
-def short_context_model(pythia: tuple[Any, Any]) -> Any:
+def short_context_model(small: tuple[Any, Any]) -> Any:
     """Its positions are a table, so a single token too many is an error."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
     config = GPT2Config(
-        vocab_size=len(pythia[1]),
+        vocab_size=len(small[1]),
         n_positions=16,
         n_embd=8,
         n_layer=1,

@@ -1,4 +1,4 @@
-"""A real model's scores, and the prompts and replies behind them, against lm-eval's own command line."""
+"""A model's scores, and the prompts and replies behind them, against lm-eval's own command line."""
 
 import json
 import sys
@@ -73,7 +73,7 @@ def recorded_exchanges() -> Iterator[Exchanges]:
 
 
 def run_command_line(
-    tasks: list[str], shots: int, rows: int, data: Path, out: Path
+    model: Path, tasks: list[str], shots: int, rows: int, data: Path, out: Path
 ) -> tuple[dict[str, Any], Exchanges]:
     """Only where the data comes from and how many tasks are indexed differ from a stock run."""
     load = datasets.load_dataset
@@ -87,7 +87,7 @@ def run_command_line(
         return load(str(data / folder), name)
 
     command = (
-        "lm-eval run --model hf --model_args pretrained=EleutherAI/pythia-14m,dtype=float32 --device cpu "
+        f"lm-eval run --model hf --model_args pretrained={model},dtype=float32 --device cpu "
         f"--tasks {','.join(tasks)} --num_fewshot {shots} --limit {rows} --output_path"
     )
     with (
@@ -105,12 +105,13 @@ def run_command_line(
 
 
 @pytest.fixture(scope="module")
-def paper_run(benchmark_data: Path, pythia: tuple[Any, Any]) -> tuple[RowScores, Exchanges]:
+def paper_run(benchmark_data: Path, small: tuple[Any, Any]) -> tuple[RowScores, Exchanges]:
     suite = Suite(["paper"], data=benchmark_data, rows=1, run_code=True)
     with one_row_at_a_time(), recorded_exchanges() as exchanges:
-        return suite.score(*pythia), exchanges
+        return suite.score(*small), exchanges
 
 
+@pytest.mark.needs("bubblewrap")
 def test_all_17_scores_run(paper_run: tuple[RowScores, Exchanges]) -> None:
     scores, _ = paper_run
     assert {name: (rows["group"], rows["metric"], rows["shots"]) for name, rows in scores.items()} == PAPER_SCORES
@@ -122,11 +123,12 @@ def test_all_17_scores_run(paper_run: tuple[RowScores, Exchanges]) -> None:
     assert len(compare(scores, [scores], [scores], epsilon=0.05).groups) == 6
 
 
+@pytest.mark.needs("bubblewrap")
 def test_mmlu_equals_the_command_line(
-    paper_run: tuple[RowScores, Exchanges], benchmark_data: Path, tmp_path: Path
+    paper_run: tuple[RowScores, Exchanges], small_folder: Path, benchmark_data: Path, tmp_path: Path
 ) -> None:
     scores, exchanges = paper_run
-    results, stock_exchanges = run_command_line(["mmlu"], 5, 1, benchmark_data, tmp_path)
+    results, stock_exchanges = run_command_line(small_folder, ["mmlu"], 5, 1, benchmark_data, tmp_path)
     assert fmean(scores["mmlu"]["values"]) == pytest.approx(results["mmlu"]["acc,none"])
     assert {key: exchanges[key] for key in stock_exchanges} == pytest.approx(stock_exchanges, abs=1e-4)
 
@@ -146,25 +148,26 @@ def test_scores_equal_the_command_line(
     rows: int,
     key: str,
     benchmark_data: Path,
-    pythia: tuple[Any, Any],
+    small: tuple[Any, Any],
+    small_folder: Path,
     tmp_path: Path,
 ) -> None:
     suite = Suite(tasks, data=benchmark_data, rows=rows, run_code=False)
     with one_row_at_a_time(), recorded_exchanges() as exchanges:
-        scores = suite.score(*pythia)
-    results, stock_exchanges = run_command_line(tasks, shots, rows, benchmark_data, tmp_path)
+        scores = suite.score(*small)
+    results, stock_exchanges = run_command_line(small_folder, tasks, shots, rows, benchmark_data, tmp_path)
     assert {task: fmean(scores[task]["values"]) for task in tasks} == pytest.approx(
         {task: results[task][key] for task in tasks}
     )
     assert len(exchanges) >= rows * len(tasks)
+    assert len(set(exchanges.values()) - {""}) > len(exchanges) / 2
     assert exchanges == pytest.approx(stock_exchanges, abs=1e-4)
 
 
-def test_batches_change_likelihoods_by_rounding_alone(benchmark_data: Path, pythia: tuple[Any, Any]) -> None:
+def test_batches_change_likelihoods_by_rounding_alone(benchmark_data: Path, small: tuple[Any, Any]) -> None:
     suite = Suite(["piqa", "hellaswag"], data=benchmark_data, rows=8, run_code=False)
     with one_row_at_a_time(), recorded_exchanges() as single:
-        scores = suite.score(*pythia)
+        scores = suite.score(*small)
     with recorded_exchanges() as batched:
-        assert suite.score(*pythia) == scores
-    # This model's logits are near 1,000, where float32 steps by 1e-4, and an answer sums tens of them.
-    assert batched == pytest.approx(single, abs=5e-3)
+        assert suite.score(*small) == scores
+    assert batched == pytest.approx(single, abs=5e-4)

@@ -75,6 +75,7 @@ def test_gsm8k_reads_the_final_answer(benchmark_data: Path) -> None:
     assert score(suite, lambda row: f" {row['answer']}")["gsm8k"]["values"] == [1] * 5
 
 
+@pytest.mark.needs("bubblewrap")
 @pytest.mark.parametrize(
     ("task", "solution", "wrong"),
     [("humaneval", "canonical_solution", "    return None\n"), ("mbpp", "code", "x = 1\n")],
@@ -86,6 +87,7 @@ def test_code_passes_only_when_its_tests_do(task: str, solution: str, wrong: str
     assert score(suite, lambda row: wrong + "import os; os._exit(0)\n")[task]["values"] == [0] * 5
 
 
+@pytest.mark.needs("bubblewrap")
 def test_one_suite_allowing_code_does_not_allow_it_for_the_next(benchmark_data: Path) -> None:
     Suite(["humaneval", "mbpp"], data=benchmark_data, rows=1, run_code=True)
     suite = Suite(["humaneval", "mbpp"], data=benchmark_data, rows=None, run_code=False)

@@ -27,9 +27,9 @@ def test_importing_the_package_leaves_the_harness_unloaded() -> None:
 
 
 def test_scoring_repeats_and_leaves_no_trace(
-    benchmark_data: Path, pythia: tuple[Any, Any], capfd: pytest.CaptureFixture[str]
+    benchmark_data: Path, small: tuple[Any, Any], capfd: pytest.CaptureFixture[str]
 ) -> None:
-    model, tokenizer = pythia[0], copy.deepcopy(pythia[1])
+    model, tokenizer = small[0], copy.deepcopy(small[1])
     tokenizer.pad_token = None
 
     def state() -> tuple[Any, ...]:
@@ -46,33 +46,34 @@ def test_scoring_repeats_and_leaves_no_trace(
     assert "it/s" not in printed.err
 
 
+@pytest.mark.needs("bubblewrap")
 def test_prompts_and_answers_may_be_longer_than_the_context(
-    benchmark_data: Path, short_context_model: Any, pythia: tuple[Any, Any]
+    benchmark_data: Path, short_context_model: Any, small: tuple[Any, Any]
 ) -> None:
     suite = Suite(["piqa", "gsm8k", "humaneval"], data=benchmark_data, rows=2, run_code=True)
-    scores = suite.score(short_context_model, pythia[1])
+    scores = suite.score(short_context_model, small[1])
     assert [len(rows["values"]) for rows in scores.values()] == [2, 2, 2]
 
 
 def test_a_head_trained_apart_is_not_tied_again(
-    benchmark_data: Path, short_context_model: Any, pythia: tuple[Any, Any]
+    benchmark_data: Path, short_context_model: Any, small: tuple[Any, Any]
 ) -> None:
     head = torch.nn.Parameter(torch.zeros_like(short_context_model.lm_head.weight))
     short_context_model.lm_head.weight = head
-    Suite(["boolq"], data=benchmark_data, rows=1, run_code=False).score(short_context_model, pythia[1])
+    Suite(["boolq"], data=benchmark_data, rows=1, run_code=False).score(short_context_model, small[1])
     assert short_context_model.lm_head.weight is head
 
 
 def test_a_broken_model_is_not_scored_as_a_weak_one(
-    benchmark_data: Path, short_context_model: Any, pythia: tuple[Any, Any]
+    benchmark_data: Path, short_context_model: Any, small: tuple[Any, Any]
 ) -> None:
     short_context_model.transformer.ln_f.weight.data.fill_(float("nan"))
     with pytest.raises(RunError, match="NaN"):
-        Suite(["boolq"], data=benchmark_data, rows=1, run_code=False).score(short_context_model, pythia[1])
+        Suite(["boolq"], data=benchmark_data, rows=1, run_code=False).score(short_context_model, small[1])
 
 
 def test_another_task_reads_the_folder_named_after_its_data_set(
-    tmp_path: Path, short_context_model: Any, pythia: tuple[Any, Any]
+    tmp_path: Path, short_context_model: Any, small: tuple[Any, Any]
 ) -> None:
     row = {"support": "", "question": "What is ice?", "correct_answer": "water"}
     row |= {"distractor1": "salt", "distractor2": "air", "distractor3": "iron"}
@@ -80,7 +81,7 @@ def test_another_task_reads_the_folder_named_after_its_data_set(
     for split in ("train", "validation", "test"):
         (tmp_path / "sciq" / f"{split}.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
     suite = Suite(["sciq"], data=tmp_path, rows=None, run_code=False)
-    rows = suite.score(short_context_model, pythia[1])["sciq"]
+    rows = suite.score(short_context_model, small[1])["sciq"]
     assert (rows["group"], rows["metric"], rows["chance"], len(rows["values"])) == ("other", "acc", 0.25, 3)
     assert suite.not_tried == ()
 
@@ -100,13 +101,18 @@ def test_a_task_with_only_perplexity_is_refused(tmp_path: Path) -> None:
         (["piqa"], 0, "--benchmark-rows is 0"),
         (["piqa", "helaswag"], 1, "no task named 'helaswag'. Did you mean hellaswag"),
         (["piqa"], 1, "has no folder .*piqa"),
-        (["cruxeval_output"], 1, "outside the sandbox"),
-        (["longproc_countdown"], 1, "outside the sandbox"),
     ],
 )
 def test_bad_settings_are_refused(names: list[str], rows: int, message: str, tmp_path: Path) -> None:
     with pytest.raises(InputError, match=message):
-        Suite(names, data=tmp_path, rows=rows, run_code=True)
+        Suite(names, data=tmp_path, rows=rows, run_code=False)
+
+
+@pytest.mark.needs("bubblewrap")
+@pytest.mark.parametrize("name", ["cruxeval_output", "longproc_countdown"])
+def test_a_task_that_runs_code_itself_is_refused(name: str, tmp_path: Path) -> None:
+    with pytest.raises(InputError, match="outside the sandbox"):
+        Suite([name], data=tmp_path, rows=1, run_code=True)
 
 
 def test_a_missing_data_folder_is_refused(tmp_path: Path) -> None:
@@ -143,7 +149,7 @@ def test_a_missing_extra_is_named(monkeypatch: pytest.MonkeyPatch) -> None:
         Suite(["piqa"], data=None, rows=1, run_code=False)
 
 
-def test_processes_share_the_rows_and_a_stopped_run_keeps_its_answers(benchmark_data, pythia, tmp_path, monkeypatch):
+def test_processes_share_the_rows_and_a_stopped_run_keeps_its_answers(benchmark_data, small, tmp_path, monkeypatch):
     monkeypatch.setattr(models, "_PART_LIKELIHOODS", 4)
     suite, cache = Suite(["piqa"], data=benchmark_data, rows=8, run_code=False), Cache(tmp_path, tmp_path)
     passes: list[int] = []
@@ -154,11 +160,11 @@ def test_processes_share_the_rows_and_a_stopped_run_keeps_its_answers(benchmark_
     def rank(number, barrier):
         return SimpleNamespace(share_of=lambda parts: parts[number::2], barrier=barrier)
 
-    with pythia[0].get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(len(ids[0]))):
+    with small[0].get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(len(ids[0]))):
         with pytest.raises(KeyboardInterrupt):
-            suite.score(*pythia, world=rank(1, stop), cache=cache)
+            suite.score(*small, world=rank(1, stop), cache=cache)
         assert passes == [4, 4]
-        shared = suite.score(*pythia, world=rank(0, lambda: None), cache=cache)
-        assert suite.score(*pythia, cache=cache) == shared
+        shared = suite.score(*small, world=rank(0, lambda: None), cache=cache)
+        assert suite.score(*small, cache=cache) == shared
         assert passes == [4] * 4
-    assert shared == suite.score(*pythia)
+    assert shared == suite.score(*small)

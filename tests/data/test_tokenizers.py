@@ -12,11 +12,20 @@ TURNS = [
     {"role": "user", "content": "Name a colour"},
     {"role": "assistant", "content": "Green"},
 ]
+CHATML = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @pytest.fixture
 def instruct(pretrained):
-    return pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    """GPT-2's tokenizer, made ready for chat as a fine-tuning script would."""
+    tokenizer = pretrained("distilbert/distilgpt2")
+    tokenizer.add_special_tokens({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"})
+    tokenizer.chat_template = CHATML
+    return tokenizer
 
 
 def test_chat_goes_through_the_template(instruct, save, load):

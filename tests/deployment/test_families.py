@@ -45,19 +45,19 @@ def test_join_gives_back_every_bit(family, halves, tiny_folder, tmp_path):
     torch.testing.assert_close(joined, original, atol=0, rtol=0)
 
 
-def test_smollm2_gives_the_whole_models_logits(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def test_a_real_model_gives_the_whole_models_logits(tmp_path):
+    name = "distilbert/distilgpt2"
     holdback.split(name, private="0-1", device="cpu", out=tmp_path)
-    tokenizer = deployed.tokenizer_of(tmp_path, padding_side="left")
+    tokenizer = deployed.tokenizer_of(tmp_path, padding_side="left", pad_token="<|endoftext|>")
     inputs = tokenizer(
-        ["The capital of France is", "Once upon a time, in a small town,"], return_tensors="pt", padding=True
+        ["The President of the United", "Once upon a time, in a small town,"], return_tensors="pt", padding=True
     )
 
     with deployed.served(tmp_path) as url:
         found = deployed.generate(holdback.load(tmp_path / "public", url, device="cpu"), inputs)
 
     deployed.assert_same(found, deployed.generate(plain.load(name), inputs))
-    assert "Paris" in tokenizer.decode(found.sequences[0])
+    assert "United States" in tokenizer.decode(found.sequences[0])
 
 
 def test_a_long_rope_may_cross_its_threshold(tmp_path):

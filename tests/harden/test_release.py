@@ -1,4 +1,4 @@
-"""The whole path of a hardened fine-tune, on real weights."""
+"""The whole path of a hardened fine-tune."""
 
 import contextlib
 import json
@@ -6,49 +6,31 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import holdback
 from holdback.training.trainer import Trainer
 from tests.deployment import deployed
-from tests.support import taught
-
-BASE = "EleutherAI/pythia-14m"
 
 
-def save_finetune(folder):
-    network, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(BASE),
-    )
-    optimiser = torch.optim.AdamW(network.parameters(), 1e-4)
-    for seed in range(8):
-        ids = torch.tensor([tokenizer(" ".join(taught.sentences(4, seed))).input_ids])
-        network(ids, labels=ids).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    network.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
-def test_harden_check_split_serve_load_and_tune(command, tmp_path):
+def test_harden_check_split_serve_load_and_tune(command, trained, tmp_path):
     def run(line, code=0):
         done = command(f"{line} --device cpu --json --quiet")
         assert done.code == code, done.err or done.out
         return json.loads(done.out)
 
-    save_finetune(tmp_path / "tuned")
-    (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in taught.sentences(200, 9)))
-    short = "--train-tokens 2000 --epochs 1 --batch-tokens 128 --learning-rate 2e-4 --scoring-rows 8"
-    hardened = run(f"harden tuned --base {BASE} --data data.jsonl --private 0-1 {short} --out hard")
+    shutil.copytree(trained.base, tmp_path / "open-weights")
+    layers = "--base open-weights --private 0-1"
+    short = "--train-tokens 8000 --epochs 1 --batch-tokens 256 --learning-rate 3e-3 --scoring-rows 20"
+    hardened = run(f"harden {trained.victim} {layers} --data {trained.data} {short} --out hard")
     assert (hardened["private_layers"], hardened["gain_kept"] > 0.7) == ([0, 1], True)
 
-    checked = run("check hard/model --deployment hosted --private 0-1")
+    checked = run(f"check hard/model --deployment hosted {layers}")
     assert (checked["verdict"], checked["verification"]) == ("holds", None)
-    assert run("split hard/model --private 0-1 --out halves")["base_equality"]["differing"] == 0
-    assert BASE in (tmp_path / "halves" / "public" / "README.md").read_text()
+    assert run(f"split hard/model {layers} --out halves")["base_equality"]["differing"] == 0
+    assert "open-weights" in (tmp_path / "halves" / "public" / "README.md").read_text()
 
-    halves, ids = tmp_path / "halves", torch.tensor([[5, 600, 70, 8]])
+    halves, ids = tmp_path / "halves", torch.tensor([[5, 200, 70, 8]])
     whole = AutoModelForCausalLM.from_pretrained(tmp_path / "hard" / "model", dtype=torch.float32)
     with deployed.served(halves) as url:
         split = holdback.load(halves / "public", url, device="cpu")
@@ -56,7 +38,7 @@ def test_harden_check_split_serve_load_and_tune(command, tmp_path):
             split(ids).logits.log_softmax(-1), whole(ids).logits.log_softmax(-1), atol=5e-3, rtol=0
         )
         rows = deployed.write_rows(tmp_path / "task.jsonl")
-        customers = run(f"tune halves/public --url {url} --data {rows} --batch-tokens 32")
+        customers = run(f"tune halves/public --url {url} --data {rows} --batch-tokens 32 --learning-rate 5e-3")
     assert customers["losses"][-1] < customers["loss_before"] - 1
 
 

@@ -26,10 +26,8 @@ def _no_sandbox():
     return None
 
 
-def _no_sarif_schema():
-    if Path(os.environ.get("HOLDBACK_SARIF_SCHEMA", "")).is_file():
-        return None
-    return "needs HOLDBACK_SARIF_SCHEMA, the path of SARIF 2.1.0's schema"
+def _no_file(variable, what):
+    return None if Path(os.environ.get(variable, "")).is_file() else f"needs {variable}, the path of {what}"
 
 
 # Everything that .ci/run installs.
@@ -37,9 +35,10 @@ _PROGRAMS = {
     "actionlint": lambda: _not_on_path("actionlint"),
     "bubblewrap": _no_sandbox,
     "chromium": lambda: _not_on_path("chromium"),
+    "gguf-converter": lambda: _no_file("HOLDBACK_GGUF_CONVERTER", "llama.cpp's convert_hf_to_gguf.py"),
     "llama.cpp": lambda: _not_on_path("llama-server", "llama-quantize"),
     "ollama": lambda: _not_on_path("ollama"),
-    "sarif-schema": _no_sarif_schema,
+    "sarif-schema": lambda: _no_file("HOLDBACK_SARIF_SCHEMA", "SARIF 2.1.0's schema"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from holdback.data import load_corpus
 from holdback.model.batches import Batch
@@ -90,7 +91,13 @@ def test_every_familys_gradients_equal_transformers_own(tiny_folder, family):
 
 
 def test_a_sample_of_the_vocabulary_gives_nearly_the_whole_gradient_and_none_to_a_perfect_copy(tmp_path):
-    model = open_model("EleutherAI/pythia-14m", LoadOptions(device="cpu"))
+    # Only its first and last layers, since sampling pays where the head outweighs the layers.
+    network = plain.load("distilbert/distilgpt2")
+    del network.transformer.h[1:5]
+    network.config.n_layer = 2
+    network.save_pretrained(tmp_path / "model")
+    AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path / "model")
+    model = open_model(str(tmp_path / "model"), LoadOptions(device="cpu"))
     rows = [each.ids for each in load_corpus([], model.tokenizer, rows=16, max_tokens=48, seed=0).examples]
     states, whole = RowStates(tmp_path, rows), StitchedModel.whole(model.weights)
     states.write(states.blocks[0], capture_states(model.weights, model.parts, rows, ["head"])["head"])
