@@ -39,6 +39,8 @@ def test_an_unknown_model(command, monkeypatch):
         ("--epsilon much", "Invalid value for '--epsilon'"),
         ("--samples 0", "--samples is 0"),
         ("--fit-tokens -1", "--fit-tokens is -1"),
+        ("--samples 4 --max-samples 8", "--max-samples does nothing with --samples"),
+        ("--need hosting", "--need is 'hosting'.*answers, tuning, premises"),
         ("--seeds 0", "--seeds is 0"),
         ("--device tpu", "not a device"),
         ("--device cuda:99", "no device cuda:99"),

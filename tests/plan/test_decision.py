@@ -75,7 +75,7 @@ def test_each_copy_is_shown_beside_the_original_on_its_own_rows(fine_tune):
     fit = replace(fine_tune.boundary_fit, rows=32, loss=math.log(129), victim_loss=math.log(125))
     table = report_plan(replace(fine_tune, boundary_fit=fit)).summary_tables[-1]
     cells = dict(zip(table.header, table.rows[-1], strict=True))
-    assert (cells["Perplexity: copy"], cells["Original"]) == ("129.0", "125.0")
+    assert (cells["Perplexity"], cells["Original"]) == ("129.0", "125.0")
 
 
 def test_the_fit_beats_borrowing_and_is_the_same_when_streamed(fine_tune, trained):

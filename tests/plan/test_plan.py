@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import holdback
-from holdback.evaluation.planning import resilience
+from holdback.evaluation.planning import resilience, selection
 from holdback.inputs import open_victim, read_corpus
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
 from holdback.model.scoring import score_models
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
+from holdback.reporting.page import render_page
 from holdback.run.progress import SILENT
 from tests.support import plain, tiny
 
@@ -67,7 +68,7 @@ def test_recovery_is_measured_from_each_copiers_own_start(curve, trained):
         assert copier.recovery == pytest.approx(1 - replica / start, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral", "mamba"])
 def test_rows_that_begin_alike_score_as_in_a_plain_loop(tiny_folder, family):
     opening = tuple(range(10, 22))
     rows = [opening, *(opening + row for row in tiny.random_rows(5)), opening[:5], (11, *opening[1:]), opening]
@@ -125,6 +126,38 @@ def test_a_stopped_plan_goes_on_to_the_same_result(trained, tmp_path, monkeypatc
     assert holdback.plan(trained.victim, **options, out=tmp_path) == expected
     assert len(calls) == whole + 1
     assert not (tmp_path / "holdback-state").exists()
+
+
+def test_a_close_score_stops_at_its_default_work_unless_more_rows_are_allowed(trained, monkeypatch):
+    monkeypatch.setattr(selection, "DEFAULT_WORK", 1)
+    options = {"data": trained.data, "seeds": 1, "fit_tokens": 0}
+    exact = holdback.plan(trained.victim, samples=100, **options)
+    options["epsilon"] = 1 - exact.scores[0].mean / exact.full_score
+    monkeypatch.setattr(selection.Selector, "_hopeless", lambda *_: False)
+    bounded, longer = (holdback.plan(trained.victim, max_samples=most, **options) for most in (None, 100))
+    assert (bounded.decision, bounded.rows_read, longer.rows_read) == ("too close", 32, 100)
+    assert "--max-samples" in render_page([bounded])
+
+
+def test_the_advice_is_shown_before_the_score_is_settled(command, trained, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(selection.Selector, "settle", interrupt)
+    done = command(f"plan {trained.victim} --data {trained.data} --base {trained.base} --seeds 1 --need tuning")
+    assert "Start with: holdback harden" in done.err
+    assert "borrowing from the base recovers" in done.err
+
+
+@pytest.mark.parametrize(("tolerance", "lowered"), [(0.05, True), (0, False)])
+def test_native_bfloat16_scores_later_rows_only_if_it_left_the_first_unmoved(trained, monkeypatch, tolerance, lowered):
+    options = {"data": trained.data, "samples": 48, "seeds": 1, "fit_tokens": 0, "device": "cpu"}
+    monkeypatch.setattr(resilience, "has_native_bfloat16", lambda _: True)
+    monkeypatch.setattr(resilience, "_HARMLESS_CHANGE", tolerance)
+    own, exact = (holdback.plan(trained.victim, dtype=dtype, **options) for dtype in ("auto", "float32"))
+    assert (own.scores[0].mean != exact.scores[0].mean) == lowered
+    assert own.scores[0].mean == pytest.approx(exact.scores[0].mean, abs=tolerance)
+    assert (own.choices, own.copiers) == (exact.choices, exact.copiers)
 
 
 def test_json_is_alone_on_stdout_and_its_command_repeats_the_run(command, trained, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from holdback.evaluation.planning.resilience import FULL, VICTIM
-from holdback.evaluation.planning.selection import ERROR_RATE, Selector, doubling_looks
+from holdback.evaluation.planning.selection import ERROR_RATE, Selector, default_rows, doubling_looks
 from holdback.stats import ratio_of_sums, ratio_over_seeds
 
 
@@ -57,18 +57,57 @@ def test_a_wide_margin_is_settled_on_eight_rows():
 
 def test_a_narrower_margin_reads_more_rows():
     (wide, few), (narrow, many), (tie, all_rows) = (decide([score, 12]) for score in (9, 8.15, 8))
-    assert few < many < all_rows == 1500
+    assert few < many < all_rows
     assert (wide.clear, narrow.clear, tie.clear) == (True, True, False)
 
 
 def test_seeds_that_disagree_make_it_too_close_without_reading_on():
     choice, rows = decide([9, 20], seed_offsets=(-2, 0, 2))
-    assert (choice.private_layers, choice.clear, rows) == ((0,), False, 32)
+    assert (choice.private_layers, choice.clear, rows <= 16) == ((0,), False, True)
 
 
-def test_stopping_early_keeps_the_error_rate():
+def test_a_tie_whose_seeds_disagree_is_given_up_long_before_the_last_row():
+    outcomes = [decide([8, 12], seed=seed, seed_offsets=(-0.5, 0, 0.5)) for seed in range(40)]
+    assert not any(choice.clear for choice, _ in outcomes)
+    assert np.median([rows for _, rows in outcomes]) <= 64
+
+
+def test_a_shorter_prefix_that_may_pass_is_read_on_although_a_longer_one_is_hopeless():
+    for seed in range(20):
+        source = Simulated([8.3, 9], seed=seed)
+        source.truth[0, 1] += np.array([[-4], [0], [4]]) * source.tokens
+        selector = Selector(source, 2, doubling_looks(1500))
+        selector.settle(0.2)
+        assert (selector.choose(0.2).private_layers, selector.choose(0.2).clear) == ((0,), True)
+
+
+def test_giving_up_keeps_the_choices_that_reading_on_makes_clear(monkeypatch):
+    generator = np.random.default_rng(0)
+    cases = [
+        {"scores": list(generator.normal(8, 1, 3)), "seed": seed, "seed_offsets": generator.normal(0, 0.3, 3)}
+        for seed in range(200)
+    ]
+    giving_up = [decide(**case)[0] for case in cases]
+    monkeypatch.setattr(Selector, "_hopeless", lambda *_: False)
+    reading_on = [decide(**case)[0] for case in cases]
+    clear = [(one, other) for one, other in zip(giving_up, reading_on, strict=True) if other.clear]
+    assert len(clear) > 80
+    assert [one for one, _ in clear] == [other for _, other in clear]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "tokens", "rows"),
+    [(10**5, 100, 1500), (14 * 10**6, 100, 128), (82 * 10**6, 36, 64), (7 * 10**9, 500, 32)],
+)
+def test_a_larger_model_or_longer_rows_get_fewer_rows_by_default(parameters, tokens, rows):
+    assert default_rows(np.full(1500, tokens), parameters) == rows
+    assert default_rows(np.full(5, tokens), parameters) == 5
+
+
+@pytest.mark.parametrize("rows", [32, 64, 1500])
+def test_stopping_early_keeps_the_error_rate(rows):
     """Both prefixes lie just under the threshold, the hardest case, so any clear pass is an error."""
-    choices = [decide([7.999, 7.999], seed=seed)[0] for seed in range(400)]
+    choices = [decide([7.999, 7.999], seed=seed, rows=rows)[0] for seed in range(400)]
     assert np.mean([choice.clear and choice.private_layers is not None for choice in choices]) <= ERROR_RATE
 
 

@@ -17,6 +17,7 @@ def plan(
     no_relative: bool = False,
     epsilon: float = 0.2,
     samples: int | None = None,
+    max_samples: int | None = None,
     curve: bool = False,
     fit_tokens: int | None = None,
     seeds: int = 3,

@@ -12,6 +12,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from holdback.model import replay
 from holdback.model.batches import Batch, Row, make_batches
@@ -190,7 +191,7 @@ class _SharedProducts:
             return nn.functional.embedding(self._kinds, output)
 
         with ExitStack() as hooks:
-            for linear in (each for each in layer.modules() if self._pays and type(each) is nn.Linear):
+            for linear in (each for each in layer.modules() if self._pays and type(each) in (nn.Linear, Conv1D)):
                 hooks.enter_context(linear.register_forward_pre_hook(before))
                 hooks.enter_context(linear.register_forward_hook(after))
             yield

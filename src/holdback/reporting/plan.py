@@ -15,12 +15,12 @@ CAVEAT = (
     "Nothing in software stops a customer who has all the weights, and a split sends every token to the owner. "
     "A plan can find a leak, but it is not a proof that the model cannot be copied: `holdback check` gives the verdict."
 )
-_ATTACK_NAMES = {
-    "skip": "Leave the private layers out",
-    "relative": "Borrow them from the base",
-    "align": "Undo a disguise, then borrow",
-    "boundary": "Fit new ones to hidden states",
-    "boundary-relative": "Borrow, then fit to hidden states",
+_ATTACKS = {
+    "skip": "leaves the private layers out",
+    "relative": "borrows them from the base",
+    "align": "undoes a disguise and then borrows them",
+    "boundary": "fits new ones to the hidden states that a split sends",
+    "boundary-relative": "borrows them and then fits them to the hidden states that a split sends",
 }
 
 
@@ -161,7 +161,11 @@ def _about_the_choice(result: PlanResult) -> str:
     if result.decision == "clear":
         return outcome.strip()
     clear = f"The shortest clear choice is {name_layers(result.clear_layers)}. " if result.clear_layers else ""
-    return f"{outcome}It is too close to call. {clear}More `--samples` or `--seeds` may settle it."
+    rows = "`--samples`" if result.settings.samples else "`--max-samples`"
+    return (
+        f"{outcome}It is too close to call on {counted(result.rows_read, 'row')}. {clear}"
+        f"More `--seeds` may settle it, or more rows with {rows}."
+    )
 
 
 def _tried(result: PlanResult, attacks: Sequence[PlanAttack]) -> Iterator[str]:
@@ -199,7 +203,7 @@ def _reason_table(result: PlanResult) -> Table:
     )
 
 
-_MEASURES = ("Recovery", "Gain in loss", "Perplexity: copy", "Original", "Start")
+_MEASURES = ("Recovery", "Gain in loss", "Perplexity", "Original")
 
 
 def _measures(attack: PlanAttack) -> tuple[str, ...]:
@@ -207,27 +211,29 @@ def _measures(attack: PlanAttack) -> tuple[str, ...]:
     return (
         percent(attack.recovery, attack.stderr),
         percent(attack.loss_recovery, attack.loss_recovery_stderr),
-        *(perplexity(loss) for loss in (attack.loss, attack.victim_loss, attack.start_loss)),
+        perplexity(attack.loss),
+        perplexity(attack.victim_loss),
     )
 
 
 def _attack_name(result: PlanResult, attack: PlanAttack) -> str:
-    name = f"{_ATTACK_NAMES[attack.name]} (`{attack.name}`)" if attack.name in _ATTACK_NAMES else attack.name
-    return f"{name}, from {attack.base}" if attack.base and len(result.bases) > 1 else name
+    return f"{attack.name} ({attack.base})" if attack.base and len(result.bases) > 1 else attack.name
 
 
 def _attack_table(result: PlanResult, attacks: Sequence[PlanAttack]) -> Table:
     starts = " or ".join(dict.fromkeys(each.start for each in attacks))
-    note = (
+    names = dict.fromkeys(each.name for each in attacks)
+    note = "".join(f"`{name}` {_ATTACKS[name]}. " for name in names if name in _ATTACKS) + (
         f"Each copy was tested on {_rows_of(attacks)}. Its start is what the copier has without your layers: {starts}. "
         "Recovery is how much of the way from that start to your model the copy gets, by KL divergence. Gain in loss "
-        "is the same by the loss on the text. A lower perplexity predicts the text better."
+        "is the same by the loss on the text. A lower perplexity predicts the text better; the last column gives "
+        "your model's, on the same rows."
     )
     if any(each.recovery is None for each in attacks):
         note += " There is no recovery where the start already matches the model."
     return Table(
         title="The copies that were tried",
-        header=("How", "Query tokens", *_MEASURES),
+        header=("Attack", "Query tokens", *_MEASURES),
         rows=[(_attack_name(result, each), f"{each.query_tokens:,}", *_measures(each)) for each in attacks],
         note=note,
     )

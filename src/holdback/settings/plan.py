@@ -24,6 +24,11 @@ class PlanSettings(VictimSettings):
     samples: int | None = option(
         None, "Score this many rows. Default: as few as settle the choice.", between=(1, 1_000_000)
     )
+    max_samples: int | None = option(
+        None,
+        "The most rows that a close score may read. Default: 32 to 1,500, the fewer the larger the model.",
+        between=(1, 1_000_000),
+    )
     seeds: int = option(3, "How many random draws to average over.", between=(1, 100))
     curve: bool = option(False, "Score and borrow every prefix, and score every single layer.")
     fit_tokens: int | None = option(
@@ -32,3 +37,8 @@ class PlanSettings(VictimSettings):
         between=(0, 10**8),
     )
     stream: bool = option(False, "Hold one layer at a time even if all fit.", panel="Model")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.samples:
+            self.refuse(["max_samples"], "does nothing with --samples", "Leave one out.")

@@ -148,19 +148,21 @@ class AttackScorer:
         """A fit may not train on these first rows, so that it can be scored on them."""
         return max(self.blocks[0].stop, *(look for look in (0, *self.looks) if look <= min(32, len(self.rows) // 2)))
 
-    def settle(self, attempts: Sequence[Attempt], also: Sequence[Attempt]) -> dict[Attempt, PlanAttack]:
-        """`attempts` stand side by side, so they get the same rows. `also` get the first block alone.
+    def first_look(self, attempts: Sequence[Attempt]) -> dict[Attempt, PlanAttack]:
+        return self._results(attempts, self.blocks[0].stop)
 
-        An attempt whose loss is not finite is left out.
-        """
-        self._score([*attempts, *also], self.blocks[0].stop)
-        results = {each: self._result(each, self.blocks[0].stop) for each in also}
+    def settle(self, attempts: Sequence[Attempt]) -> dict[Attempt, PlanAttack]:
+        """They will stand side by side, so they all get the same rows."""
         for rows in self._looks_for(attempts):
-            self._score(attempts, rows)
-            results |= {each: self._result(each, rows) for each in attempts}
-            if not any(self._is_vague(results[each]) for each in attempts):
+            results = self._results(attempts, rows)
+            if not any(self._is_vague(each) for each in results.values()):
                 break
-        return {each: result for each, result in results.items() if result}
+        return results
+
+    def _results(self, attempts: Sequence[Attempt], rows: int) -> dict[Attempt, PlanAttack]:
+        """An attempt whose loss is not finite is left out."""
+        self._score(attempts, rows)
+        return {each: result for each in attempts if (result := self._result(each, rows))}
 
     def _looks_for(self, attempts: Sequence[Attempt]) -> list[int]:
         """They end before the first row that a fit has trained on."""
@@ -234,8 +236,8 @@ class AttackScorer:
             trained_layers=attempt.trained_layers,
         )
 
-    def _is_vague(self, attack: PlanAttack | None) -> bool:
-        if attack is None or attack.recovery is None or attack.stderr is None:
+    def _is_vague(self, attack: PlanAttack) -> bool:
+        if attack.recovery is None or attack.stderr is None:
             return False
         above = attack.recovery - (COPIED if attack.query_tokens else self.epsilon)
         undecided = 0 < above < 3 * attack.stderr or attack.stderr > _WANTED_STDERR > abs(above) - 3 * attack.stderr

@@ -1,6 +1,6 @@
 """One run of `plan`, from settings to result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from holdback.attacks.align import align
@@ -19,12 +19,15 @@ from holdback.evaluation.planning.cheap_attacks import (
 )
 from holdback.evaluation.planning.decision import describe_base, outlooks
 from holdback.evaluation.planning.resilience import FULL, VICTIM, Resilience, Variant
-from holdback.evaluation.planning.selection import MAX_ROWS, Selector, doubling_looks, prefix
+from holdback.evaluation.planning.selection import MAX_ROWS, Selector, default_rows, doubling_looks, prefix
 from holdback.inputs import open_victim, read_corpus
 from holdback.model.opening import Model
+from holdback.model.scoring import scored_tokens
 from holdback.results.assessment import BaseStatus
 from holdback.results.common import Versions
-from holdback.results.plan import Decision, PlanAttack, PlanResult, Score
+from holdback.results.formats import percent
+from holdback.results.layers import name_layers
+from holdback.results.plan import Choice, Decision, PlanAttack, PlanResult, Score
 from holdback.run.run import Run
 from holdback.settings.plan import PlanSettings
 from holdback.stats import ratio_over_seeds
@@ -33,119 +36,178 @@ from holdback.training.trainer import DivergedError
 _EPSILONS = [step / 10 for step in range(1, 11)]
 
 
-def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
-    progress, cache = run.progress, run.cache("plan")
-    with progress.step(1, 3):
-        victim = open_victim(settings, progress, stream=settings.stream)
-        corpus = read_corpus(settings, victim, rows=settings.samples or MAX_ROWS)
-        rows = [example.ids for example in corpus.examples]
-        found = find_bases(victim, settings, rows, progress)
-    looks = [len(rows)] if settings.samples else doubling_looks(len(rows))
-    resilience = Resilience(victim, rows, looks, range(settings.seed, settings.seed + settings.seeds), cache, progress)
-    depth, epsilon = victim.architecture.depth, settings.epsilon
-    selector = Selector(resilience, depth, looks)
+@dataclass(frozen=True)
+class _Attacks:
+    curve: tuple[PlanAttack, ...]
+    free: tuple[PlanAttack, ...] = ()
+    fit: PlanAttack | None = None
+    not_tried: Sequence[str] = ()
 
-    with progress.step(2, 3):
-        if settings.curve:
-            prefixes = [prefix(length) for length in range(1, depth + 1)]
-            resilience.measure([VICTIM, FULL, *prefixes, *((index,) for index in range(1, depth))], looks[0])
+
+def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
+    """The advice seldom depends on the score, so it is shown before the score is settled."""
+    progress, epsilon = run.progress, settings.epsilon
+    with progress.step(1, 4):
+        planner = _Planner(settings, run)
+
+    with progress.step(2, 4):
+        first_choice = planner.first_look()
+        planner.align_bases(first_choice)
+        early = planner.result(first_choice, _Attacks(curve=planner.base_curve(first_choice)))
+        for line in _early_news(early):
+            progress.note(line)
+
+    with progress.step(3, 4):
+        selector = planner.selector
         selector.settle(epsilon)
         choices = tuple(selector.choose(each) for each in sorted({*_EPSILONS, epsilon}))
         choice = next(each for each in choices if each.epsilon == epsilon)
-        private, clear_layers = choice.private_layers, selector.first_clear_pass(epsilon)
-        decision: Decision = "clear" if choice.clear else "too close"
-        if selector.passes(VICTIM, epsilon):
-            decision = "uninformative"
+        clear_layers = selector.first_clear_pass(epsilon)
 
-    with progress.step(3, 3):
-        equalities = filter(None, (hardened_prefix(victim, base.model) for base in found.usable))
-        equality = min(equalities, key=lambda each: len(each.private_layers), default=None)
-        layers = equality.private_layers if equality else private
-        readable = range(len(layers or (0,)), depth)
-        bases = [AlignedBase(base, align(victim.weights, base.weights, readable)) for base in found.usable]
-        scorer = AttackScorer(
-            victim, bases, rows, resilience.blocks, looks, epsilon, settings.seed, resilience.kept, progress
+    with progress.step(4, 4):
+        if choice.private_layers != first_choice.private_layers:
+            planner.align_bases(choice)
+        result = planner.result(choice, planner.attack(choice))
+    run.cache("plan").drop()
+    return replace(result, choices=choices, clear_layers=clear_layers)
+
+
+def _early_news(plan: PlanResult) -> Iterator[str]:
+    """What no later measurement will change."""
+    advice = plan.recommendation
+    if advice and advice.ground not in ("no-base", "no-layers-chosen"):
+        yield advice.advice
+        yield f"Start with: {advice.command}"
+    if plan.base_curve and not plan.hardened_layers and (first := plan.base_curve[0]).recovery is not None:
+        yield f"With {name_layers(first.layers)} private, borrowing from the base recovers {percent(first.recovery)}."
+
+
+class _Planner:
+    """The opened model, its bases and its data, and all that has been measured on them."""
+
+    def __init__(self, settings: PlanSettings, run: Run) -> None:
+        self._settings, self._run = settings, run
+        progress = run.progress
+        self._victim = victim = open_victim(settings, progress, stream=settings.stream)
+        self._corpus = read_corpus(settings, victim, rows=settings.samples or max(MAX_ROWS, settings.max_samples or 0))
+        self._rows = rows = [example.ids for example in self._corpus.examples]
+        self._found = find_bases(victim, settings, rows, progress)
+        equalities = filter(None, (hardened_prefix(victim, base.model) for base in self._found.usable))
+        self._equality = min(equalities, key=lambda each: len(each.private_layers), default=None)
+
+        if settings.samples:
+            attack_looks = score_looks = [len(rows)]
+        else:
+            most = settings.max_samples or default_rows(scored_tokens(rows), victim.architecture.parameters)
+            attack_looks, score_looks = doubling_looks(len(rows)), doubling_looks(min(most, len(rows)))
+        seeds = range(settings.seed, settings.seed + settings.seeds)
+        looks = sorted({*attack_looks, *score_looks})
+        self._resilience = resilience = Resilience(victim, rows, looks, seeds, run.cache("plan"), progress)
+        self.selector = Selector(resilience, victim.architecture.depth, score_looks)
+        self._scorer = AttackScorer(
+            victim,
+            (),
+            rows,
+            resilience.blocks,
+            attack_looks,
+            settings.epsilon,
+            settings.seed,
+            resilience.kept,
+            progress,
         )
-        attacks = _attack(settings, scorer, corpus.examples, layers, equality is not None, run)
 
-    read, full = resilience.losses(FULL).shape[1], _score(resilience, FULL, epsilon)
-    cache.drop()
-    result = PlanResult(
-        command=settings.command("plan"),
-        model=victim.summary,
-        versions=Versions.installed(),
-        not_tried=(
-            *attacks.not_tried,
-            *_untried_bases(found, bases),
-            "training: no attack was trained on the model's answers",
-        ),
-        settings=settings,
-        private_layers=private,
-        private_share=victim.summary.share_of(private) if private else None,
-        decision=decision,
-        clear_layers=clear_layers,
-        victim_loss=_score(resilience, VICTIM, epsilon).mean,
-        full_score=full.mean,
-        full_stderr=full.stderr,
-        threshold=(1 - epsilon) * full.mean,
-        scores=tuple(_score(resilience, layers, epsilon) for layers in resilience.measured),
-        choices=choices,
-        relative=next((each.base for each in attacks.free if each.base), bases[0].base.name if bases else None),
-        copiers=attacks.free,
-        rows_read=read,
-        tokens_read=int(resilience.tokens[:read].sum()),
-        data=corpus.summaries,
-        streamed=victim.parts.streams,
-        base_status=_base_status(victim, settings),
-        base_equality=equality,
-        base_curve=attacks.curve,
-        boundary_fit=attacks.fit,
-        bases=tuple(describe_base(victim, each, rows) for each in bases),
-    )
-    recommendations = recommend(result)
-    chosen = next(each for each in recommendations if each.need == settings.need)
-    return replace(result, deployments=outlooks(result), recommendation=chosen, recommendations=recommendations)
+    def first_look(self) -> Choice:
+        if self._settings.curve:
+            depth = self._victim.architecture.depth
+            prefixes = [prefix(length) for length in range(1, depth + 1)]
+            singles = [(index,) for index in range(1, depth)]
+            self._resilience.measure([VICTIM, FULL, *prefixes, *singles], self.selector.looks[0])
+        return self.selector.choose(self._settings.epsilon)
+
+    def align_bases(self, choice: Choice) -> None:
+        """From the layers that an attacker could read."""
+        readable = range(len(self._private(choice) or (0,)), self._victim.architecture.depth)
+        self._scorer.bases = [
+            AlignedBase(base, align(self._victim.weights, base.weights, readable)) for base in self._found.usable
+        ]
+
+    def base_curve(self, choice: Choice) -> tuple[PlanAttack, ...]:
+        """For each prefix, the best borrowing from any base."""
+        lengths = curve_lengths(self._victim.architecture.depth, every=self._settings.curve)
+        lengths = sorted({*lengths, len(self._private(choice) or (0,))})
+        points = [list(borrowing(self._victim, self._scorer.bases, prefix(length))) for length in lengths]
+        results = self._scorer.first_look([each for point in points for each in point])
+        return tuple(best for point in points for best in _best_first(point, results)[:1])
+
+    def attack(self, choice: Choice) -> _Attacks:
+        curve, layers = self.base_curve(choice), self._private(choice)
+        if not layers:
+            names = ("skip", "relative", "boundary")
+            return _Attacks(curve=curve, not_tried=[f"{name}: no private layers were chosen" for name in names])
+        settings, scorer, hardened = self._settings, self._scorer, self._equality is not None
+        free, not_tried = without_queries(self._victim, scorer.bases, layers, settings.seed, skip=not hardened)
+        fit = _fit(settings, scorer, self._corpus.examples, layers, hardened, self._run)
+        attempts = free if isinstance(fit, str) else [*free, fit]
+        results = scorer.settle(attempts)
+        not_tried += [f"{each.name}: its loss was not finite" for each in attempts if each not in results]
+        if isinstance(fit, str):
+            not_tried.append(f"boundary: {fit}")
+        in_order = []
+        for name in dict.fromkeys(each.name for each in free):
+            in_order += _best_first([each for each in free if each.name == name], results)
+        fitted = None if isinstance(fit, str) else results.get(fit)
+        return _Attacks(curve=curve, free=tuple(in_order), fit=fitted, not_tried=not_tried)
+
+    def result(self, choice: Choice, attacks: _Attacks) -> PlanResult:
+        """On what has been measured so far, without the choices that would take more."""
+        settings, victim, resilience, bases = self._settings, self._victim, self._resilience, self._scorer.bases
+        epsilon, private = settings.epsilon, choice.private_layers
+        decision: Decision = "clear" if choice.clear else "too close"
+        if self.selector.passes(VICTIM, epsilon):
+            decision = "uninformative"
+        full = _score(resilience, FULL, epsilon)
+        result = PlanResult(
+            command=settings.command("plan"),
+            model=victim.summary,
+            versions=Versions.installed(),
+            not_tried=(
+                *attacks.not_tried,
+                *_untried_bases(self._found, bases),
+                "training: no attack was trained on the model's answers",
+            ),
+            settings=settings,
+            private_layers=private,
+            private_share=victim.summary.share_of(private) if private else None,
+            decision=decision,
+            clear_layers=None,
+            victim_loss=_score(resilience, VICTIM, epsilon).mean,
+            full_score=full.mean,
+            full_stderr=full.stderr,
+            threshold=(1 - epsilon) * full.mean,
+            scores=tuple(_score(resilience, layers, epsilon) for layers in resilience.measured),
+            choices=(choice,),
+            relative=next((each.base for each in attacks.free if each.base), bases[0].base.name if bases else None),
+            copiers=attacks.free,
+            rows_read=full.rows,
+            tokens_read=int(resilience.tokens[: full.rows].sum()),
+            data=self._corpus.summaries,
+            streamed=victim.parts.streams,
+            base_status=_base_status(victim, settings),
+            base_equality=self._equality,
+            base_curve=attacks.curve,
+            boundary_fit=attacks.fit,
+            bases=tuple(describe_base(victim, each, self._rows) for each in bases),
+        )
+        recommendations = recommend(result)
+        chosen = next(each for each in recommendations if each.need == settings.need)
+        return replace(result, deployments=outlooks(result), recommendation=chosen, recommendations=recommendations)
+
+    def _private(self, choice: Choice) -> tuple[int, ...] | None:
+        return self._equality.private_layers if self._equality else choice.private_layers
 
 
-@dataclass(frozen=True)
-class _Attacks:
-    free: tuple[PlanAttack, ...]
-    curve: tuple[PlanAttack, ...]
-    fit: PlanAttack | None
-    not_tried: list[str]
-
-
-def _attack(
-    settings: PlanSettings,
-    scorer: AttackScorer,
-    examples: Sequence[Example],
-    layers: tuple[int, ...] | None,
-    hardened: bool,
-    run: Run,
-) -> _Attacks:
-    victim, bases = scorer.victim, scorer.bases
-    lengths = sorted({*curve_lengths(victim.architecture.depth, every=settings.curve), len(layers or (0,))})
-    points = [list(borrowing(victim, bases, prefix(length))) for length in lengths]
-    if layers:
-        free, not_tried = without_queries(victim, bases, layers, settings.seed, skip=not hardened)
-        fit = _fit(settings, scorer, examples, layers, hardened, run)
-    else:
-        free, not_tried = [], [f"{name}: no private layers were chosen" for name in ("skip", "relative")]
-        fit = "no private layers were chosen"
-    attempts = free if isinstance(fit, str) else [*free, fit]
-    results = scorer.settle(attempts, [each for point in points for each in point])
-    not_tried += [f"{each.name}: its loss was not finite" for each in attempts if each not in results]
-
-    def best_first(some: Sequence[Attempt]) -> list[PlanAttack]:
-        return sorted((results[each] for each in some if each in results), key=lambda each: -(each.recovery or 0))
-
-    names = dict.fromkeys(each.name for each in free)
-    return _Attacks(
-        free=tuple(result for name in names for result in best_first([each for each in free if each.name == name])),
-        curve=tuple(best for point in points for best in best_first(point)[:1]),
-        fit=None if isinstance(fit, str) else results.get(fit),
-        not_tried=[*not_tried, f"boundary: {fit}"] if isinstance(fit, str) else not_tried,
-    )
+def _best_first(attempts: Sequence[Attempt], results: Mapping[Attempt, PlanAttack]) -> list[PlanAttack]:
+    return sorted((results[each] for each in attempts if each in results), key=lambda each: -(each.recovery or 0))
 
 
 def _fit(

@@ -2,19 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Literal
 
 import numpy as np
+import torch
 
 from holdback.model.batches import Row
 from holdback.model.check import not_finite
 from holdback.model.opening import Model
+from holdback.model.options import has_native_bfloat16
 from holdback.model.scoring import KeptStates, score_models, scored_tokens
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.run.cache import Cache
-from holdback.run.progress import Progress
+from holdback.run.progress import Advance, Progress
 from holdback.stats import Floats
 
 Variant = tuple[int, ...] | Literal["full"]
@@ -22,6 +25,10 @@ Variant = tuple[int, ...] | Literal["full"]
 
 VICTIM: Variant = ()
 FULL: Variant = "full"
+
+_EXACT_ROWS = 32
+_HARMLESS_CHANGE = 0.002
+"""In the loss per token. It is far below the error of a score on any number of rows that a plan reads by default."""
 
 
 class Resilience:
@@ -38,13 +45,17 @@ class Resilience:
     ) -> None:
         self._model, self._rows, self._seeds = model, rows, seeds
         self._progress = progress
+        architecture = model.architecture
+        in_float32_by_default = model.options.dtype == "auto" and architecture.dtype == torch.float32
+        self._may_lower = in_float32_by_default and has_native_bfloat16(architecture.device)
+        self._unmoved: dict[Variant, bool] = {}
         self.tokens = scored_tokens(rows)
         self.blocks = _blocks(looks)
         self.kept = KeptStates(self._stitched_models(VICTIM)[0], self._stitched_models(FULL)[0])
         """The attacks need these two again."""
         self._blocks: dict[int, dict[str, list[list[float]]]] = {}
         self._measured: dict[Variant, Floats] = {}
-        self._cache = cache.keyed(model.summary, model.architecture.config.to_json_string(), seeds, rows, looks)
+        self._cache = cache.keyed(model.summary, architecture.config.to_json_string(), seeds, rows, looks)
 
     @property
     def measured(self) -> list[tuple[int, ...]]:
@@ -65,15 +76,38 @@ class Resilience:
         if work:
             with self._progress.bar(f"Scoring {_describe(variants)} on {rows:,} rows", work) as advance:
                 for block, missing in todo.items():
-                    stitched_models = {variant: self._stitched_models(variant) for variant in missing}
-                    if stitched_models:
-                        # Seed by seed, so that variants that share layers meet in one pass.
-                        by_seed = [r for group in itertools.zip_longest(*stitched_models.values()) for r in group if r]
-                        some = self._rows[block.start : block.stop]
-                        scores = score_models(by_seed, some, self._model.parts, kept=self.kept, advance=advance)
-                        self._store(block, {v: np.array([scores[r].loss for r in stitched_models[v]]) for v in missing})
+                    if missing:
+                        self._store(block, self._score_block(missing, block, advance))
         for variant in variants:
             self._measured[variant] = np.hstack([self._stored(block)[_key(variant)] for block in blocks])
+
+    def _score_block(self, variants: Sequence[Variant], block: range, advance: Advance) -> dict[Variant, Floats]:
+        """The first rows, which settle most choices, are always scored in the model's own precision."""
+        lower = self._unmoved_by_bfloat16(variants) if self._may_lower and block.start >= _EXACT_ROWS else []
+        exact = [variant for variant in variants if variant not in lower]
+        return self._score(exact, block, advance, lower=False) | self._score(lower, block, advance, lower=True)
+
+    def _unmoved_by_bfloat16(self, variants: Sequence[Variant]) -> list[Variant]:
+        """Those whose loss on the first block is the same in bfloat16, for every seed."""
+        first = self.blocks[0]
+        untried = [variant for variant in variants if variant not in self._unmoved]
+        for variant, losses in self._score(untried, first, lambda _: None, lower=True).items():
+            changes = (losses - self._stored(first)[_key(variant)]).sum(1) / self.tokens[: first.stop].sum()
+            self._unmoved[variant] = bool((np.abs(changes) <= _HARMLESS_CHANGE).all())
+        return [variant for variant in variants if self._unmoved[variant]]
+
+    def _score(
+        self, variants: Sequence[Variant], block: range, advance: Advance, *, lower: bool
+    ) -> dict[Variant, Floats]:
+        if not variants:
+            return {}
+        models = {variant: self._stitched_models(variant) for variant in variants}
+        # Seed by seed, so that variants that share layers meet in one pass.
+        by_seed = [model for group in itertools.zip_longest(*models.values()) for model in group if model]
+        rows, kept = self._rows[block.start : block.stop], None if lower else self.kept
+        with torch.autocast(self._model.architecture.device.type, torch.bfloat16) if lower else nullcontext():
+            scores = score_models(by_seed, rows, self._model.parts, kept=kept, advance=advance)
+        return {variant: np.array([scores[model].loss for model in models[variant]]) for variant in variants}
 
     def _stitched_models(self, variant: Variant) -> list[StitchedModel]:
         victim = StitchedModel.whole(self._model.weights)

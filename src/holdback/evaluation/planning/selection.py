@@ -5,8 +5,12 @@ in advance among every look and every prefix, so stopping at the first clear ans
 A prefix of n layers gets 1 / (n (n + 1)) of it: the shares add up to less than one, and short prefixes matter most.
 On very few rows Student's interval is too narrow for skewed losses, so those looks get a tiny share, and settle only
 what is far from the threshold.
+
+Reading also stops once the rows that are left are unlikely to make the choice clear, as when the seeds disagree. It is
+then too close to call, which is never an error, so giving up cannot raise the error rate.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -23,6 +27,10 @@ _FAR = 1 / 8
 """Of RS(full)."""
 MAX_ROWS = 1500
 """The size of the paper's evaluation set."""
+DEFAULT_WORK = 2 * 10**11
+"""Parameters times tokens, for one scored model. It is about 2,400 tokens of distilgpt2."""
+_SURPRISE = 0.05
+"""More rows are expected to keep an estimate within its interval at this error rate."""
 
 
 class Losses(Protocol):
@@ -44,6 +52,17 @@ def doubling_looks(rows: int) -> list[int]:
     return looks
 
 
+def default_rows(tokens: Floats, parameters: int) -> int:
+    """The last look within the default work, but at least the first that can settle a narrow margin."""
+    looks = doubling_looks(len(tokens))
+    return max(look for look in looks if look <= FEW_ROWS or tokens[:look].sum() * parameters <= DEFAULT_WORK)
+
+
+def _reach(estimate: Estimate) -> float:
+    """How far more rows are likely to move it."""
+    return estimate.interval(_SURPRISE)[1] - estimate.mean
+
+
 @dataclass(frozen=True)
 class Selector:
     source: Losses
@@ -51,10 +70,10 @@ class Selector:
     looks: Sequence[int]
 
     def settle(self, epsilon: float) -> None:
-        """Read more rows until those of every prefix up to the chosen one are enough, or none are left."""
+        """Read more rows until those of every prefix up to the chosen one are enough, or more would not help."""
         for rows in self.looks:
-            lengths = range(1, (self._scan(epsilon, rows) or self.depth) + 1)
-            if all(self._settled(prefix(length), epsilon) for length in lengths):
+            prefixes = [prefix(length) for length in range(1, (self._scan(epsilon, rows) or self.depth) + 1)]
+            if all(self._settled(each, epsilon) for each in prefixes) or self._stays_too_close(prefixes, epsilon):
                 return
 
     def choose(self, epsilon: float) -> Choice:
@@ -65,7 +84,7 @@ class Selector:
 
     def first_clear_pass(self, epsilon: float) -> tuple[int, ...] | None:
         for length in range(1, self.depth + 1):
-            self._measure_from(length, epsilon, self.looks[0])
+            self.source.measure([VICTIM, FULL, prefix(length)], self.looks[0])
             if self.passes(prefix(length), epsilon) and self._is_clear(prefix(length), epsilon):
                 return prefix(length)
         return None
@@ -101,12 +120,60 @@ class Selector:
 
     def _settled(self, variant: Variant, epsilon: float) -> bool:
         """Whether more rows would leave this side of the threshold unchanged."""
-        estimate, few = self._over_rows(variant, epsilon), [look for look in self.looks[:-1] if look < FEW_ROWS]
-        early = estimate.rows in few
-        of_look = _SHARE_OF_FEW if early else (1 - _SHARE_OF_FEW * len(few)) / (len(self.looks) - len(few))
-        low, high = estimate.interval(ERROR_RATE * of_look / (len(variant) * (len(variant) + 1)))
+        estimate = self._over_rows(variant, epsilon)
+        low, high = estimate.interval(self._error_rate(variant, estimate.rows))
+        if low <= 0 <= high:
+            return False
+        if estimate.rows not in self._early_looks:
+            return True
         far = abs(estimate.mean) > _FAR * self._over_rows(FULL, 1).mean
-        return (low > 0 or high < 0) and (not early or (far and self._seeds_agree(variant, epsilon)))
+        return far and self._seeds_agree(variant, epsilon)
+
+    @property
+    def _early_looks(self) -> list[int]:
+        return [look for look in self.looks[:-1] if look < FEW_ROWS]
+
+    def _error_rate(self, variant: Variant, rows: int) -> float:
+        """The share of one prefix at one look."""
+        early = self._early_looks
+        of_later_look = (1 - _SHARE_OF_FEW * len(early)) / (len(self.looks) - len(early))
+        of_look = _SHARE_OF_FEW if rows in early else of_later_look
+        return ERROR_RATE * of_look / (len(variant) * (len(variant) + 1))
+
+    def _stays_too_close(self, prefixes: Sequence[Variant], epsilon: float) -> bool:
+        """Whether one of them cannot become clear, and no shorter one may yet pass and be chosen before it."""
+        for each in prefixes:
+            if self._hopeless(each, epsilon):
+                return True
+            _, highest = self._over_rows(each, epsilon).interval(_SURPRISE)
+            if highest >= 0:
+                return False
+        return False
+
+    def _hopeless(self, variant: Variant, epsilon: float) -> bool:
+        """Whether even a lucky run of the remaining rows would leave this prefix too close to call.
+
+        It is judged by the widest margin that those rows are likely to give, and the least that the last look needs.
+        """
+        now, last = self._over_rows(variant, epsilon), self.looks[-1]
+        if now.stderr is None:
+            return False
+        share_read = now.rows / last
+        widest = abs(now.mean) + _reach(now) * math.sqrt(1 - share_read)
+        at_last = Estimate(0, now.stderr * math.sqrt(share_read), last)
+        _, needed_by_rows = at_last.interval(self._error_rate(variant, last))
+        needed_by_seeds = 2 * self._lasting_seed_error(variant, epsilon)
+        return widest < max(needed_by_rows, needed_by_seeds)
+
+    def _lasting_seed_error(self, variant: Variant, epsilon: float) -> float:
+        """The least standard error over seeds that more rows are likely to leave."""
+        margins, tokens = self._margins(variant, epsilon)
+        seeds = len(margins)
+        if seeds < 2:
+            return 0
+        offsets = [ratio_of_sums(own - margins.mean(0), tokens) for own in margins]
+        lasting = [max(0, abs(each.mean) - _reach(each)) for each in offsets]
+        return math.sqrt(sum(each**2 for each in lasting) / (seeds - 1) / seeds)
 
     def _is_clear(self, variant: Variant, epsilon: float) -> bool:
         """Whether other seeds would as well. More rows soon stop helping, so only early looks wait for it."""
