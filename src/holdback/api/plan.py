@@ -1,6 +1,7 @@
 """`holdback.plan`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from holdback.api.runs import PathLike, execute
 from holdback.results.plan import PlanResult
@@ -45,4 +46,4 @@ def plan(
     settings = PlanSettings.of(locals())
     from holdback.evaluation.planning.planner import make_plan
 
-    return execute(make_plan, settings, out, progress)
+    return execute(partial(make_plan, show_advice=True), settings, out, progress)

@@ -93,7 +93,7 @@ class Oracle:
         blocks = self._world.share_of(files[places[0]].blocks) if places else ()
         if missing := [block for block in blocks if not all(states.has(block) for states in files.values())]:
             weights, edit = self._weights(defence), defence.hand_on if defence else None
-            with self._progress.bar("Querying the victim", len(missing)) as advance:
+            with self._progress.bar("Querying the model", len(missing)) as advance:
                 for block in missing:
                     rows = self.rows[block.start : block.stop]
                     for place, states in capture_states(weights, self._victim.parts, rows, places, edit).items():

@@ -74,7 +74,7 @@ def _cost(cost: CopyCost | None) -> str:
         return f"Nothing: the files that they get gave a {share} copy"
     bought = f"{cost.tokens:,} tokens of requests gave a {share} copy"
     if cost.status == "before-hardening":
-        return f"Before hardening, {bought}. The second command measures it afterwards"
+        return f"Before hardening, {bought}. The `plan` command below measures it afterwards"
     return bought if cost.recovery >= COPIED else f"{bought}, and more would give a better one"
 
 

@@ -44,8 +44,8 @@ class _Attacks:
     not_tried: Sequence[str] = ()
 
 
-def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
-    """The advice seldom depends on the score, so it is shown before the score is settled."""
+def make_plan(settings: PlanSettings, run: Run, *, show_advice: bool = False) -> PlanResult:
+    """The advice seldom depends on the score, so it can be shown before the score is settled."""
     progress, epsilon = run.progress, settings.epsilon
     with progress.step(1, 4):
         planner = _Planner(settings, run)
@@ -53,9 +53,10 @@ def make_plan(settings: PlanSettings, run: Run) -> PlanResult:
     with progress.step(2, 4):
         first_choice = planner.first_look()
         planner.align_bases(first_choice)
-        early = planner.result(first_choice, _Attacks(curve=planner.base_curve(first_choice)))
-        for line in _early_news(early):
-            progress.note(line)
+        curve = planner.base_curve(first_choice)
+        if show_advice:
+            for line in _early_news(planner.result(first_choice, _Attacks(curve=curve))):
+                progress.note(line)
 
     with progress.step(3, 4):
         selector = planner.selector
