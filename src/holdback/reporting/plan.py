@@ -131,7 +131,7 @@ def _method(result: PlanResult, attack: PlanAttack) -> str:
 
 def _layers_table(result: PlanResult) -> Table:
     chosen = result.private_layers if result.decision != "uninformative" else None
-    rows = [("The resilience score", *_layer_cells(result, chosen), result.decision)]
+    rows: list[tuple[str, ...]] = [("The resilience score", *_layer_cells(result, chosen), result.decision)]
     if result.hardened_layers:
         rows.insert(0, ("Hardening", *_layer_cells(result, result.hardened_layers), "exact"))
     return Table(
