@@ -1,4 +1,4 @@
-"""The manual's links and flags exist, and the README's examples run."""
+"""The manual's links and flags exist. test_guides.py runs the README's commands."""
 
 import re
 from pathlib import Path
@@ -11,13 +11,6 @@ from holdback.cli import app
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
-EXAMPLES = re.findall(r"^scripts/holdback ([^#\n]*)", PAGES[0].read_text(), re.MULTILINE)
-# What makes each example quick, and its exit code then.
-SHORTENED = {
-    "plan": ("--samples 1 --seeds 1 --max-tokens 16 --no-base --fit-tokens 0", 0),
-    "check": ("--scoring-rows 16", 1),
-    "audit": ("", 1),
-}
 
 
 def anchors(page):
@@ -39,11 +32,3 @@ def test_links_lead_somewhere_and_commands_have_their_flags(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
-
-
-@pytest.mark.parametrize("example", EXAMPLES)
-def test_a_readme_example(command, tmp_path, example):
-    flags, code = SHORTENED[example.split()[0]]
-    done = command(f"{example} {flags}")
-    assert done.code == code, done.err
-    assert {path.name for path in tmp_path.rglob("*")} >= {"result.json", "report.html"}

@@ -1,8 +1,13 @@
-"""Every command in the guides, in order, with the exit code that the guide gives it."""
+"""Every command in the guides, in order, with the exit code that the guide gives it.
+
+They run on the example, offline, with only distilgpt2 in the hub's cache. The commands of the README and those that a
+plan prints are among them, word for word.
+"""
 
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -10,95 +15,152 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import huggingface_hub as hub
 import pytest
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import holdback
-from tests.support import taught
+from holdback.defences import marks
+from holdback.provenance import mark
 from tests.support.gguf_files import saved_both_ways
-from tests.support.llama_server import free_port, needs_llama_cpp, started
+from tests.support.llama_server import free_port, started
 
-DOCS = Path(__file__).parents[2] / "docs"
-PYTHIA = "EleutherAI/pythia-14m"
+CHECKOUT = Path(__file__).parents[2]
+GUIDES = ("ship-a-fine-tune.md", "protect-an-api.md", "trace-a-copy.md")
+BASE = "distilbert/distilgpt2"
+BASE_FILES = ["README.md", "*config.json", "merges.txt", "model.safetensors", "tokenizer.json", "vocab.json"]
+DEFAULT_PORTS = {"guard": "8081", "serve": "8000"}
 # What makes a command quick, and changes nothing else.
 SHORTENED = {
-    "plan": "--fit-tokens 0 --seeds 1",
-    "harden": "--train-tokens 2000 --epochs 1 --learning-rate 3e-4 --scoring-rows 8",
+    "plan": "--samples 2 --seeds 1 --fit-tokens 0",
+    "harden": "--private 0-1 --train-tokens 64 --epochs 1 --learning-rate 1e-4 --scoring-rows 2",
     "audit": "--rate 1000",
-    "check": "--rate 1000",
-    "match": "--tokens 512",
-    "llama-server": "--offline --threads 1 --ctx-size 1024",
+    "check": "--rate 1000 --scoring-rows 8",
+    "match": "--tokens 64",
 }
+CALIBRATION_TOKENS = 32
+SHORT_SERVER = f"""
+import sys
+from holdback.cli import main
+if sys.argv[1] == "serve":
+    from holdback.defences import marks
+    marks.CALIBRATION_TOKENS = {CALIBRATION_TOKENS}
+main()
+"""
+
+needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+
+
+def lines_of(page):
+    return "".join(re.findall(r"```sh\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)).splitlines()
+
+
+def words_of(line):
+    return shlex.split(line.rstrip("& "), comments=True)
+
+
+GUIDE_COMMANDS = [words_of(line) for guide in GUIDES for line in lines_of(f"docs/{guide}")]
+README_COMMANDS = [["holdback", *words[1:]] for words in map(words_of, lines_of("README.md")) if "holdback" in words[0]]
 
 
 @pytest.fixture
-def follow(command, monkeypatch, tmp_path):
-    """Runs a guide in the test's folder, on free ports. Gives the result of each command that has one."""
+def offline(monkeypatch, tmp_path_factory):
+    """For this process, and those that it starts."""
+    repository = Path(hub.snapshot_download(BASE, allow_patterns=BASE_FILES)).parents[1]
+    cache = tmp_path_factory.mktemp("hub")
+    (cache / repository.name).symlink_to(repository)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
-    def run(guide):
-        text = "".join(re.findall(r"```sh\n(.*?)```", (DOCS / guide).read_text(), re.DOTALL))
-        for port in set(re.findall(r"--port (\d+)", text)):
-            text = text.replace(port, str(free_port()))
+
+@pytest.fixture
+def follow(command, offline, monkeypatch, tmp_path):
+    """Runs a guide in the test's folder, on free ports. Gives the result of each command that has one."""
+    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
+    for module in (marks, mark):
+        monkeypatch.setattr(module, "CALIBRATION_TOKENS", CALIBRATION_TOKENS)
+    ports = {port: str(free_port()) for port in ("8080", *DEFAULT_PORTS.values())}
+
+    def start(words):
+        if words[0] == "holdback":
+            port = ports[DEFAULT_PORTS[words[1]]]
+            program = [sys.executable, "-c", SHORT_SERVER, *words[1:], "--port", port]
+        else:
+            port = words[words.index("--port") + 1]
+            program = [sys.executable, "-m", "transformers.cli.transformers", *words[1:], "--device", "cpu"]
+        route = "v1/models" if words[1] == "guard" else "health"
+        return started(program, f"http://127.0.0.1:{port}/{route}", cwd=tmp_path, env=os.environ)
+
+    def run(guide, before_servers=lambda: None):
         results = []
         with ExitStack() as servers:
-            for line in text.splitlines():
-                words, code = shlex.split(line.rstrip("& "), comments=True), re.search(r"# exits (\d)", line)
-                words += SHORTENED.get(words[words[0] == "holdback"], "").split()
+            for line in lines_of(f"docs/{guide}"):
+                words = words_of(re.sub("|".join(ports), lambda port: ports[port[0]], line))
                 if words[0] == "export":
                     name = words[1].partition("=")[0]
                     monkeypatch.setenv(name, subprocess.getoutput(f'{line}; printf %s "${name}"'))
+                elif words[0] == "python":
+                    subprocess.run([sys.executable, *words[1:]], cwd=tmp_path, check=True)
                 elif line.endswith("&"):
-                    ready = f"http://127.0.0.1:{words[words.index('--port') + 1]}/v1/models"
-                    program = [sys.executable, "-m"] * (words[0] == "holdback") + words
-                    servers.enter_context(started(program, ready, cwd=tmp_path, env=os.environ))
-                else:
-                    done = command(shlex.join([*words[1:], "--json"]))
+                    if words[0] != "holdback":
+                        before_servers()
+                    servers.enter_context(start(words))
+                elif words[0] == "holdback":
+                    done = command(f"{shlex.join(words[1:])} {SHORTENED.get(words[1], '')} --json")
+                    code = re.search(r"# exits (\d)", line)
                     assert done.code == (int(code[1]) if code else 0), (line, done.err, done.out[:2000])
                     results.append(json.loads(done.out))
+                else:
+                    subprocess.run(line, shell=True, cwd=tmp_path, check=True)
         return results
 
     return run
 
 
-def train_lora(texts, folder):
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(PYTHIA, pad_token="<|endoftext|>")
-    config = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
-    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32), config)
-    optimiser = torch.optim.AdamW([each for each in tuned.parameters() if each.requires_grad], 1e-3)
-    for start in range(0, len(texts), 8):
-        batch = tokenizer(texts[start : start + 8], padding=True, return_tensors="pt")
-        tuned(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    tuned.save_pretrained(folder)
+def test_the_readme_begins_as_the_first_guide_does_and_has_no_other_commands_than_the_guides():
+    assert README_COMMANDS[0] == GUIDE_COMMANDS[0]
+    assert [words for words in README_COMMANDS if words not in GUIDE_COMMANDS] == []
 
 
-def test_ship_a_fine_tune(follow, tmp_path):
-    train_lora(taught.sentences(120), tmp_path / "adapter")
-    (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in taught.sentences(200, 1)))
-    plan, split, hardened, hosted, halves, api = follow("ship-a-fine-tune.md")
-    assert (plan["relative"], plan["recommendation"]["deployment"]) == (PYTHIA, "hosted")
-    assert hardened["gain_kept"] > 0.3
-    assert [each["verdict"] for each in (split, hosted, api)] == ["leaks", "holds", "holds"]
-    assert halves["base_equality"]["differing"] == 0
-    assert holdback.load_result(tmp_path / "runs" / "check").verification is None
+@needs_openssl
+def test_ship_a_fine_tune(follow):
+    plan, unhardened, hardened, second_plan, halves = follow("ship-a-fine-tune.md")
+    advice = {each["need"]: each for each in plan["recommendations"]}
+    assert {need: each["deployment"] for need, each in advice.items()} == {
+        "answers": "api",
+        "tuning": "split",
+        "premises": "whole",
+    }
+    printed = [line for each in advice.values() for line in (each["command"], *each["then"])]
+    assert [line for line in printed if shlex.split(line) not in GUIDE_COMMANDS] == []
+    assert (plan["relative"], unhardened["verdict"]) == (BASE, "leaks")
+    assert hardened["base_loss"] > hardened["curve"][0]["loss"] > hardened["tuned_loss"]
+    assert hardened["tuned_loss"] < hardened["base_loss"] - 1
+    assert second_plan["recommendation"]["ground"] == "hardened"
+    assert (halves["private_layers"], halves["base_equality"]["differing"]) == ([0, 1], 0)
 
 
-@needs_llama_cpp
 def test_protect_an_api(follow, tmp_path):
-    (tmp_path / "made").mkdir()
-    shutil.copy(saved_both_ways(tmp_path / "made", 32).file, tmp_path / "model.gguf")
-    assert [result["verdict"] for result in follow("protect-an-api.md")] == ["leaks", "holds"]
-    assert 'failures="0" errors="0"' in (tmp_path / "check.xml").read_text()
+    def serve_a_tiny_model():
+        """Two audits of distilgpt2 take minutes, and an audit does not ask which model the server runs."""
+        merged = tmp_path / "holdback-runs" / "merged"
+        assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {path.name for path in merged.iterdir()}
+        shutil.rmtree(merged)
+        saved_both_ways(tmp_path, 32).checkpoint.rename(merged)
+
+    assert [result["verdict"] for result in follow("protect-an-api.md", serve_a_tiny_model)] == ["leaks", "holds"]
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_trace_a_copy(follow, trained, tmp_path):
-    shutil.copytree(trained.victim, tmp_path / "my-model")
-    shutil.copytree(trained.base, tmp_path / "base")
-    *_, stolen, innocent = follow("trace-a-copy.md")
-    assert (stolen["origin"], [mark["customer"] for mark in stolen["marks"] if mark["found"]]) == ("yours", ["acme"])
-    assert (innocent["origin"], any(mark["found"] for mark in innocent["marks"])) == ("base", False)
+@needs_openssl
+def test_trace_a_copy(follow):
+    _, stolen, innocent = follow("trace-a-copy.md")
+    assert (stolen["origin"], [each["customer"] for each in stolen["marks"] if each["found"]]) == ("yours", ["acme"])
+    assert (innocent["origin"], any(each["found"] for each in innocent["marks"])) == ("base", False)
+
+
+def test_the_examples_rows_are_those_that_its_script_holds_out():
+    script = runpy.run_path(str(CHECKOUT / "examples" / "train.py"))
+    rows = script["support_rows"]()
+    shipped = [json.loads(line) for line in (CHECKOUT / "examples" / "data.jsonl").read_text().splitlines()]
+    assert shipped == rows[: script["UNSEEN_ROWS"]]
+    assert len({row["prompt"] for row in rows}) == len(rows)
