@@ -23,6 +23,8 @@ class LoadOptions:
     allow_pickle: bool = False
     fallback_base: str | None = None
     """What an adapter is applied to if the base that it names cannot be used."""
+    dequantise: bool = False
+    """Unpack quantised weights. They are too coarse to score or to write again, so only a suspect's are."""
 
     @classmethod
     def of(cls, settings: object, *, stream: bool = False) -> "LoadOptions":
