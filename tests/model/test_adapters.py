@@ -198,10 +198,8 @@ def test_an_adapter_and_its_base_by_their_hub_names(adapter, tiny_folder, tmp_pa
 
 
 def test_a_real_lora_with_a_larger_vocabulary_and_its_own_template(tmp_path):
-    base, folder = "EleutherAI/pythia-14m", tmp_path / "adapter"
-    tuned = tiny.save_lora(
-        base, folder, target_modules=["query_key_value"], modules_to_save=["embed_in"], added_tokens=2
-    )
+    base, folder = "distilbert/distilgpt2", tmp_path / "adapter"
+    tuned = tiny.save_lora(base, folder, target_modules=["c_attn"], added_tokens=2)
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     model = opened(folder)
     assert (

@@ -77,6 +77,8 @@ def read_tokenizer(source: Source, *, trust_remote_code: bool) -> Any:
     # Given a config and no vocabulary, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise InputError(f"{source.name} has no tokenizer", fix)
+    # A copy of the model takes the tokenizer's files from here.
+    tokenizer.name_or_path = str(source.folder.absolute())
     return tokenizer
 
 

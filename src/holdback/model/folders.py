@@ -19,6 +19,7 @@ from holdback.model.opening import Model
 from holdback.model.saved import with_dtype, with_fields
 from holdback.model.source import Source
 from holdback.model.tensors import TensorFiles, Tensors
+from holdback.model.tokenizer_files import PROCESSOR_TEMPLATE_FILE, SETTINGS_FILE, write_settings, write_tokenizer
 from holdback.model.weights import Weights
 from holdback.run.files import cannot_write, write_text
 from holdback.run.tensor_files import write_tensors
@@ -28,13 +29,19 @@ SHARD_BYTES = 512 * 2**20
 _PATH = re.compile(r"(~|\.\.?)/[^/\s]|/[^/\s]+/|[A-Za-z]:[\\/]")
 _TEXT_KEY = re.compile(r"(_tokens?|tokens_decoder|template|stop_strings)$")
 """What these hold may look like a path, and the model needs it."""
-_AUXILIARY_FILES = (
+_CREDENTIAL_KEYS = {"token", "use_auth_token", "auth_token", "access_token", "hf_token", "hub_token", "api_key"}
+"""transformers saves the arguments that a tokenizer or config was loaded with."""
+_SETTINGS_FILES = (
     "generation_config.json",
-    *(f"{kind}_config.json" for kind in ("preprocessor", "processor", "video_preprocessor", "audio_tokenizer")),
-    "chat_template.json",
-    *(stem + end for stem in ("LICENSE", "NOTICE", "USE_POLICY") for end in ("", ".txt", ".md")),
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
 )
 """Chosen by name, since a training folder holds much else."""
+_LICENCE = re.compile(
+    r"((MODEL_)?LICEN[CS]E([-_.](MODEL|CODE))?|NOTICE|USE_POLICY|COPYING)(\.txt|\.md)?", re.IGNORECASE
+)
 
 
 def write_model(
@@ -134,22 +141,31 @@ def write_index(folder: Path, shards: Sequence[Path]) -> None:
 
 
 def write_auxiliary_files(model: Model, folder: Path, config_json: Mapping[str, Any] | None = None) -> None:
-    """The config, tokenizer, processor, licence and trusted code, without the paths that they were loaded from."""
+    """The config, tokenizer, processor, licence and trusted code.
+
+    A file keeps its bytes unless the model no longer agrees with it, or it names a local path or a credential.
+    """
     for source in (model.weights_source, model.source):
-        for path in [*(source.folder / name for name in _AUXILIARY_FILES), *_own_code(model)]:
-            if path.is_file():
+        for path in source.folder.iterdir():
+            if path.is_file() and (path.name in _SETTINGS_FILES or _LICENCE.fullmatch(path.name)):
                 shutil.copyfile(path, folder / path.name)
-    config = _without_paths(config_json or model.config_json)
+    config = config_json or model.config_json
     if config == model.weights_source.config_json():
         shutil.copyfile(model.weights_source.folder / "config.json", folder / "config.json")
     else:
-        write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
-    with internals.quiet():
-        model.tokenizer.save_pretrained(folder)
-    for path in folder.glob("*_config.json"):
+        write_settings(folder / "config.json", config)
+    for path in _own_code(model):
+        shutil.copyfile(path, folder / path.name)
+    trusted = model.options.trust_remote_code
+    write_tokenizer(model.tokenizer, folder, beneath=model.weights_source, trust_remote_code=trusted)
+    processor_template = model.weights_source.folder / PROCESSOR_TEMPLATE_FILE
+    has_template = model.tokenizer.chat_template is not None or (folder / PROCESSOR_TEMPLATE_FILE).exists()
+    if processor_template.is_file() and not has_template:
+        shutil.copyfile(processor_template, folder / PROCESSOR_TEMPLATE_FILE)
+    for path in folder.glob("*config.json"):
         settings = Source(model.source.name, folder).read_json(path.name)
-        if (cleaned := _without_paths(settings)) != settings:
-            write_text(path, json.dumps(cleaned, indent=2) + "\n")
+        if (cleaned := _without_private_settings(settings)) != settings:
+            write_settings(path, cleaned)
 
 
 def write_card(folder: Path, text: str, *, library: str, bases: Sequence[str] = ()) -> None:
@@ -181,23 +197,44 @@ def appearing_whole(path: Path, mode: int = 0o777) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _without_paths(value: Any) -> Any:
-    def is_path(name: str, item: object) -> bool:
-        return name.endswith("name_or_path") or (isinstance(item, str) and _PATH.match(item) is not None)
-
+def _without_private_settings(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_private_settings(item) for item in value if not _is_private("", item)]
     if isinstance(value, Mapping):
         return {
-            k: v if _TEXT_KEY.search(k) else _without_paths(v)
-            for k, v in value.items()
-            if _TEXT_KEY.search(k) or not is_path(k, v)
+            key: item if _TEXT_KEY.search(key) else _without_private_settings(item)
+            for key, item in value.items()
+            if not _is_private(key, item)
         }
-    return [_without_paths(item) for item in value if not is_path("", item)] if isinstance(value, list) else value
+    return value
+
+
+def _is_private(key: str, value: object) -> bool:
+    """Whether a setting is a credential, or says where the owner keeps something."""
+    if not isinstance(value, str) or not value:
+        return False
+    if key in _CREDENTIAL_KEYS or key.endswith("name_or_path"):
+        return True
+    return _PATH.match(value) is not None and not _TEXT_KEY.search(key)
 
 
 def _own_code(model: Model) -> list[Path]:
+    """The modules that the config, the tokenizer and the processor name, and those that they import."""
     if not model.options.trust_remote_code:
         return []
-    folder, classes = model.weights_source.folder, (model.config_json.get("auto_map") or {}).values()
-    named = [folder / f"{name.rpartition('.')[0]}.py" for name in classes if isinstance(name, str)]
-    modules = [path for path in named if path.is_file() and path.parent == folder]
+    tokenizer = Source(model.source.name, Path(model.tokenizer.name_or_path))
+    places = [(model.weights_source, name) for name in ("config.json", *_SETTINGS_FILES)]
+    modules = []
+    for source, name in [*places, (tokenizer, SETTINGS_FILE)]:
+        if (source.folder / name).is_file():
+            named = (source.folder / f"{module}.py" for module in _modules_in(source.read_json(name).get("auto_map")))
+            modules += [path for path in named if path.is_file() and path.parent == source.folder]
     return [*modules, *(Path(name) for path in modules for name in get_relative_import_files(path))]
+
+
+def _modules_in(auto_map: object) -> list[str]:
+    if isinstance(auto_map, str):
+        return [auto_map.rpartition(".")[0]]
+    if isinstance(auto_map, dict):
+        return _modules_in(list(auto_map.values()))
+    return [module for item in auto_map for module in _modules_in(item)] if isinstance(auto_map, list) else []

@@ -15,6 +15,7 @@ from holdback.model.options import LoadOptions, choose_device, dtype_name, free_
 from holdback.model.saved import SavedModel
 from holdback.model.source import ADAPTER_CONFIG, Source, locate
 from holdback.model.stitching import PartCache
+from holdback.model.tokenizer_files import take_adapter_settings
 from holdback.model.weights import Checkpoint
 from holdback.results.common import ModelSummary
 
@@ -142,8 +143,7 @@ def _tokenizer(source: Source, base: Source, options: LoadOptions) -> Any:
     if source is base or source.has_tokenizer():
         return read_tokenizer(source, trust_remote_code=trusted)
     tokenizer = read_tokenizer(base, trust_remote_code=trusted)
-    if (template := source.folder / "chat_template.jinja").is_file():
-        tokenizer.chat_template = template.read_text(encoding="utf-8-sig", errors="replace")
+    take_adapter_settings(tokenizer, source)
     return tokenizer
 
 

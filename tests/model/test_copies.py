@@ -1,0 +1,199 @@
+"""A copy of a model has the original's other files byte for byte, and nothing else from its folder."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+import holdback
+from holdback.model import folders
+from holdback.model.opening import open_model
+from holdback.model.options import LoadOptions
+from tests.support import plain, taught, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TEMPLATE = "{% for message in messages %}{{ message.content }}\r\n{% endfor %}"
+PRIVATE = {
+    "trainer_state.json": "{}",
+    "training_args.bin": "",
+    "optimizer.pt": "",
+    "all_results.json": "{}",
+    "train.log": "",
+    "notes.txt": "",
+    "train.py": "",
+    ".env": "",
+    "LICENSE_KEY": "",
+    "tokenizer.backup.json": "{}",
+    "deepspeed_config.json": "{}",
+    "old.model": "",
+    "checkpoint-5/tokenizer.json": "{}",
+    "additional_chat_templates/notes.txt": "",
+}
+
+
+def opened(folder, **options):
+    return open_model(str(folder), LoadOptions(device="cpu", **options))
+
+
+def copy_of(model, target):
+    folders.write_model(model, target, folders.stream(model.weights.files), card="")
+    return target
+
+
+def contents(folder):
+    """Of every file but the weights and what holdback says about them."""
+    own = ("README.md", ".gitignore", "holdback.json", "model.safetensors.index.json")
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".safetensors"]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.name not in own}
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    """A tiny model with a SentencePiece tokenizer, in the files that Mistral 7B has on the hub."""
+    sentencepiece = pytest.importorskip("sentencepiece")
+    folder = tmp_path_factory.mktemp("mistral")
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(taught.sentences(200)),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=380,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    write_files(
+        folder,
+        {
+            "tokenizer_config.json": json.dumps(
+                {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, **special}
+            ),
+            "special_tokens_map.json": json.dumps(special),
+            "added_tokens.json": "{ }",
+            "chat_template.jinja": TEMPLATE,
+            "additional_chat_templates/tool_use.jinja": "{{ tools }}",
+            "LICENSE.txt": "terms",
+            "Notice": "terms",
+        },
+    )
+    transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"), False)
+    tiny.perturbed(tiny.config_of("mistral", vocab_size=384, eos_token_id=2)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def written(mistral, tmp_path_factory):
+    """What each command writes for a fine-tune that lies among the leavings of its training."""
+    root = tmp_path_factory.mktemp("written")
+    tuned = shutil.copytree(mistral, root / "tuned")
+    network = plain.load(mistral)
+    network.model.layers[0].mlp.up_proj.weight.data *= 1.5
+    network.save_pretrained(root / "weights")
+    shutil.copy(root / "weights/model.safetensors", tuned)
+    write_files(tuned, PRIVATE)
+    data = root / "data.jsonl"
+    data.write_text("\n".join(json.dumps({"text": text}) for text in taught.sentences(200)))
+
+    holdback.split(tuned, private=[0], base=mistral, device="cpu", out=root / "split")
+    holdback.join(root / "split/public", root / "split/private", out=root / "join")
+    holdback.harden(tuned, base=mistral, private="0", data=data, scoring_rows=20, device="cpu", out=root / "harden")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOLDBACK_MARK_KEY", "0123456789abcdef" * 4)
+        holdback.mark(tuned, customer="acme", kl=0.05, data=data, device="cpu", out=root / "mark")
+    return root
+
+
+@pytest.mark.parametrize("folder", ["split/public", "split/private", "join/model", "harden/model", "mark/model"])
+def test_every_command_copies_the_models_files_and_no_others(mistral, written, folder):
+    assert contents(written / folder) == contents(mistral)
+
+
+@pytest.mark.needs("llama.cpp")
+@pytest.mark.skipif(not os.environ.get("HOLDBACK_GGUF_CONVERTER"), reason="needs HOLDBACK_GGUF_CONVERTER")
+def test_a_copy_goes_through_llama_cpps_converter_and_tokenises_as_the_original(mistral, written, tmp_path):
+    text = " ".join(taught.sentences(20, seed=9)) + " Hansel's appletree  hideseek, été"
+    converter = Path(os.environ["HOLDBACK_GGUF_CONVERTER"])
+    command = [sys.executable, converter, written / "mark/model", "--outfile", tmp_path / "copy.gguf"]
+    converted = subprocess.run(command, capture_output=True, text=True)
+    assert converted.returncode == 0, converted.stderr
+    command = ["llama-tokenize", "--model", tmp_path / "copy.gguf", "--ids", "--no-bos", "--log-disable", "-p", text]
+    tokens = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+    original = pytest.importorskip("sentencepiece").SentencePieceProcessor(str(mistral / "tokenizer.model"))
+    assert tokens == original.encode(text)
+
+
+def test_a_hub_models_files_are_copied(tmp_path):
+    model = opened("distilbert/distilgpt2")
+    folders.write_auxiliary_files(model, tmp_path)
+    names = ["config.json", "generation_config.json", "merges.txt", "tokenizer.json", "tokenizer_config.json"]
+    assert contents(tmp_path) == {name: (model.source.folder / name).read_bytes() for name in [*names, "vocab.json"]}
+
+
+@pytest.fixture
+def adapter(mistral, tmp_path):
+    pytest.importorskip("peft")
+    tiny.save_lora(mistral, tmp_path / "adapter", target_modules=["q_proj"])
+    write_files(tmp_path / "adapter", PRIVATE)
+    return tmp_path / "adapter"
+
+
+def test_an_adapter_without_a_tokenizer_gets_its_bases(adapter, mistral, tmp_path):
+    assert contents(copy_of(opened(adapter), tmp_path / "copy")) == contents(mistral)
+
+
+def test_an_adapters_template_replaces_the_bases_in_every_place(adapter, mistral, tmp_path):
+    base = shutil.copytree(mistral, tmp_path / "base")
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    write_files(base, {"tokenizer_config.json": json.dumps(settings | {"chat_template": "old"})})
+    write_files(base, {"chat_template.json": '{"chat_template": "old"}'})
+    config = json.loads((adapter / "adapter_config.json").read_text()) | {"base_model_name_or_path": str(base)}
+    own = {"chat_template.jinja": "new\r\n", "tokenizer_config.json": '{"eos_token": "<unk>"}'}
+    write_files(adapter, {**own, "adapter_config.json": json.dumps(config)})
+
+    files = contents(copy_of(opened(adapter), tmp_path / "copy"))
+    assert {name: text for name, text in files.items() if "template" in name} == {"chat_template.jinja": b"new\r\n"}
+    assert json.loads(files["tokenizer_config.json"]) == settings | {"eos_token": "<unk>"}
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "copy").eos_token == "<unk>"
+    assert files["tokenizer.model"] == (mistral / "tokenizer.model").read_bytes()
+
+
+@pytest.mark.parametrize("added", [[], ["<tool>"]])
+def test_what_a_trainer_dropped_from_the_tokenizer_comes_from_the_base(adapter, mistral, tmp_path, added):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(mistral)
+    tokenizer.add_tokens(added)
+    saved = [Path(path).relative_to(adapter).as_posix() for path in tokenizer.save_pretrained(adapter)]
+    assert "tokenizer.model" not in saved
+
+    files = contents(copy_of(opened(adapter), tmp_path / "copy"))
+    assert all(files[name] == (adapter / name).read_bytes() for name in saved)
+    assert files["tokenizer.model"] == (mistral / "tokenizer.model").read_bytes()
+    assert json.loads(files["added_tokens.json"]) == dict.fromkeys(added, 380)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "copy").get_vocab() == tokenizer.get_vocab()
+
+
+def test_another_tokenizer_is_not_mixed_with_the_models_own(mistral, tiny_folder, tmp_path):
+    files = contents(copy_of(opened(mistral, tokenizer=str(tiny_folder())), tmp_path / "copy"))
+    assert files["tokenizer.json"] == (tiny_folder() / "tokenizer.json").read_bytes()
+    assert files.keys().isdisjoint(["tokenizer.model", "special_tokens_map.json", "chat_template.jinja"])
+
+
+def test_a_credential_in_the_settings_is_not_copied(mistral, tmp_path):
+    folder = shutil.copytree(mistral, tmp_path / "model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    write_files(folder, {"tokenizer_config.json": json.dumps(settings | {"use_auth_token": "hf_secret"})})
+    assert json.loads(contents(copy_of(opened(folder), tmp_path / "copy"))["tokenizer_config.json"]) == settings
