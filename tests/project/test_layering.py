@@ -27,6 +27,7 @@ GROUPS = [
     ["results"],
     ["settings"],
     ["plugins"],
+    ["credentials"],
     ["stats", "errors", "version"],
 ]
 LEVELS = {part: level for level, group in enumerate(GROUPS) for part in group}

@@ -27,6 +27,7 @@ from holdback.settings.tune import TuneSettings
 from holdback.settings.verify import SweepSettings, VerifySettings
 
 _KEY = "\n\nA key for a server is read from HOLDBACK_API_KEY."
+_SUSPECT_KEY = "\n\nA suspect's server is sent stretches of --data, and no key but HOLDBACK_SUSPECT_KEY."
 _PANELS = (None, "Data", "Server", "Training", "Benchmarks", "Network", "Model", "Output")
 _VALUES: dict[object, str] = {
     **dict.fromkeys([str, str | None, list[str] | None], "TEXT"),
@@ -144,7 +145,12 @@ COMMANDS = (
         "Write a copy of a model that names its customer.\n\nYour secret is read from HOLDBACK_MARK_KEY.",
         (MarkSettings,),
     ),
-    Command("Trace", "match", "Tell whether a suspect model is yours, and whose copy it is." + _KEY, (MatchSettings,)),
+    Command(
+        "Trace",
+        "match",
+        "Tell whether a suspect model is yours, and whose copy it is." + _SUSPECT_KEY,
+        (MatchSettings,),
+    ),
     Command(
         "Show",
         "report",

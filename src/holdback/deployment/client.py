@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import os
 import ssl
 import time
 import weakref
@@ -12,6 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 import torch
 
+from holdback.credentials import CALLER_KEY, checked_key, proxy_could_read, read_key, without_key
 from holdback.deployment import wire
 from holdback.deployment.halves.caches import Conversation
 from holdback.deployment.halves.transcripts import stretches
@@ -20,12 +20,11 @@ from holdback.results.codec import decode
 from holdback.version import __version__
 from holdback.web.addresses import names_loopback, server_root
 
-KEY_VARIABLE = "HOLDBACK_API_KEY"
 DEFAULT_WAIT_SECONDS = 60.0
 _REPLY_SECONDS = 300
 _PASSING_STATUSES = (502, 503, 504)
 _FIXES = {
-    "wrong_key": f"The key comes from api_key, or else from {KEY_VARIABLE}.",
+    "wrong_key": f"The key comes from api_key, or else from {CALLER_KEY}.",
     "other_split": "Use the public bundle and the server of one split.",
 }
 
@@ -40,15 +39,15 @@ class Client:
     def __init__(self, url: str, split_id: str, api_key: str | None = None, wait: float = DEFAULT_WAIT_SECONDS) -> None:
         self._root, self._wait = server_root(url), wait
         headers = {"user-agent": f"holdback/{__version__}", wire.SPLIT_HEADER: split_id}
-        if key := (os.environ.get(KEY_VARIABLE, "") if api_key is None else api_key).strip():
-            if not (key.isascii() and key.isprintable()):
-                raise InputError("The API key has characters that no key has", "Copy it again.")
-            headers["authorization"] = f"Bearer {key}"
+        self._key = read_key(CALLER_KEY) if api_key is None else checked_key(api_key, "api_key")
+        if self._key:
+            headers["authorization"] = f"Bearer {self._key}"
+        direct = names_loopback(urlsplit(url).hostname or "") or (bool(self._key) and proxy_could_read(url))
         self._http = httpx.Client(
             headers=headers,
             timeout=httpx.Timeout(_REPLY_SECONDS, connect=10),
             verify=ssl.create_default_context(),
-            trust_env=not names_loopback(urlsplit(url).hostname or ""),
+            trust_env=not direct,
         )
         weakref.finalize(self, self._http.close)
         self._open: weakref.WeakSet[Conversation] = weakref.WeakSet()
@@ -132,7 +131,8 @@ class Client:
     def _refused(self, response: httpx.Response) -> Exception:
         try:
             error: Any = response.json()["error"]
-            code, message = str(error["code"]), str(error["message"])[:300]
+            code = without_key(str(error["code"]), self._key)
+            message = without_key(str(error["message"]), self._key)[:300]
         except (ValueError, KeyError, TypeError):
             return self._not_a_server(response)
         if code in wire.RESEND_CODES:

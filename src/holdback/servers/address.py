@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import httpx
 
+from holdback.credentials import CALLER_KEY, SUSPECT_KEY
 from holdback.errors import InputError
-from holdback.settings.common import KEY_VARIABLE
 
 _EXAMPLE = "Give one such as http://127.0.0.1:8080/v1."
 _ROUTE = re.compile(r"/(chat/completions|completions?|models)$")
@@ -28,7 +28,8 @@ def parse_address(url: str, *, authorized: bool) -> Address:
     """Looks up no name, so that a refused address is never contacted."""
     if any(mark in url for mark in "@?#"):
         # The address is written to the result, so it is not quoted even here.
-        raise InputError("The address holds a user name, a password or a query", f"Put a key in {KEY_VARIABLE}.")
+        fix = f"Put a key in {CALLER_KEY}, or for `match` in {SUSPECT_KEY}."
+        raise InputError("The address holds a user name, a password or a query", fix)
     try:
         parts = httpx.URL(url.strip())
     except httpx.InvalidURL as error:

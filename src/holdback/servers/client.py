@@ -16,7 +16,6 @@ from holdback.results.common import FORMAT_VERSION, check_format
 from holdback.servers.address import Address
 from holdback.servers.failures import Failed, Refused, Stopped, Unanswered
 from holdback.servers.transport import Job, Transport
-from holdback.settings.common import KEY_VARIABLE
 
 Fields = dict[str, Any]
 _Origin = Literal["either", "cache", "server"]
@@ -153,7 +152,7 @@ class Client:
     def curl(self, request: Request) -> str:
         words = ["curl", shlex.quote(self.address.origin + request.path)]
         if self.transport.has_key:
-            words.append(f'-H "Authorization: Bearer ${KEY_VARIABLE}"')
+            words.append(f'-H "Authorization: Bearer ${self.transport.key_variable}"')
         if request.body is not None:
             words += ["-H 'Content-Type: application/json' -d", shlex.quote(json.dumps(request.body))]
         return " ".join(words)
@@ -198,7 +197,7 @@ class Client:
             self._failures = 0
             return status, content
         problem = f"status {status}, " + (
-            f"set {KEY_VARIABLE} to a valid key" if status == 401 else error_message(content)
+            f"set {self.transport.key_variable} to a valid key" if status == 401 else error_message(content)
         )
         self._failures += 1
         if self._failures >= _MOST_FAILURES_IN_A_ROW:

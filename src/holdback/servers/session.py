@@ -2,6 +2,7 @@
 
 import random
 import re
+import secrets
 import string
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from holdback.servers.replies import Reply, is_plain_text
 from holdback.servers.transport import Transport
 from holdback.servers.vocabulary import Vocabulary
 from holdback.settings.common import ConnectionSettings
+from holdback.settings.trace import MatchSettings
 
 _LETTERS = 3 * string.ascii_lowercase + string.ascii_uppercase + string.digits
 _DRAWS_FOR_A_WHOLE_CHARACTER = 6
@@ -41,6 +43,8 @@ class Server:
     failed_list: int | None = None
     """The length of a list that made the server fail, so that no route asks for one as long again."""
     tokens: int = 0
+    first_seed: int = 1
+    """Of the server's sampler."""
 
     @property
     def traffic(self) -> Traffic:
@@ -60,12 +64,24 @@ class Server:
 
 
 @contextmanager
-def connect(address: Address, settings: ConnectionSettings, cache: Cache | None = None) -> Iterator[Client]:
+def connect(
+    address: Address, settings: ConnectionSettings, cache: Cache | None = None, *, suspect: bool = False
+) -> Iterator[Client]:
     """Without a cache, the answers last only for this run."""
     with ExitStack() as stack:
-        stack.callback((transport := Transport(address, settings)).close)
+        stack.callback((transport := Transport(address, settings, suspect=suspect)).close)
         stack.callback((answers := ResponseCache(cache.path / "journal.sqlite" if cache else None)).close)
         yield Client(address, transport, answers)
+
+
+@contextmanager
+def suspect_server(address: Address, settings: MatchSettings, vocabulary: Vocabulary) -> Iterator[Server]:
+    """Someone else's server. Beyond this machine it gets prompts and seeds that it cannot know in advance."""
+    with connect(address, settings, suspect=True) as client:
+        if address.loopback:
+            yield Server(client, vocabulary, settings.seed)
+        else:
+            yield Server(client, vocabulary, secrets.randbits(64), first_seed=1 + secrets.randbits(30))
 
 
 @dataclass
@@ -117,7 +133,7 @@ class Caller:
         spelling, client, model = self.spelling, self.server.client, self.server.metadata.model
         sampling = {self.length_field: max(length, self.min_length), **spelling.temperature(temperature)}
         if self.takes_seed and seeded and temperature:
-            sampling[spelling.seed_field] = draw + 1
+            sampling[spelling.seed_field] = self.server.first_seed + draw
         body = merged(
             {"model": model} if model and spelling.names_model else {},
             spelling.prompt(prompt),

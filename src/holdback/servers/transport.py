@@ -2,17 +2,17 @@
 
 import email.utils
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import httpx
 
+from holdback.credentials import CALLER_KEY, SUSPECT_KEY, proxy_could_read, read_key, without_key
 from holdback.errors import InputError, first_line
 from holdback.servers.address import Address
 from holdback.servers.failures import BudgetSpent, Cut, Stopped, Unanswered
-from holdback.settings.common import KEY_VARIABLE, ConnectionSettings
+from holdback.settings.common import ConnectionSettings
 from holdback.version import __version__
 
 LARGEST_REPLY_BYTES = 64 * 2**20
@@ -21,6 +21,10 @@ _RETRIES_WHEN_BUSY, _RETRIES_WHEN_CUT, _RETRIES_AFTER_ERROR = 6, 3, 1
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 120
 _MOST_REDIRECTS = 3
 _RESUME = "then run the same command again; it goes on where it stopped."
+_OWNERS_HEADERS = {
+    "User-Agent": f"holdback/{__version__} (an owner's audit of their own server)",
+    "Accept-Encoding": "identity",
+}
 
 Job = Callable[[], object]
 
@@ -33,21 +37,27 @@ class _Response:
 
 
 class Transport:
-    def __init__(self, address: Address, settings: ConnectionSettings) -> None:
+    """A suspect's server gets only a key that was given for it, and no header that names holdback."""
+
+    def __init__(self, address: Address, settings: ConnectionSettings, *, suspect: bool = False) -> None:
         self._address, self._settings = address, settings
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds characters that cannot be in a key", "Set it to the key alone.")
-        headers = {
-            "User-Agent": f"holdback/{__version__} (an owner's audit of their own server)",
-            "Accept-Encoding": "identity",
-            "Content-Type": "application/json",
-        }
+        self.key_variable = SUSPECT_KEY if suspect else CALLER_KEY
+        self._key = read_key(self.key_variable)
+        headers = {} if suspect else dict(_OWNERS_HEADERS)
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
         # A proxy named in the environment would take a loopback request off this machine.
-        direct = httpx.HTTPTransport(verify=address.origin.startswith("https")) if address.loopback else None
-        self._http = httpx.Client(headers=headers, timeout=settings.timeout, transport=direct)
+        direct = address.loopback
+        if self._key and not direct and proxy_could_read(address.origin):
+            if suspect:
+                # The proxy may be there to hide who is asking, so it is not passed by.
+                raise InputError(
+                    f"The proxy that the environment names could read {SUSPECT_KEY}",
+                    "Give an https address, or name the host in NO_PROXY.",
+                )
+            direct = True
+        transport = httpx.HTTPTransport(verify=address.origin.startswith("https")) if direct else None
+        self._http = httpx.Client(headers=headers, timeout=settings.timeout, transport=transport)
         self._next_start = 0.0
         self.spent = 0
         """What counts against the budget: what was sent, and what an earlier run sent."""
@@ -97,12 +107,12 @@ class Transport:
             attempt += 1
 
     def without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+        return without_key(text, self._key)
 
     def _body_without_key(self, response: _Response) -> bytes:
         # A key as short as "x" is in every good reply by chance.
         if len(self._key) >= (8 if response.status < 300 else 1):
-            return response.body.replace(self._key.encode(), b"[key]")
+            return without_key(response.body.decode("latin-1"), self._key).encode("latin-1")
         return response.body
 
     def _follow(self, path: str, body: bytes | None, meanwhile: Job) -> _Response:
@@ -133,7 +143,8 @@ class Transport:
         self._next_start = start + 1 / self._settings.rate
         content = bytearray()
         method = "GET" if body is None else "POST"
-        with self._http.stream(method, url, content=body, extensions={"trace": trace}) as response:
+        headers = {} if body is None else {"Content-Type": "application/json"}
+        with self._http.stream(method, url, content=body, headers=headers, extensions={"trace": trace}) as response:
             for chunk in response.iter_bytes():
                 content += chunk
                 if len(content) > LARGEST_REPLY_BYTES:

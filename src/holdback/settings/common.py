@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from holdback.errors import InputError
 from holdback.settings.flags import Flags, argument, option
 
-KEY_VARIABLE = "HOLDBACK_API_KEY"
 BUDGET, RATE, TIMEOUT = 5000, 20.0, 120.0
 MODEL_HELP = "A hub name (`owner/model`, or `owner/model@revision`) or a folder, of a model or of a PEFT adapter."
 
