@@ -8,8 +8,9 @@ import torch
 import holdback
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
+from holdback.provenance.decision import decide_against
 from holdback.provenance.lineage import Descent
-from holdback.provenance.suspect import Suspect
+from holdback.provenance.suspect import open_suspect
 from tests.provenance.test_marks import named
 from tests.support import suspects, taught, tiny
 from tests.support.gguf_files import tiny_llama, write_gguf
@@ -107,8 +108,7 @@ def test_a_suspect_needs_no_tokenizer_and_its_own_code_is_never_run(trained, tmp
     config |= {"model_type": "theirs", "auto_map": {"AutoConfig": "code.A", "AutoModelForCausalLM": "code.B"}}
     (bare / "config.json").write_text(json.dumps(config))
     (bare / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(holdback.InputError, match="never run"):
-        origin(trained, bare, trust_remote_code=True)
+    assert origin(trained, bare, trust_remote_code=True) == "yours"
     assert not (tmp_path / "ran").exists()
 
 
@@ -123,7 +123,7 @@ def planted():
         descent = Descent()
         for _ in range(12):
             descent.add(*make(noise()))
-        return descent.origin()[0]
+        return decide_against(descent.as_control("base", public=True)).origin
 
     return SimpleNamespace(noise=noise, low_rank=lambda: noise(96, 4) @ noise(4, 192), judge=judge)
 
@@ -153,8 +153,7 @@ def test_a_large_lora_with_a_slope_of_one_is_not_yours_unless_it_sits_on_your_mo
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_a_gguf_file_reads_back_as_the_model_that_it_was_made_from(tiny_folder, tmp_path, family):
     model, network = open_model(str(tiny_folder(family)), LoadOptions()), suspects.load(tiny_folder(family))
-    suspect = Suspect.open(str(write_gguf(network, model.tokenizer, tmp_path / "a.gguf")), model)
-    assert suspect.is_whole
+    suspect = open_suspect(str(write_gguf(network, model.tokenizer, tmp_path / "a.gguf")), model)
     for part in (lambda weights: weights.layer(2), lambda weights: weights.shell().get_output_embeddings()):
         torch.testing.assert_close(part(suspect.weights).state_dict(), part(model.weights).state_dict(), rtol=0, atol=0)
 
@@ -216,7 +215,7 @@ def test_a_server_of_the_base_has_the_same_last_layer_and_the_page_leads_with_or
     with llama_server(lora_family / "base.gguf") as url:
         done = command(f"match {lora_family}/owner {url} --base {lora_family}/base --rate 1e6 --route /v1/completions")
         poor = ask(lora_family, url, budget=12)
-    assert done.out.index("public base, and not from your model") < done.out.index("the same last layer")
+    assert done.out.index("the server answers as") < done.out.index("the same last layer")
     assert (poor.origin, poor.traffic.requests <= 12, "budget" in poor.origin_reason) == (None, True, True)
 
 

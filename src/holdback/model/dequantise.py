@@ -162,7 +162,7 @@ def _library(module: str, format_name: str) -> Any:
 
 
 def _fp8(_module: str, parts: Parts, settings: Settings) -> torch.Tensor:
-    """One scale for the matrix, for each row, or for each block. In spite of its name, `weight_scale_inv` multiplies."""
+    """One scale for the matrix, each row or each block. In spite of its name, `weight_scale_inv` multiplies."""
     weight = parts["weight"].float()
     scale = parts.get("weight_scale_inv", parts.get("weight_scale"))
     if scale is None:

@@ -13,41 +13,47 @@ from holdback.errors import InputError, first_line, missing_extra
 from holdback.model.token_bytes import token_bytes
 
 _MAGIC = b"GGUF"
-_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _TEXT_TYPES = (1, 6)
 """Normal tokens and bytes."""
-_PAIRED_ROTARY = (
-    *("llama", "granite", "granitemoe", "mistral3", "smollm3", "olmo", "arcee", "deci", "minicpm"),
-    *("baichuan", "internlm2", "deepseek"),
-)
-"""For these, llama.cpp reorders Q and K to rotate neighbouring rows. transformers rotates the two halves of a head."""
-_FUSED_BY_HEAD = ("gptneox", "bloom")
-"""For these, transformers keeps Q, K and V together in each head, and llama.cpp all of Q, then K, then V."""
 
 
 def is_gguf(name: str) -> bool:
-    """Ollama's copies have no suffix."""
+    """A file, or a folder that has no other weights. Ollama's copies have no suffix."""
     path = Path(name).expanduser()
+    if name and path.is_dir():
+        return any(path.glob("*.gguf")) and not any(path.glob("*.safetensors")) and not any(path.glob("*model*.bin"))
     if not path.is_file():
-        return path.suffix.lower() == ".gguf" and not path.is_dir()
+        return path.suffix.lower() == ".gguf"
     with path.open("rb") as file:
         return file.read(4) == _MAGIC or path.suffix.lower() == ".gguf"
 
 
 class GgufFile:
+    """`name` is a file, any part of a split file, or a folder that holds one of those."""
+
     def __init__(self, name: str) -> None:
         try:
             import gguf
         except ImportError as error:
             raise missing_extra("gguf", "Reading a GGUF file") from error
-        if not (path := Path(name).expanduser()).is_file():
+        if not (path := Path(name).expanduser()).exists():
             raise InputError(f"There is no file {name}", "Check the path of the GGUF file.")
         self.name, self._library = name, gguf
+        parts = _parts(_only_model_in(path) if path.is_dir() else path)
         with self.reading():
-            readers = [gguf.GGUFReader(part) for part in _parts(path)]
+            readers = [gguf.GGUFReader(part) for part in parts]
             self._first = readers[0]
             self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
             self.family: str = self._field("general.architecture") or ""
+            self.is_adapter: bool = self._field("general.type") == "adapter"
+            self.lora_alpha: float = self._field("adapter.lora.alpha") or 0.0
+            count = self._field("split.count") or 1
+        if count != len(parts):
+            raise InputError(
+                f"{name} is one of {count} parts, and its name does not say where the others are",
+                f"Put them all in one folder, with names such as model-00001-of-{count:05}.gguf.",
+            )
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -56,7 +62,7 @@ class GgufFile:
         except (AttributeError, LookupError, NotImplementedError, OverflowError, TypeError, ValueError) as error:
             raise InputError(
                 f"{self.name} cannot be read as a language model in GGUF ({first_line(error, 80)})",
-                "Give the whole file, or the first of its parts.",
+                "Copy or download it again.",
             ) from error
 
     def setting(self, key: str) -> Any:
@@ -75,40 +81,44 @@ class GgufFile:
             return token_bytes([piece if kind in _TEXT_TYPES else None for piece, kind in pairs])
 
     def names_for(self, names: list[str], depth: int) -> dict[str, str]:
-        """For each of transformers' names that has a tensor here, that tensor's name."""
+        """What llama.cpp calls each of transformers' names, where it knows them in this file's family."""
         library = self._library
         kind = next((kind for kind, family in library.MODEL_ARCH_NAMES.items() if family == self.family), None)
         if kind is None:
-            raise InputError(
-                f"{self.name} has the architecture {self.family!r:.40}, which the gguf package does not know",
-                "Upgrade it with: pip install -U gguf",
-            )
-        table = library.get_tensor_name_map(kind, depth)
-        found = {
-            name: table.get_name(name.replace("language_model.", ""), try_suffixes=(".weight", ".bias"))
-            for name in names
-        }
-        return {name: own for name, own in found.items() if own in self.tensors}
-
-    def as_in_transformers(self, name: str) -> NDArray[np.float32]:
-        """A tensor with what llama.cpp's converter did to it undone."""
-        values, part = self.values(name), name.rpartition(".")[0].rpartition(".")[2]
-        with self.reading():
-            heads = self.setting("attention.head_count")
-            if self.family in _PAIRED_ROTARY and part in ("attn_q", "attn_k"):
-                heads = (part == "attn_k" and self.setting("attention.head_count_kv")) or heads
-                return values.reshape(heads, -1, 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-            if self.family in _FUSED_BY_HEAD and part == "attn_qkv":
-                return values.reshape(3, heads, -1).swapaxes(0, 1).reshape(values.shape)
-        if self.family == "gpt2" and name.startswith("blk."):
-            return np.ascontiguousarray(values.T)
-        return values - 1 if self.family in ("gemma", "gemma2", "gemma3") and name.endswith("norm.weight") else values
+            return {}
+        table, found = library.get_tensor_name_map(kind, depth), {}
+        for name in names:
+            # In a GGUF file, a bare tensor such as Gemma 4's `layer_scalar` also ends in `.weight`.
+            full = name if name.endswith((".weight", ".bias")) else f"{name}.weight"
+            if own := table.get_name(full.replace("language_model.", ""), try_suffixes=(".weight", ".bias")):
+                found[name] = own
+        return found
 
     def _field(self, key: str) -> Any:
         return field.contents() if (field := self._first.get_field(key)) else None
 
 
 def _parts(path: Path) -> list[Path]:
-    if not (split := _FIRST_PART.fullmatch(path.name)):
+    if not (split := _PART.fullmatch(path.name)):
         return [path]
-    return [path.with_name(f"{split[1]}-{part:05}-of-{split[2]}.gguf") for part in range(1, int(split[2]) + 1)]
+    numbers = range(1, int(split["count"]) + 1)
+    parts = [path.with_name(f"{split['stem']}-{number:05}-of-{split['count']}.gguf") for number in numbers]
+    for part in parts:
+        if not part.is_file():
+            raise InputError(f"The part {part.name} is missing from {path.parent}", "Copy or download it too.")
+    return parts or [path]
+
+
+def _only_model_in(folder: Path) -> Path:
+    models: dict[str, Path] = {}
+    for path in sorted(folder.glob("*.gguf")):
+        # A projector for images, and the statistics for quantising, are often published beside the model.
+        if not re.search(r"mmproj|imatrix\.gguf", path.name):
+            split = _PART.fullmatch(path.name)
+            models.setdefault(split["stem"] if split else path.name, path)
+    if not models:
+        raise InputError(f"{folder} holds no language model in GGUF", "Give the model's own file.")
+    if len(models) > 1:
+        largest = max(models.values(), key=lambda path: path.stat().st_size)
+        raise InputError(f"{folder} holds {len(models)} GGUF models", f"Give one of them, such as {largest}.")
+    return next(iter(models.values()))

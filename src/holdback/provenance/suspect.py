@@ -1,162 +1,196 @@
-"""A suspect's weights, in the owner's basis and paired with the owner's matrices."""
+"""Opening a suspect's weights, in whatever form they circulate. None of its own code is ever run."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 
+import huggingface_hub
 import torch
-from torch.nn.functional import cosine_similarity
 
 from holdback.attacks.align import Alignment, align
-from holdback.defences.weight_marks import Matrix
 from holdback.errors import InputError
-from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
+from holdback.model.config import read_tokenizer
+from holdback.model.dequantise import DequantisedTensors
 from holdback.model.gguf_file import GgufFile, is_gguf
+from holdback.model.gguf_tensors import GgufMatrices, GgufTensors, WithGgufLora
 from holdback.model.opening import Model, open_model
 from holdback.model.options import dtype_name
 from holdback.model.served import tokens_of
 from holdback.model.source import ADAPTER_CONFIG, Source, locate
-from holdback.model.tensors import TensorFiles, Tensors
+from holdback.model.tensors import TensorFiles
 from holdback.model.weights import Checkpoint, Weights
-
-_SAME_LAYER = 0.5
-"""The cosine from which a layer is taken for a version of another. Independent layers have about 0."""
-_SIGNATURE_VALUES = 2**14
+from holdback.provenance.loose import LooseMatrices
+from holdback.provenance.pairing import Matrices, MatricesOf
 
 
-class GgufTensors(Tensors):
-    """A GGUF file as tensors of `architecture`. What it lacks, or has in another shape, is zeros."""
-
-    def __init__(self, file: GgufFile, architecture: Architecture) -> None:
-        self._file, self._shapes = file, {name: each.shape for name, each in architecture.outline.state_dict().items()}
-        outline = architecture.outline
-        ends = {id(outline.get_input_embeddings().weight), *map(id, outline.get_output_embeddings().parameters())}
-        parameters = dict(outline.named_parameters(remove_duplicate=False))
-        self._by_token = {name for name, each in parameters.items() if id(each) in ends}
-        found = file.names_for(self.names, architecture.depth)
-        if "output.weight" not in file.tensors and "token_embd.weight" in file.tensors:
-            found |= {name: "token_embd.weight" for name in self._by_token if name.endswith(".weight")}
-        self._found = {name: own for name, own in found.items() if self._fits(name, own)}
-        self.is_whole = parameters.keys() <= self._found.keys() and file.setting("block_count") == architecture.depth
-
-    @property
-    def names(self) -> list[str]:
-        return sorted(self._shapes)
-
-    def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        tensors = {name: torch.zeros(self._shapes[name]) for name in names}
-        for name in tensors.keys() & self._found.keys():
-            values = torch.from_numpy(self._file.as_in_transformers(self._found[name]))[: len(tensors[name])]
-            tensors[name][: len(values)] = values
-        return tensors
-
-    def _fits(self, name: str, own: str) -> bool:
-        shape, wanted = tuple(self._file.tensors[own].shape[::-1]), tuple(self._shapes[name])
-        if self._file.family == "gpt2" and own.startswith("blk."):
-            shape = shape[::-1]
-        return shape[1:] == wanted[1:] if name in self._by_token else shape == wanted
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Suspect:
     owner: Model
-    weights: Weights
+    matrices: Matrices
+    weights: Weights | None
+    """None if only its matrices could be read. It can then be neither aligned nor run."""
     tokens: Sequence[bytes | None]
-    width: int | None
-    is_whole: bool = True
-    """False for a GGUF file of another shape than the owner's model, which is read in part and cannot be run."""
     notes: tuple[str, ...] = ()
     base_is_assumed: bool = False
-    """True for an adapter whose own base is out of reach, and which was applied to the owner's public one."""
-
-    @classmethod
-    def open(cls, name: str, owner: Model, public: Sequence[Model] = ()) -> "Suspect":
-        if is_gguf(name):
-            tensors = GgufTensors(file := GgufFile(name), owner.architecture)
-            weights = Checkpoint(owner.architecture, tensors)
-            return cls(owner, weights, file.tokens(), file.setting("embedding_length"), tensors.is_whole)
-        source, own = locate(name), owner.architecture
-        has_code = owner.options.trust_remote_code and "auto_map" in owner.config_json
-        if has_code and not source.has_adapter and "auto_map" in source.config_json():
-            # A suspect's code is a stranger's, and could read the secret. The owner's code runs its weights instead.
-            files = TensorFiles(source.weight_files(allow_pickle=owner.options.allow_pickle))
-            return cls(owner, Checkpoint(own, files), tokens_of(owner.tokenizer), own.width)
-        options = replace(
-            owner.options, dtype=dtype_name(own.dtype), stream=True, trust_remote_code=False, tokenizer=None
-        )
-        if not source.has_tokenizer():
-            home = owner.source if owner.source.has_tokenizer() else owner.weights_source
-            options = replace(options, tokenizer=owner.options.tokenizer or str(home.folder))
-        try:
-            model = open_model(name, options)
-        except InputError as error:
-            if "--trust-remote-code" not in error.fix:
-                raise
-            raise InputError(
-                error.cause, "A suspect's own code is never run. Serve it, and match its address."
-            ) from error
-        notes, beneath = model.notes, model.weights_source
-        assumed = beneath.folder != source.folder and beneath.name != source.adapter_base()
-        if not any(beneath.folder.samefile(each) for each in (source.folder, *(b.source.folder for b in public))):
-            _refuse_namesake(source, beneath)
-            notes += (f"It is an adapter that names {beneath.name} as its base, so those weights were judged with it.",)
-        tokens = tokens_of(model.tokenizer)
-        return cls(owner, model.weights, tokens, model.architecture.width, notes=notes, base_is_assumed=assumed)
+    """True for an adapter whose own base is out of reach, and which was applied to the owner's."""
 
     @functools.cached_property
     def alignment(self) -> Alignment | None:
-        return align(self.weights, self.owner.weights) if self.is_whole else None
+        if self.weights is None or self.matrices.width != self.owner.architecture.width:
+            return None
+        return align(self.weights, self.owner.weights)
 
     @property
-    def aligned(self) -> Weights:
-        return self.alignment.published if self.alignment else self.weights
+    def aligned(self) -> Weights | None:
+        """With its permutations, scalings and rotations undone, if that could be tried."""
+        if self.alignment is None or self.alignment.published is self.weights:
+            return None
+        return self.alignment.published
 
     def equals_the_owner(self) -> bool:
         """In every tensor: a model that was tuned only in its head, norms or experts has its base's other matrices."""
         owner, depth = self.owner.weights, self.owner.architecture.depth
-        return depth == self.weights.architecture.depth and any(
-            all(_same(owner.layer(index), version.layer(index)) for index in range(depth))
-            and _same(owner.shell(), version.shell())
-            for version in (self.weights, self.aligned)
-        )
+        if self.matrices.depth != depth:
+            return False
+        for version in (self.weights, self.aligned):
+            if version is None:
+                continue
+            same_layers = all(_same(owner.layer(index), version.layer(index)) for index in range(depth))
+            if same_layers and _same(owner.shell(), version.shell()):
+                return True
+        return False
 
     def reads_like_the_owner(self, rows: Sequence[Row]) -> bool:
+        assert self.weights
         own, used = tokens_of(self.owner.tokenizer), {token for row in rows for token in row}
         if max(used) >= min(len(self.tokens), self.weights.architecture.vocabulary_size):
             return False
         return all(own[token] == self.tokens[token] or None in (own[token], self.tokens[token]) for token in used)
 
-    def pairs(self, matrices: Sequence[Matrix]) -> Iterator[tuple[Matrix, torch.Tensor, torch.Tensor]]:
-        """Each of the owner's matrices that the suspect has too, in both versions. One layer is held at a time."""
-        places = self._places(matrices)
-        for index, group in groupby(matrices, lambda matrix: matrix.layer):
-            if index not in places:
-                continue
-            own = self.owner.weights.layer(index).state_dict()
-            sources = [self.weights, *([self.aligned] if self.aligned is not self.weights else [])]
-            versions = [source.layer(places[index]).state_dict() for source in sources]
-            for matrix in group:
-                mine = own[matrix.name].float()
-                found = [each[matrix.name].float() for each in versions if matrix.name in each]
-                if found and found[0].shape == mine.shape and found[0].any():
-                    plain, turned = found[0].nan_to_num(0, 0, 0), found[-1].nan_to_num(0, 0, 0)
-                    # Fitting an alignment draws any model a little towards the owner's, so it must earn its place.
-                    yield matrix, mine, turned if (turned - mine).norm() < 0.7 * (plain - mine).norm() else plain
 
-    def _places(self, matrices: Sequence[Matrix]) -> dict[int, int]:
-        """Where each of the owner's layers stands in a suspect that may have dropped or repeated some."""
-        depth, their_depth = self.owner.architecture.depth, self.weights.architecture.depth
-        places = {index: index for index in range(min(depth, their_depth))}
-        if (depth == their_depth and self.is_whole) or self.width != self.owner.architecture.width:
-            return places
-        own = [_signature(self.owner.weights, index, matrices) for index in range(depth)]
-        theirs = [_signature(self.aligned, index, matrices) for index in range(their_depth)]
-        best = cosine_similarity(torch.stack(own)[:, None], torch.stack(theirs)[None], dim=2).max(1)
-        alike = {index: int(best.indices[index]) for index in range(depth) if best.values[index] >= _SAME_LAYER}
-        return alike or places
+def open_suspect(name: str, owner: Model, ancestors: Sequence[Model] = ()) -> Suspect:
+    """`ancestors` are the owner's model's. An adapter whose own base is out of reach is applied to the first."""
+    if is_gguf(name):
+        file = GgufFile(name)
+        return _gguf_lora(file, owner, ancestors) if file.is_adapter else _gguf_model(file, owner)
+    source = locate(name)
+    if source.has_adapter:
+        return _adapter(source, owner, ancestors)
+    _refuse_gguf_on_hub(source)
+    try:
+        return _whole_model(source, owner)
+    except InputError as error:
+        # Whatever is wrong with the files themselves is raised again from here.
+        matrices = LooseMatrices(source, allow_pickle=owner.options.allow_pickle)
+        note = f"Only its matrices were read, since it cannot be built as a model here: {error.cause}."
+        return Suspect(owner=owner, matrices=matrices, weights=None, tokens=_tokens_in(source), notes=(note,))
+
+
+def _gguf_model(file: GgufFile, owner: Model) -> Suspect:
+    tensors = GgufTensors(file, owner.architecture)
+    if tensors.is_whole:
+        weights = Checkpoint(owner.architecture, tensors)
+        return Suspect(owner=owner, matrices=MatricesOf(weights), weights=weights, tokens=file.tokens())
+    note = (
+        "Only its matrices and embedding were read: it has other tensors than your model, or holdback does not know "
+        f"how llama.cpp converts the family {file.family!r:.40}."
+    )
+    return Suspect(owner=owner, matrices=GgufMatrices(file), weights=None, tokens=file.tokens(), notes=(note,))
+
+
+def _gguf_lora(file: GgufFile, owner: Model, ancestors: Sequence[Model]) -> Suspect:
+    if not ancestors:
+        raise InputError(
+            f"{file.name} is a LoRA, which is only a change to some base", "Name your model's base with --base."
+        )
+    base = ancestors[0]
+    weights = WithGgufLora(file, base.weights)
+    return Suspect(
+        owner=owner,
+        matrices=MatricesOf(weights),
+        weights=weights,
+        tokens=tokens_of(base.tokenizer),
+        notes=(f"It is a LoRA, and was applied to {base.source.name}.",),
+        base_is_assumed=True,
+    )
+
+
+def _whole_model(source: Source, owner: Model) -> Suspect:
+    owner_has_code = owner.options.trust_remote_code and "auto_map" in owner.config_json
+    if owner_has_code and "auto_map" in source.config_json():
+        # A suspect's code is a stranger's, and could read the secret. The owner's code runs its weights instead.
+        files = TensorFiles(source.weight_files(allow_pickle=owner.options.allow_pickle))
+        weights = Checkpoint(owner.architecture, DequantisedTensors(source, files, owner.architecture.outline))
+        # Tensors of another shape show only when they are loaded.
+        weights.shell()
+        weights.layer(owner.architecture.depth - 1)
+        return Suspect(owner=owner, matrices=MatricesOf(weights), weights=weights, tokens=tokens_of(owner.tokenizer))
+    return _as_suspect(_open(source, owner, fallback_base=None), owner)
+
+
+def _adapter(source: Source, owner: Model, ancestors: Sequence[Model]) -> Suspect:
+    try:
+        model = _open(source, owner, fallback_base=ancestors[0].source.name if ancestors else None)
+    except InputError as error:
+        if "--trust-remote-code" not in error.fix:
+            raise
+        raise InputError(error.cause, "A suspect's own code is never run. Serve it, and match its address.") from error
+    suspect, beneath = _as_suspect(model, owner), model.weights_source
+    assumed = beneath.folder != source.folder and beneath.name != source.adapter_base()
+    known = [source.folder, *(each.source.folder for each in ancestors)]
+    if any(beneath.folder.samefile(folder) for folder in known):
+        return replace(suspect, base_is_assumed=assumed)
+    _refuse_namesake(source, beneath)
+    note = f"It is an adapter that names {beneath.name} as its base, so those weights were judged with it."
+    return replace(suspect, notes=(*suspect.notes, note), base_is_assumed=assumed)
+
+
+def _open(source: Source, owner: Model, *, fallback_base: str | None) -> Model:
+    tokenizer = None
+    if not source.has_tokenizer():
+        home = owner.source if owner.source.has_tokenizer() else owner.weights_source
+        tokenizer = owner.options.tokenizer or str(home.folder)
+    options = replace(
+        owner.options,
+        dtype=dtype_name(owner.architecture.dtype),
+        stream=True,
+        trust_remote_code=False,
+        tokenizer=tokenizer,
+        fallback_base=fallback_base,
+        dequantise=True,
+    )
+    return open_model(source.name, options)
+
+
+def _as_suspect(model: Model, owner: Model) -> Suspect:
+    weights, tokens = model.weights, tokens_of(model.tokenizer)
+    return Suspect(owner=owner, matrices=MatricesOf(weights), weights=weights, tokens=tokens, notes=model.notes)
+
+
+def _tokens_in(source: Source) -> Sequence[bytes | None]:
+    try:
+        return tokens_of(read_tokenizer(source, trust_remote_code=False))
+    except InputError:
+        return ()
+
+
+def _refuse_gguf_on_hub(source: Source) -> None:
+    """A repository usually holds many quantisations, and one is enough."""
+    if source.repository is None or source.has_weights():
+        return
+    try:
+        names = huggingface_hub.list_repo_files(source.repository, revision=source.folder.name)
+    except Exception:  # The HTTP client's errors share no base with the hub's. Opening the model will say what failed.
+        return
+    if files := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
+        raise InputError(
+            f"{source.name} holds GGUF files",
+            f"Download one with all its parts, as with `hf download {source.repository} {shlex.quote(files[-1])} "
+            "--local-dir suspect`, and give that file.",
+        )
 
 
 def _refuse_namesake(adapter: Source, beneath: Source) -> None:
@@ -177,11 +211,3 @@ def _same(first: torch.nn.Module, second: torch.nn.Module) -> bool:
         for name, own in first.state_dict().items()
         if not own.is_meta
     )
-
-
-def _signature(weights: Weights, index: int, matrices: Sequence[Matrix]) -> torch.Tensor:
-    tensors, signature = weights.layer(index).state_dict(), torch.zeros(_SIGNATURE_VALUES)
-    if name := next((matrix.name for matrix in matrices if matrix.name in tensors), None):
-        values = tensors[name].flatten()[:_SIGNATURE_VALUES].nan_to_num(0, 0, 0)
-        signature[: len(values)] = values
-    return signature

@@ -1,5 +1,6 @@
 """A match, in words."""
 
+import math
 from collections.abc import Iterator
 
 from holdback.reporting.report import Report, Table, Tone
@@ -7,12 +8,8 @@ from holdback.results.chart import Chart, ReferenceLine, Series
 from holdback.results.formats import UNKNOWN, counted, percent
 from holdback.results.match import FOUND_BELOW, Comparison, Lineage, MarkFinding, MatchResult, Origin
 
-_ORIGINS: dict[Origin | None, tuple[Tone, str]] = {
-    "yours": ("bad", "The suspect comes from your model."),
-    "base": ("neutral", "The suspect comes from your model's public base, and not from your model."),
-    "unrelated": ("neutral", "The suspect's weights are unrelated to your model's."),
-    None: ("unsure", "Whether the suspect comes from your model is inconclusive."),
-}
+_TONES: dict[Origin | None, Tone] = {"yours": "bad", "base": "neutral", "unrelated": "neutral", None: "unsure"}
+_NOT_CLEARED = "This does not rule out that it was trained on your model's answers (distillation)."
 _RELATIONS = {
     "same": "The server's outputs come from the same last layer as your model's, which a base and its LoRAs share.",
     "related": "The server's last layer is related to your model's, as that of a quantised or lightly tuned copy is.",
@@ -20,13 +17,10 @@ _RELATIONS = {
     "tuned at length or cut to 4 bits.",
 }
 _CLOSE_MARGIN = 1.5
-_LISTED_CUSTOMERS = 10
+_LISTED_CUSTOMERS, _LISTED_MATRICES = 10, 4
 
 
 def report_match(result: MatchResult) -> Report:
-    tone, headline = _ORIGINS[result.origin]
-    if named := [mark.customer for mark in result.marks if mark.found]:
-        headline = f"The suspect comes from your model, and carries the mark of {' and of '.join(named)}."
     found, lineage = result.comparison, result.lineage
     tables = [
         _marks(result) if result.marks else None,
@@ -37,8 +31,8 @@ def report_match(result: MatchResult) -> Report:
         title="Match",
         subject=f"{result.settings.model} and {result.settings.url}",
         model=result.model,
-        tone=tone,
-        headline=headline,
+        tone=_TONES[result.origin],
+        headline=_headline(result),
         details=list(_details(result)),
         caveat=" ".join(_limits(result)),
         summary_tables=[table for table in tables if table],
@@ -48,9 +42,55 @@ def report_match(result: MatchResult) -> Report:
     )
 
 
+def _headline(result: MatchResult) -> str:
+    """What was tested and what it showed. No test here can show that a model owes nothing to the owner's."""
+    if named := [mark.customer for mark in result.marks if mark.found]:
+        return f"The suspect comes from your model, and carries the mark of {' and of '.join(named)}."
+    if result.origin is None:
+        return "Whether the suspect comes from your model is inconclusive."
+    if result.lineage is None:
+        if result.origin == "yours":
+            return "The server answers as your model does."
+        return f"On the prompts tested, the server answers as {_explaining_base(result)} does. {_NOT_CLEARED}"
+    if result.origin == "yours":
+        return "The suspect's weights come from your model."
+    if result.origin == "base":
+        return f"The suspect's matrices come from {_explaining_base(result)}, without your tuning. {_NOT_CLEARED}"
+    if result.lineage.share_compared == 0:
+        return f"The suspect has another width and another embedding than your model. {_NOT_CLEARED}"
+    return f"The suspect's weights are no copy of your model's. {_NOT_CLEARED}"
+
+
+def _explaining_base(result: MatchResult) -> str:
+    if result.lineage:
+        return result.lineage.base or "the base"
+    return next((test.model for test in result.text_tests if test.passed), "the base")
+
+
+def _compared(lineage: Lineage) -> Iterator[str]:
+    if lineage.share_compared is None or lineage.share_found is None:
+        return
+    yield f"Compared: {_share(lineage.share_compared)} of the weights in your model's layers."
+    if 0 < lineage.share_found < 1:
+        names = ", ".join(lineage.not_found[:_LISTED_MATRICES])
+        more = " and others" if len(lineage.not_found) > _LISTED_MATRICES else ""
+        yield f"The suspect has a version of {_share(lineage.share_found)}. Not found in every layer: {names}{more}."
+    if lineage.rearranged:
+        yield f"Matrices that it stores fused, cut apart, reordered or renamed: {lineage.rearranged:,}."
+
+
+def _share(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(100 * share)}%"
+
+
 def _details(result: MatchResult) -> Iterator[str]:
     if result.origin_reason:
         yield result.origin_reason
+    if result.origin == "base" and (base := _explaining_base(result)) in result.private_bases:
+        yield f"{base} is not known to be public. If it is your own, the suspect may be a copy of it: match it too."
+    if result.lineage:
+        yield from _compared(result.lineage)
     for mark in (mark for mark in result.marks if mark.found):
         kind = "weight mark" if mark.layer is None else f"boundary mark after layer {mark.layer}"
         yield f"For {mark.customer} it is the {kind}, found in the suspect's {mark.source}."
@@ -79,7 +119,7 @@ def _limits(result: MatchResult) -> Iterator[str]:
     elif result.origin == "yours":
         yield "Text cannot rule out a model that was tuned from the same base on the same data."
     else:
-        yield "A model that was only taught by your model's answers has none of its weights, and only a mark shows it."
+        yield "A model that was trained on your model's answers has none of its weights, and these tests miss it."
     if result.marks:
         yield "A mark that is not found clears nobody: it can be removed, and another secret or spelling finds none."
     if result.relation:
@@ -89,8 +129,10 @@ def _limits(result: MatchResult) -> Iterator[str]:
 def _tried(result: MatchResult) -> Iterator[str]:
     if (lineage := result.lineage) and lineage.similarity is not None:
         yield f"{lineage.matrices:,} of the layers' matrices, with a median cosine of {lineage.similarity:.4f}"
+    if lineage and lineage.embedding_fit is not None:
+        yield f"The embeddings: a linear map of one explains {percent(lineage.embedding_fit)} of the other"
     if result.bases:
-        yield f"The public base: {', '.join(result.bases)}"
+        yield f"As controls, your model's ancestors: {', '.join(result.bases)}"
     if result.mark_tokens:
         yield f"{counted(result.mark_tokens, 'token')}, for marks in what the suspect computes"
     if found := result.comparison:

@@ -10,6 +10,35 @@ from holdback.settings.trace import MatchSettings
 Relation = Literal["same", "related", "different"]
 
 Origin = Literal["yours", "base", "unrelated"]
+OriginCode = Literal[
+    # Why it is "yours".
+    "mark",
+    "exact_copy",
+    "close_and_no_base",
+    "holds_your_tuning",
+    "answers_as_yours",
+    # Why it is "base".
+    "lacks_your_tuning",
+    "answers_as_base",
+    # Why it is "unrelated".
+    "other_weights",
+    "other_width_and_embedding",
+    # Why there is no origin.
+    "partly_your_tuning",
+    "nothing_tuned",
+    "changed_too_much",
+    "other_width",
+    "not_aligned",
+    "too_little_compared",
+    "adapter_base_unknown",
+    "base_not_named",
+    "base_unusable",
+    "far_from_base",
+    "answers_unclear",
+    "answers_as_neither",
+    "server_stopped",
+    "last_layer_only",
+]
 MarkSource = Literal["weights", "states", "outputs"]
 
 RELATED_DISTANCE = 0.05
@@ -44,6 +73,8 @@ class Slope:
     """The suspect's distance from the owner's weights, over that of the base."""
     unevenness: float
     """The mean square of the matrices' own slopes about this one, where 1 is what a descendant may have."""
+    matrices: int = 0
+    """How many it is taken over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +84,22 @@ class Lineage:
     undone: tuple[str, ...]
     """The permutations, scalings and rotations that were found."""
     matrices: int
+    """How many of the owner's were paired with one of the suspect's."""
     similarity: float | None
     """The median cosine of the matrices that could be compared."""
     base: str | None = None
+    """The ancestor against which `slopes` were measured."""
     slopes: tuple[Slope, ...] = ()
+    share_compared: float | None = None
+    """Of the weights in the owner's layers, the share in matrices that were paired, or looked for unit by unit."""
+    share_found: float | None = None
+    """The share in matrices of which the suspect has a version."""
+    not_found: tuple[str, ...] = ()
+    """The names, within a layer, of the others."""
+    rearranged: int = 0
+    """How many matrices the suspect stores fused, cut apart, reordered or under another name."""
+    embedding_fit: float | None = None
+    """How much of the narrower embedding the other explains. Measured only where the two cannot be aligned."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,9 +157,14 @@ class MatchResult(Result):
     reasons: tuple[str, ...]
     traffic: Traffic
     origin: Origin | None = None
+    origin_code: OriginCode | None = None
     origin_reason: str = ""
+    """`origin_code` as a sentence."""
     marks: tuple[MarkFinding, ...] = ()
     bases: tuple[str, ...] = ()
+    """The ancestors of the owner's model that were the controls."""
+    private_bases: tuple[str, ...] = ()
+    """Those of them that are not known to be public."""
     lineage: Lineage | None = None
     text_tests: tuple[TextTest, ...] = ()
     mark_tokens: int = 0
