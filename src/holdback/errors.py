@@ -32,7 +32,19 @@ def missing_extra(extra: str, needed_for: str) -> InputError:
     )
 
 
+def own_base(model: str, base: str) -> InputError:
+    return InputError(
+        f"--base {base} is the same model as {model}, and a model cannot be its own base",
+        "Give --base the public model that it was tuned from, or leave --base out.",
+    )
+
+
 def first_line(error: BaseException, limit: int = 200) -> str:
-    """Another library's error, short enough to quote inside one of ours."""
+    """Another library's error, short enough to quote inside one of ours. It is cut between words."""
     lines = str(error).strip().splitlines()
-    return lines[0][:limit].rstrip(".: ") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    line = lines[0]
+    if len(line) > limit:
+        line = line[: limit + 1].rpartition(" ")[0] or line[:limit]
+    return line.rstrip(".: ")

@@ -12,6 +12,7 @@ from holdback.errors import InputError
 from holdback.results.assessment import Assessment, BaseStatus, Deployment, Requirement
 from holdback.results.attacks import COPIED, AttackResult, Trial
 from holdback.results.audit import AuditResult
+from holdback.results.bases import Ancestry, unconfirmed
 from holdback.results.check import CheckResult
 from holdback.results.common import ModelSummary, Result, Verdict, worst
 from holdback.results.equality import BaseEquality
@@ -25,7 +26,8 @@ LOOSEST_EPSILON = 0.25
 LEAST_REVISION = 1
 """Of an attack and of the audit of a server. Earlier ones passed what is now known to leak."""
 UNCONFIRMED_BASE = "unconfirmed-base"
-"""The check that no attack can satisfy."""
+HUB_NOT_ASKED = "hub-not-asked"
+"""The checks that no attack can satisfy."""
 
 _ADAPTIVE = "adaptive"
 """It learns from the hidden states in a split, and from the answers otherwise."""
@@ -34,6 +36,7 @@ _FROM_BASE = ("align", "relative", "relative-lora", "relative-full")
 _ON_BOUNDARY = ("boundary", "boundary-distil")
 _ON_BOUNDARY_FROM_BASE = ("boundary-relative",)
 _FROM_BASE_IF_ANY = ("boundary-distil", _ADAPTIVE)
+_MOST_DEMANDING_FIRST: tuple[BaseStatus, ...] = ("named", "unasked", "none", "unknown")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +87,9 @@ def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[
     runs = [run for run in unpacked(results) if _is_of(run, threat.fingerprint)]
     equalities = [*equalities, *filter(None, (getattr(run, "base_equality", None) for run in runs))]
     known = {threat.base, *(base_status(run) for run in runs if isinstance(run, PlanResult | VerifyResult))}
-    threat = replace(
-        threat, base="named" if equalities or "named" in known else "none" if "none" in known else "unknown"
-    )
+    if equalities:
+        known.add("named")
+    threat = replace(threat, base=next(status for status in _MOST_DEMANDING_FIRST if status in known))
     if threat.deployment == "whole":
         reason = "a customer who has all the weights has the model, and nothing in software stops them"
         return _conclude(threat, [Requirement(name="weights", verdict="leaks", reason=reason)])
@@ -97,16 +100,21 @@ def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[
 
 
 def assess_attacks(
-    threat: ThreatModel, attacks: Sequence[AttackResult], settings: AttackSettings, equality: BaseEquality | None = None
+    threat: ThreatModel,
+    attacks: Sequence[AttackResult],
+    settings: AttackSettings,
+    equality: BaseEquality | None = None,
+    ancestry: Ancestry | None = None,
 ) -> Assessment:
     """The same for one set of layers in a search or a sweep, whose attacks are not in a result yet."""
-    found = [_of_attack(threat, attack, settings) for attack in attacks]
+    found = [_of_attack(threat, attack, settings, ancestry or Ancestry()) for attack in attacks]
     return _conclude(threat, _attacks(threat, found, [equality] if equality else []))
 
 
 def trial_verdict(result: EvaluationResult, trial: Trial) -> Verdict:
     """Of one set of layers in a stored search or sweep, which an earlier version may have passed too easily."""
-    return "inconclusive" if trial.verdict == "holds" and result.method.revision < LEAST_REVISION else trial.verdict
+    too_easily = result.method.revision < LEAST_REVISION or _doubt_about(result.ancestry)
+    return "inconclusive" if trial.verdict == "holds" and too_easily else trial.verdict
 
 
 def assess_verification(result: VerifyResult) -> Assessment:
@@ -206,7 +214,7 @@ def _findings(threat: ThreatModel, run: Result) -> Iterator[_Finding]:
         )
         gives_no_more = tried.outputs in ("text", threat.outputs) and threat.defence in (None, tried.defence)
         for attack in run.copiers:
-            found = _of_attack(threat, attack, run.settings)
+            found = _of_attack(threat, attack, run.settings, run.ancestry)
             if attack.verdict == "holds" and _had_less(threat, attack, run):
                 continue
             if same or (attack.verdict == "leaks" and gives_no_more and _implied(threat, tried.private_layers, found)):
@@ -236,7 +244,15 @@ def _implied(threat: ThreatModel, layers: tuple[int, ...] | None, found: _Findin
     return prefixes or layers == threat.private_layers or not found.needs_boundary
 
 
-def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettings) -> _Finding:
+def _doubt_about(ancestry: Ancestry) -> str | None:
+    """With no public base, the baselines started from what may be the owner's own work, and so hid its loss."""
+    if not ancestry.ancestors or ancestry.has_public:
+        return None
+    first = ancestry.ancestors[0]
+    return unconfirmed(first.name, first.ground)
+
+
+def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettings, ancestry: Ancestry) -> _Finding:
     own = Requirement(
         name=attack.name,
         verdict=attack.verdict,
@@ -248,6 +264,7 @@ def _of_attack(threat: ThreatModel, attack: AttackResult, settings: AttackSettin
     )
     unfair = {
         "outdated-attack": attack.revision < LEAST_REVISION and "it was run by an earlier, weaker version",
+        UNCONFIRMED_BASE: threat.private_layers is not None and _doubt_about(ancestry),
         "loose-tolerance": settings.epsilon > LOOSEST_EPSILON
         and f"at ε = {settings.epsilon:g} a good copy would pass; the most that counts is {LOOSEST_EPSILON:g}",
         # The control publishes nothing, so no rate could find more in it.
@@ -311,24 +328,29 @@ def _attacks(threat: ThreatModel, found: Sequence[_Finding], equalities: Sequenc
         # What failed even with the hidden states has failed without them.
         if split or not each.needs_boundary or (own.verdict == "holds" and own.name in required):
             by_name.setdefault(own.name, []).append(own)
-    return [*_doubts(equalities), *passed, *(_strongest(name, alike) for name, alike in by_name.items())]
+    doubts = [] if passed else _doubts(threat, equalities)
+    return [*doubts, *passed, *(_strongest(name, alike) for name, alike in by_name.items())]
 
 
-def _doubts(equalities: Sequence[BaseEquality]) -> list[Requirement]:
-    """The owner's own earlier stage of tuning would pass for public, in the comparison and in the baseline alike."""
-    confirmed = {each.base_fingerprint for each in equalities if each.unconfirmed_parent is None}
-    doubt = next((each for each in equalities if each.base_fingerprint not in confirmed), None)
-    if doubt is None:
+def _doubts(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> list[Requirement]:
+    """What is not known about the base, and no attack can settle."""
+    if threat.private_layers is None:
         return []
-    reason = (
-        f"the base {doubt.base} is a folder that was itself tuned from {doubt.unconfirmed_parent}, and may be your "
-        "own work; name the one that is public with --base"
-    )
-    return [Requirement(name="public-base", verdict="inconclusive", reason=reason, check=UNCONFIRMED_BASE)]
+    if threat.base == "unasked":
+        reason = "holdback could not ask the hub for the model's card, which may name a public base"
+        return [Requirement(name="public-base", verdict="inconclusive", reason=reason, check=HUB_NOT_ASKED)]
+    confirmed = {each.base_fingerprint for each in equalities if each.public == "yes"}
+    for each in equalities:
+        if each.base_fingerprint not in confirmed and (each.equal or not confirmed):
+            reason = f"{unconfirmed(each.base, each.ground)}. Only a public base counts; name one with --base"
+            return [Requirement(name="public-base", verdict="inconclusive", reason=reason, check=UNCONFIRMED_BASE)]
+    return []
 
 
 def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> BaseEquality | None:
-    """A base that is the model itself says nothing of what is public."""
+    """The comparison that shows all published tensors to be a public base's. A base that is the model itself says
+    nothing of what is public.
+    """
     if threat.private_layers is None:
         return None
 
@@ -337,7 +359,8 @@ def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> 
         alike = (each for each in equalities if each.base_fingerprint == claim.base_fingerprint)
         return any(not each.equal and set(claim.private_layers) <= set(each.private_layers) for each in alike)
 
-    covering = (each for each in equalities if set(each.private_layers) <= set(threat.private_layers or ()))
+    public = (each for each in equalities if each.public == "yes")
+    covering = (each for each in public if set(each.private_layers) <= set(threat.private_layers or ()))
     return next(
         (each for each in covering if each.base_fingerprint != threat.fingerprint and not is_refuted(each)), None
     )
@@ -377,6 +400,9 @@ def _of_audit(audit: AuditResult) -> Requirement:
     if audit.verdict == "holds" and getattr(server, "revision", 0) < LEAST_REVISION:
         reason = "it was run by an earlier version, which did not probe the sampler"
         return Requirement(name="server-audit", verdict="inconclusive", reason=reason, check="outdated-audit")
+    if audit.verdict == "holds" and server.head_is_public and audit.public_base is None:
+        reason = "it took the model for its own public base"
+        return Requirement(name="server-audit", verdict="inconclusive", reason=reason, check=UNCONFIRMED_BASE)
     return Requirement(name="server-audit", verdict=audit.verdict, reason=reasons[audit.verdict])
 
 

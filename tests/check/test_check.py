@@ -61,9 +61,9 @@ def test_junit_and_sarif_name_the_leak(leaking):
     assert [(finding["ruleId"], finding["level"]) for finding in findings] == [("split/align", "error")]
 
 
+@pytest.mark.needs("sarif-schema")
 def test_sarif_fits_its_schema(leaking, trained, tmp_path):
-    if not (schema := os.environ.get("HOLDBACK_SARIF_SCHEMA")):
-        pytest.skip("needs HOLDBACK_SARIF_SCHEMA, the path of SARIF 2.1.0's schema")
+    schema = os.environ["HOLDBACK_SARIF_SCHEMA"]
     holdback.check(trained.victim, deployment="whole", sarif=tmp_path / "whole.sarif")
     for path in (leaking[0] / "check.sarif", tmp_path / "whole.sarif"):
         jsonschema.validate(json.loads(path.read_text()), json.loads(Path(schema).read_text()))
@@ -86,13 +86,6 @@ def test_a_customer_of_a_hardened_split_still_copies_it(hardened, trained, comma
     done = command(f"check {hardened / 'equal'} --deployment split {flags}")
     assert done.code == 1
     assert "boundary" in done.out
-
-
-def test_a_model_is_not_its_own_public_base(trained, command):
-    done = command(
-        f"check {trained.victim} --deployment hosted --private 0 --base {trained.victim} {QUICK} --budget 200"
-    )
-    assert done.code == 3
 
 
 def test_the_file_gives_the_flags_and_the_command_line_wins(hardened, trained, command, tmp_path):
@@ -148,9 +141,8 @@ def test_other_files_are_not_overwritten(trained, command, tmp_path):
     assert_refused(command(f"check {trained.victim} --deployment whole --sarif a --junit ./a"), "the same file")
 
 
+@pytest.mark.needs("actionlint")
 def test_the_workflow_in_the_docs_passes_actionlint(tmp_path):
-    if not shutil.which("actionlint"):
-        pytest.skip("needs actionlint")
     page = (Path(__file__).parents[2] / "docs" / "check.md").read_text()
     (tmp_path / "release.yml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     done = subprocess.run(["actionlint", "release.yml"], cwd=tmp_path, capture_output=True, text=True)

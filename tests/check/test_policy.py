@@ -160,7 +160,7 @@ def test_an_equality_that_a_later_comparison_refutes_passes_nothing():
 
 @pytest.mark.parametrize("differing", [0, 5])
 def test_nothing_holds_on_a_base_that_may_be_the_owners_own_work(differing):
-    doubtful = replace(equality(differing=differing), unconfirmed_parent="public")
+    doubtful = replace(equality(differing=differing), public="unknown", ground="folder")
     assert checks(assess(HOSTED, [verification(equality=doubtful)])) == {"unconfirmed-base"}
     assert assess(HOSTED, [verification(equality=equality(differing=differing))], [doubtful]).verdict == "holds"
 

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import holdback
 from holdback import policy
+from holdback.results.bases import Ancestor, Ancestry
 from holdback.results.equality import BaseEquality
 from tests.support.stored import STORED
 
 SPLIT, PLAN, VERIFY = (holdback.load_result(STORED / "format-1" / kind) for kind in ("split", "plan", "verify"))
 MODEL = PLAN.model
+PUBLIC = Ancestor.of("owner/base", "card", "hub-public")
 SUITE = policy.ThreatModel(deployment="split", base="named").required_attacks
 
 
@@ -28,6 +30,7 @@ def verification(attacks=None, *, model=MODEL, layers=(0,), base="named", equali
         copiers=tuple(map(attack, SUITE) if attacks is None else attacks),
         base_status=base,
         base_equality=equality,
+        ancestry=Ancestry(ancestors=(PUBLIC,) if base == "named" else ()),
         relative="owner/base" if base == "named" else None,
     )
     assessment = policy.assess_verification(result)
@@ -45,5 +48,11 @@ def audit(verdict, *, server=True, revision=1):
 
 def equality(layers=(0,), differing=0, base_fingerprint="of the base"):
     return BaseEquality(
-        base="owner/base", base_fingerprint=base_fingerprint, private_layers=layers, tensors=9, differing=differing
+        base="owner/base",
+        base_fingerprint=base_fingerprint,
+        private_layers=layers,
+        tensors=9,
+        differing=differing,
+        public="yes",
+        ground="hub-public",
     )

@@ -1,25 +1,28 @@
-"""The public models that an attacker would start from."""
+"""The ancestors that an attacker would start from. `model/bases.py` says which of them are public."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from holdback.errors import HoldbackError
 from holdback.model.architecture import Architecture
+from holdback.model.bases import Base, Unopened, open_bases
 from holdback.model.batches import Row
 from holdback.model.internals import Network
-from holdback.model.opening import Model, check_can_lend, open_base, share_vocabulary
+from holdback.model.opening import Model, check_can_lend, share_vocabulary
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Weights
+from holdback.results.assessment import BaseStatus
+from holdback.results.bases import Ancestry
 from holdback.run.progress import Progress
 from holdback.settings.common import VictimSettings
 
 
 @dataclass(frozen=True, eq=False)
 class BaseModel:
-    model: Model
+    model: Base
     weights: Weights
     """Over the victim's vocabulary, and with none of the victim's weights."""
     start_name: str
@@ -29,6 +32,10 @@ class BaseModel:
         return self.model.source.name
 
     @property
+    def is_public(self) -> bool:
+        return self.model.is_public
+
+    @property
     def start(self) -> StitchedModel:
         """What an attacker has with no layer published."""
         return StitchedModel.whole(self.weights)
@@ -36,34 +43,36 @@ class BaseModel:
 
 @dataclass(frozen=True)
 class BaseModels:
+    ancestry: Ancestry
+    status: BaseStatus
     usable: tuple[BaseModel, ...] = ()
     unusable: tuple[str, ...] = ()
-    """For each base that is known to exist and could not be used, why."""
+    """Why an outsider may have a better start than any of `usable`."""
     none_because: str = ""
     """Why no base is known, if none is."""
 
 
 def find_bases(victim: Model, settings: VictimSettings, rows: Sequence[Row], progress: Progress) -> BaseModels:
-    """`--base`, else those that the model's files name. Only a base that the user named is worth an error."""
+    """Every ancestor that can be opened, public or not. Only a base that the user named is worth an error."""
+    bases = open_bases(victim, settings.bases, no_base=settings.no_relative, note=progress.note)
     if settings.no_relative:
-        return BaseModels(none_because="turned off with --no-base")
-    given = list(settings.bases)
-    names = given or victim.source.bases()
-    if not names:
-        return BaseModels(none_because="no public base was named, by --base or by the model's files")
-    usable, unusable = [], []
-    for name in names:
-        progress.note(f"Opening the public base {name}")
+        return BaseModels(bases.ancestry, bases.status, none_because="turned off with --no-base")
+    if bases.status == "unknown":
+        reason = "no public base was named, by --base or by the model's files"
+        return BaseModels(bases.ancestry, bases.status, none_because=reason)
+    usable, unopened = [], list(bases.unopened)
+    for base in bases.opened:
         try:
-            usable.append(_for_victim(open_base(victim, name, named_by_user=bool(given)), victim, rows))
+            usable.append(_for_victim(base, victim, rows))
         except HoldbackError as error:
-            if given:
+            if base.ancestor.named_by == "owner":
                 raise
-            unusable.append(f"the model's files name {name}, which could not be used: {error.cause}")
-    return BaseModels(tuple(usable), tuple(unusable))
+            unopened.append(Unopened(base.ancestor, error.cause))
+    bases = replace(bases, opened=tuple(each.model for each in usable), unopened=tuple(unopened))
+    return BaseModels(bases.ancestry, bases.status, tuple(usable), bases.gaps)
 
 
-def _for_victim(base: Model, victim: Model, rows: Sequence[Row]) -> BaseModel:
+def _for_victim(base: Base, victim: Model, rows: Sequence[Row]) -> BaseModel:
     if share_vocabulary(victim, base, rows):
         return BaseModel(base, base.weights, base.source.name)
     # Distributions over different tokens cannot be compared.

@@ -1,17 +1,13 @@
-"""A model is hardened if what would be published is its public base. That is decided by comparing, with no training.
-
-Tensors are compared as they are stored, since the precision of a run could round a difference away.
-"""
+"""A model is hardened if what would be published is its public base. That is decided by comparing, with no training."""
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-import torch
-
-from holdback.model import internals
+from holdback.model.bases import Base
+from holdback.model.comparison import changed_tensors
 from holdback.model.opening import Model
 from holdback.results.equality import BaseEquality
 
@@ -23,7 +19,7 @@ _INERT_SETTING = re.compile(
 """These do not change the logits. Any other setting may, and so may carry the owner's work."""
 
 
-def compare_with_base(victim: Model, base: Model, private_layers: Collection[int]) -> BaseEquality:
+def compare_with_base(victim: Model, base: Base, private_layers: Collection[int]) -> BaseEquality:
     """Of every tensor outside the private layers, buffers and tied weights too, and of the config."""
     layer_of = victim.architecture.layer_of
     public = [name for name in victim.architecture.outline.state_dict() if layer_of(name) not in private_layers]
@@ -31,7 +27,7 @@ def compare_with_base(victim: Model, base: Model, private_layers: Collection[int
     differing = [*changed_tensors(victim, base, public), *changed_settings(victim, base)]
     # The model itself, saved in another precision or under other names, is no evidence of what is public.
     itself = not differing and next(changed_tensors(victim, base, private), None) is None
-    parent = None if base.named_by_user else local_parent(base)
+    parent = None if base.is_public else next(iter(base.source.parents()), None)
     return BaseEquality(
         base=base.source.name,
         base_fingerprint=(victim if itself else base).summary.fingerprint,
@@ -41,10 +37,12 @@ def compare_with_base(victim: Model, base: Model, private_layers: Collection[int
         examples=tuple(differing[:_EXAMPLES]),
         also_published=tuple(_also_published(victim, base)),
         unconfirmed_parent=PurePath(parent).name if parent else None,
+        public=base.ancestor.public,
+        ground=base.ancestor.ground,
     )
 
 
-def hardened_prefix(victim: Model, base: Model) -> BaseEquality | None:
+def hardened_prefix(victim: Model, base: Base) -> BaseEquality | None:
     """For the shortest prefix beyond which all is the base's. None unless that leaves a layer on each side."""
     architecture = victim.architecture
 
@@ -58,14 +56,17 @@ def hardened_prefix(victim: Model, base: Model) -> BaseEquality | None:
     return equality if equality.equal else None
 
 
-def changed_tensors(victim: Model, base: Model, names: Collection[str]) -> Iterator[str]:
-    """Those of `names`, which are as in memory, whose stored values are not the base's."""
-    mine, theirs = stored_names(victim), stored_names(base)
-    for name in names:
-        own, other = mine.get(name, []), theirs.get(name, [])
-        pairs = zip(own, other, strict=False)
-        if len(own) != len(other) or not all(_same(victim.weights.files[a], base.weights.files[b]) for a, b in pairs):
-            yield name
+def nearest(equalities: Iterable[BaseEquality | None]) -> BaseEquality | None:
+    """The comparison that decides: with a public base where there is one, and among those the closest.
+
+    A base that is equal and may be public comes before one that differs, unless the owner has said what is public.
+    """
+    found = [each for each in equalities if each is not None]
+    public = [each for each in found if each.public == "yes"]
+    choices = [each for each in public if each.equal]
+    if not choices and all(each.ground != "owner" for each in found):
+        choices = [each for each in found if each.equal and each.public == "unknown"]
+    return min(choices or public or found, key=lambda each: (each.differing, len(each.private_layers)), default=None)
 
 
 def changed_settings(victim: Model, base: Model) -> Iterator[str]:
@@ -79,34 +80,6 @@ def changed_tokens(victim: Model, base: Model) -> dict[int, str]:
     return {index: token for token, index in victim.tokenizer.get_vocab().items() if theirs.get(token) != index}
 
 
-def local_parent(base: Model) -> str | None:
-    """What a base in a folder was tuned from. Such a base may be the owner's own earlier fine-tune."""
-    # A folder with both weights and an adapter is its own base.
-    if base.source.repository is not None or base.source.has_adapter:
-        return None
-    return next(iter(base.source.bases()), None)
-
-
-def stored_names(model: Model) -> dict[str, list[str]]:
-    """For each tensor in memory, those on disk that fill it. A tied one that is not stored has its partner's."""
-    outline, stored = model.architecture.outline, dict[str, list[str]]()
-    for on_disk, name in sorted(internals.names_in_memory(outline, model.weights.files.names).items()):
-        stored.setdefault(name, []).append(on_disk)
-    for pair in internals.ties(outline).items():
-        for name, partner in (pair, pair[::-1]):
-            if partner in stored:
-                stored.setdefault(name, stored[partner])
-    return stored
-
-
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Bit for bit, in a precision that holds both exactly."""
-    if first.shape != second.shape or first.is_floating_point() != second.is_floating_point():
-        return False
-    wide = torch.promote_types(first.dtype, second.dtype)
-    return torch.equal(*(each.to(wide).contiguous().view(-1).view(torch.uint8) for each in (first, second)))
-
-
 def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in config.items():
         if _INERT_SETTING.fullmatch(str(key)) or value is None:
@@ -118,8 +91,6 @@ def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _also_published(victim: Model, base: Model) -> Iterator[str]:
-    if parent := local_parent(base):
-        yield f"all that this base adds to its own parent {PurePath(parent).name}, which must not be your work"
     if tokens := changed_tokens(victim, base):
         yield f"{len(tokens):,} {'token' if len(tokens) == 1 else 'tokens'} that the base's tokenizer lacks"
     if victim.tokenizer.chat_template not in (None, base.tokenizer.chat_template):

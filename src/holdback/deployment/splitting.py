@@ -9,21 +9,23 @@ import torch
 
 from holdback import policy
 from holdback.defences.defence import PrivateLayers, PublicWeights
-from holdback.defences.hardened import compare_with_base
+from holdback.defences.hardened import compare_with_base, nearest
 from holdback.deployment import bundles
 from holdback.deployment.bundles import CARD_FILE, MANIFEST_FILE, Bundle, Kind, Manifest, write_manifest
 from holdback.deployment.halves.cuts import check_cut, cut_of
 from holdback.deployment.leaks import refuse_leaks
 from holdback.deployment.preflight import read_verified, threat_to
-from holdback.errors import HoldbackError, InputError, first_line
+from holdback.errors import InputError
 from holdback.inputs import private_layers
 from holdback.model import folders
+from holdback.model.bases import open_bases
 from holdback.model.internals import names_in_memory
-from holdback.model.opening import Model, open_base, open_model
+from holdback.model.opening import Model, open_model
 from holdback.model.options import LoadOptions
 from holdback.model.source import Source
 from holdback.model.tensors import TensorFiles, Tensors
 from holdback.results.assessment import BaseStatus
+from holdback.results.bases import unread_card
 from holdback.results.codec import to_json
 from holdback.results.common import Result, Versions
 from holdback.results.deployment import SplitResult
@@ -128,30 +130,15 @@ def _public_name(source: Source) -> str:
 
 
 def _compare(settings: SplitSettings, model: Model, layers: tuple[int, ...], progress: Progress) -> _Base:
-    """With the nearest of the bases. One that only the files name may be out of reach, and stops nothing."""
-    if not (names := settings.base or model.source.bases()):
-        return _Base("none" if settings.no_base else "unknown")
-    if settings.no_base:
-        return _Base("named", not_compared=(f"base equality: the files name {names[0]}, but --no-base was given",))
-    compared, failures = [], []
-    for name in names:
-        progress.note(f"Comparing the public tensors with {name}")
-        try:
-            base = open_base(model, name, named_by_user=bool(settings.base))
-            equality = compare_with_base(model, base, layers)
-        except (HoldbackError, OSError) as error:
-            if settings.base:
-                raise
-            cause = error.cause if isinstance(error, HoldbackError) else first_line(error)
-            failures.append(f"base equality: {name} could not be compared ({cause})")
-            continue
-        if equality.base_fingerprint == model.summary.fingerprint:
-            failures.append(f"base equality: {name} is this very model, which says nothing of what is public")
-        else:
-            compared.append((equality, _public_name(base.source)))
-    if not compared:
-        return _Base("named", not_compared=tuple(failures))
-    return _Base("named", *min(compared, key=lambda pair: pair[0].differing), tuple(failures))
+    """With the nearest of the bases. One that only the files name may be out of reach."""
+    bases = open_bases(model, settings.bases, no_base=settings.no_base, note=progress.note)
+    failures = [*map(unread_card, bases.ancestry.unread), *map(str, bases.unopened)]
+    if settings.no_base and bases.ancestry.ancestors:
+        failures.append(f"the files name {bases.ancestry.ancestors[0].name}, but --no-base was given")
+    names = {compare_with_base(model, base, layers): _public_name(base.source) for base in bases.opened}
+    equality = nearest(names)
+    not_compared = tuple(f"base equality: {failure}" for failure in failures)
+    return _Base(bases.status, equality, names[equality] if equality else "", not_compared)
 
 
 def _sides(model: Model, published: PublicWeights) -> _Sides:

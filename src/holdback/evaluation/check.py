@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from holdback import policy
-from holdback.attacks.base_models import find_bases
-from holdback.defences.hardened import compare_with_base, hardened_prefix
+from holdback.attacks.base_models import BaseModels, find_bases
+from holdback.defences.hardened import compare_with_base, hardened_prefix, nearest
 from holdback.errors import InputError
 from holdback.evaluation.planning.planner import make_plan
 from holdback.evaluation.verifier import run_verification
 from holdback.inputs import open_victim, private_layers
 from holdback.last_layer.server.audit import audit_server
 from holdback.model.opening import Model
-from holdback.results.assessment import Assessment
+from holdback.results.assessment import Assessment, BaseStatus
 from holdback.results.audit import AuditResult
 from holdback.results.check import CheckResult, EarlierCheck
 from holdback.results.common import ModelSummary, Versions
@@ -35,6 +35,7 @@ class _Evidence:
     settings: CheckSettings
     model: ModelSummary | None = None
     layers: tuple[int, ...] = ()
+    base_status: BaseStatus = "unknown"
     equality: BaseEquality | None = None
     plan: PlanResult | None = None
     verification: VerifyResult | None = None
@@ -50,6 +51,7 @@ class _Evidence:
             fingerprint=self.model.fingerprint if self.model else None,
             private_layers=self.layers,
             outputs=self.settings.outputs,
+            base=self.base_status,
         )
         return policy.assess(threat, self.runs, filter(None, [self.equality]))
 
@@ -98,7 +100,7 @@ def earlier_check(path: Path, settings: CheckSettings) -> EarlierCheck:
 def _audit(settings: CheckSettings, run: Run) -> AuditResult:
     """The weights tell the audit the sizes that its costs rest on."""
     inner = settings.passed_to(AuditSettings, target=settings.url, weights=settings.model, dtype="auto")
-    return audit_server(inner, checked_address(inner.target, inner), run)
+    return audit_server(inner, checked_address(inner.target, inner), run, settings.bases)
 
 
 def _check_published(evidence: _Evidence, run: Run) -> None:
@@ -112,8 +114,10 @@ def _check_published(evidence: _Evidence, run: Run) -> None:
         evidence.plan = plan
         if not settings.base and not settings.no_relative:
             settings = replace(settings, base=plan.settings.base, other_bases=plan.settings.other_bases)
-    evidence.equality = _equality(victim, settings, evidence.layers if named else None, run)
-    del victim
+    bases = find_bases(victim, settings, (), run.progress)
+    evidence.base_status = bases.status
+    evidence.equality = _equality(victim, bases, evidence.layers if named else None)
+    del victim, bases
     if not named and evidence.equality:
         evidence.layers = evidence.equality.private_layers
     elif not named:
@@ -121,9 +125,7 @@ def _check_published(evidence: _Evidence, run: Run) -> None:
         if not evidence.plan.private_layers or evidence.plan.decision == "uninformative":
             raise InputError("The plan could not choose any layers", "Name them with --private.")
         evidence.layers = evidence.plan.private_layers
-    so_far = evidence.assess()
-    is_open = any(each.verdict != "holds" and each.check != policy.UNCONFIRMED_BASE for each in so_far.requirements)
-    if (so_far.verdict == "inconclusive" and is_open) or settings.keep_going:
+    if settings.keep_going or _attacks_can_decide(evidence):
         layers = None if settings.plan else layer_ranges(evidence.layers)
         inner = settings.passed_to(VerifySettings, private=layers, stop_at_leak=not settings.keep_going)
         # One folder serves every version of a model, and each resumes its own work.
@@ -133,13 +135,23 @@ def _check_published(evidence: _Evidence, run: Run) -> None:
             evidence.verification = run_verification(inner, run)
 
 
-def _equality(victim: Model, settings: CheckSettings, layers: tuple[int, ...] | None, run: Run) -> BaseEquality | None:
-    """With the base that the published tensors are nearest to. Without `layers`, behind a hardened prefix."""
-    bases = [base.model for base in find_bases(victim, settings, (), run.progress).usable]
-    found = [
-        hardened_prefix(victim, base) if layers is None else compare_with_base(victim, base, layers) for base in bases
-    ]
-    return min(filter(None, found), key=lambda each: each.differing, default=None)
+def _attacks_can_decide(evidence: _Evidence) -> bool:
+    """Where all that is published is a base's, the only question left is whether that base is public."""
+    so_far = evidence.assess()
+    if so_far.verdict != "inconclusive":
+        return False
+    is_unconfirmed = any(each.check == policy.UNCONFIRMED_BASE for each in so_far.requirements)
+    is_the_base = evidence.equality is not None and evidence.equality.equal
+    return not (is_unconfirmed and is_the_base and so_far.deployment == "hosted")
+
+
+def _equality(victim: Model, bases: BaseModels, layers: tuple[int, ...] | None) -> BaseEquality | None:
+    """Without `layers`, behind a hardened prefix."""
+    if layers is not None:
+        return nearest(compare_with_base(victim, base.model, layers) for base in bases.usable)
+    # Once the owner has said what is public, a prefix that another base leaves would only end in doubt.
+    given = any(base.model.ancestor.named_by == "owner" for base in bases.usable)
+    return nearest(hardened_prefix(victim, base.model) for base in bases.usable if base.is_public or not given)
 
 
 def _grouped(lines: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from holdback.attacks.base_models import BaseModel
 from holdback.attacks.oracle import Oracle
 from holdback.attacks.suite import LORA_RANK
 from holdback.defences.defence import Defence, PrivateLayers
-from holdback.defences.hardened import compare_with_base
+from holdback.defences.hardened import compare_with_base, nearest
 from holdback.errors import InputError
 from holdback.evaluation.forecast import forecast
 from holdback.evaluation.queries import QuerySchedule, QuerySource, count_tokens
@@ -21,6 +21,7 @@ from holdback.evaluation.verdicts import FAILED_TO_LEARN, OUT_OF_REACH, Baseline
 from holdback.model.opening import check_can_lend
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
+from holdback.results.assessment import Assessment
 from holdback.results.attacks import AttackResult, Trial
 from holdback.results.common import worst
 from holdback.results.equality import BaseEquality
@@ -65,6 +66,19 @@ class Release:
         """The control compares training from nothing with itself."""
         return self._testbed.bases.usable if self.public.has_shell else ()
 
+    def baseline_bases(self, start: BaseModel | None) -> list[BaseModel]:
+        """What an attack from `start` is compared with. A base that outsiders lack would hide a leak to them.
+
+        Where none is known to be public they all count, since nothing holds then and a leak is a leak either way.
+        """
+        if not any(base.is_public for base in self.bases):
+            return list(self.bases)
+        return [base for base in self.bases if base.is_public or base is start]
+
+    def assess(self, attacks: Sequence[AttackResult]) -> Assessment:
+        testbed = self._testbed
+        return policy.assess_attacks(self.threat, attacks, testbed.settings, self.equality, testbed.bases.ancestry)
+
     @property
     def threat(self) -> policy.ThreatModel:
         testbed = self._testbed
@@ -73,7 +87,7 @@ class Release:
             fingerprint=testbed.victim.summary.fingerprint,
             private_layers=self.public.private if self.public.has_shell else None,
             outputs=testbed.settings.outputs,
-            base=testbed.base_status,
+            base=testbed.bases.status,
             defence=self.defence_name,
         )
 
@@ -83,7 +97,7 @@ class Release:
         weights = self._testbed.victim.weights
         if self.defence.deployed(weights) is not weights:
             return None
-        return min(map(self.equality_with, self.bases), key=lambda each: each.differing, default=None)
+        return nearest(map(self.equality_with, self.bases))
 
     def equality_with(self, base: BaseModel) -> BaseEquality:
         if base not in self._equalities:
@@ -170,7 +184,7 @@ class Evaluation:
         self._trainer.forget_weights()
         return Trial(
             layers=release.public.private,
-            verdict=policy.assess_attacks(release.threat, results, testbed.settings, release.equality).verdict,
+            verdict=release.assess(results).verdict,
             copiers=tuple(results),
             defence=release.defence_name,
             defence_cost=testbed.cost_of(release.defence) if release.defence_name else None,
@@ -240,7 +254,7 @@ class Evaluation:
             base=base.name if base else None,
             notes=(f"Alignment with {base.name}: {alignment.summary}.",) if base and alignment else (),
         )
-        starts, baselines = self._starts(base), self._baselines(release, stages)
+        starts, baselines = self._starts(base), self._baselines(release, base, stages)
 
         def attempt(nudge: int, ways: Sequence[Baseline]) -> AttackResult:
             return self._judge.result(blank, [self._trainer.train(each, nudge) for each in trainings], starts, ways)
@@ -250,24 +264,29 @@ class Evaluation:
         outclassed = base is None and release.bases and (result.advantage_high or 0) < OUT_OF_REACH
         if result.verdict == "holds" and stages and not (self.method.learning_rate or outclassed):
             # The best rate for a short probe is not always the best for the whole budget, on either side.
-            baselines = self._baselines(release, stages, nudges=(0, -1, 1))
+            baselines = self._baselines(release, base, stages, nudges=(0, -1, 1))
             first, *others = (attempt(nudge, baselines) for nudge in (0, -1, 1))
             result = _worst([first, *(other for other in others if other.check not in FAILED_TO_LEARN)])
         if result.verdict != "holds" or alignment is None:
             return result
         if alignment.outcome == "failed" or (alignment.outcome == "unrelated" and self._useful(base)):
             return flagged(result, "not-aligned")
-        named = self._testbed.victim.source.bases() if self._testbed.settings.bases else ()
-        if named and all(release.alignment(each).outcome == "unrelated" for each in release.bases):
+        public = [each for each in release.bases if each.is_public]
+        only_given = all(each.model.ancestor.named_by == "owner" for each in public)
+        named = [each.name for each in self._testbed.bases.ancestry.ancestors if each.named_by != "owner"]
+        if public and only_given and named and all(release.alignment(each).outcome == "unrelated" for each in public):
             return flagged(result, "unusable-base", f"--base is unrelated, and the model's files name {named[0]}")
         return result
 
-    def _baselines(self, release: Release, stages: Sequence[Stage], nudges: Sequence[int] = (0,)) -> list[Baseline]:
+    def _baselines(
+        self, release: Release, start: BaseModel | None, stages: Sequence[Stage], nudges: Sequence[int] = (0,)
+    ) -> list[Baseline]:
         """All that is public apart from the release, with the attack's effort and its choices of method."""
+        bases = release.baseline_bases(start)
         if not stages:
-            origins = [*release.bases, None]
+            origins = [*bases, None]
             return [Baseline(f"{self._start_name(base)}, untrained", self._starts(base)) for base in origins]
-        trained = {way: self._baseline(way, 0) for way in self._ways(release)}
+        trained = {way: self._baseline(way, 0) for way in self._ways(release, bases)}
         best = min(trained, key=lambda way: trained[way].divergence)
         more = [self._baseline(best, nudge) for nudge in nudges if nudge]
         if choosing := next((stage for stage in stages if stage.choose), None):
@@ -277,9 +296,9 @@ class Evaluation:
             more += [self._baseline(way, nudge) for nudge in nudges]
         return [*trained.values(), *more]
 
-    def _ways(self, release: Release) -> Iterator[_Way]:
+    def _ways(self, release: Release, bases: Sequence[BaseModel]) -> Iterator[_Way]:
         private = release.public.private
-        for base in release.bases:
+        for base in bases:
             origin, every_layer = self._origin(base), tuple(range(base.weights.architecture.depth))
             stages = {
                 "trained whole": Stage(1e-4, name=origin),
@@ -290,7 +309,7 @@ class Evaluation:
                 name = f"{origin}-{release.folder}"
                 stages[f"with only {name_layers(private)} trained"] = Stage(3e-4, private, name=name)
             yield from (_Way(stage.name, f"{base.start_name}, {how}", base, (stage,)) for how, stage in stages.items())
-        if not any(map(self._useful, release.bases)):
+        if not any(map(self._useful, bases)):
             yield _Way("fresh", "a fresh model, trained whole", None, (Stage(3e-3, name="fresh"),))
 
     def _baseline(self, way: _Way, nudge: int) -> Baseline:

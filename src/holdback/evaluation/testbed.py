@@ -17,7 +17,6 @@ from holdback.evaluation.presets import resolve
 from holdback.evaluation.queries import read_texts
 from holdback.inputs import open_victim
 from holdback.model.options import choose_device, has_native_bfloat16
-from holdback.results.assessment import BaseStatus
 from holdback.results.attacks import DefenceCost
 from holdback.results.common import Versions
 from holdback.results.verify import EvaluationResult, Method
@@ -119,12 +118,6 @@ class Testbed:
     def victim_losses(self) -> Floats:
         return np.array(self.cache.once("victim-losses", list[float], lambda: self.scorer.victim_losses().tolist()))
 
-    @property
-    def base_status(self) -> BaseStatus:
-        if self.bases.usable or self.bases.unusable or self.victim.source.bases():
-            return "named"
-        return "none" if self.settings.no_relative else "unknown"
-
     def cost_of(self, defence: Defence) -> DefenceCost:
         scores = self.scorer.score_deployed(defence.deployed(self.victim.weights), defence.hand_on)
         tokens = self.scorer.tokens.sum()
@@ -170,7 +163,8 @@ class Testbed:
             victim_loss=float(self.victim_losses.sum() / self.scorer.tokens.sum()),
             frequency_divergence=frequency_divergence,
             data=self.texts.corpus.summaries,
-            base_status=self.base_status,
+            base_status=self.bases.status,
+            ancestry=self.bases.ancestry,
         )
 
     def _refuse_misfits(self) -> None:

@@ -96,7 +96,7 @@ def _attack(testbed: Testbed, release: Release, *, stop_at_leak: bool) -> tuple[
 
 def _needed(testbed: Testbed, release: Release) -> Iterator[Attack]:
     """What is public already cannot leak, so behind a hardened prefix only the hidden states are left to attack."""
-    assessment = policy.assess_attacks(release.threat, (), testbed.settings, release.equality)
+    assessment = release.assess(())
     asked = {requirement.name for requirement in assessment.requirements}
     hardened = "base-equality" in asked
     return (attack for attack in testbed.attacks if attack.needs_boundary or attack.name in asked or not hardened)

@@ -9,22 +9,26 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from holdback.defences.hardened import changed_settings, changed_tensors, changed_tokens, local_parent, stored_names
+from holdback.defences.hardened import changed_settings, changed_tokens
 from holdback.errors import InputError
 from holdback.model import folders, internals
 from holdback.model.architecture import Architecture
+from holdback.model.bases import Base, Bases, base_to_tune, open_bases
+from holdback.model.comparison import changed_tensors, stored_names
 from holdback.model.head import Head, read_head
 from holdback.model.internals import Network
-from holdback.model.opening import Model, check_can_lend, open_base, open_model
+from holdback.model.opening import Model, check_can_lend, open_model
 from holdback.model.options import LoadOptions
 from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.weights import Checkpoint, Weights
+from holdback.results.bases import unconfirmed
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.run.files import ignore_in_git
 from holdback.run.progress import Progress
 from holdback.settings.harden import HardenSettings
 
 _BASE_FIX = "Give --base the public model that this one was tuned from."
+_VOUCH_FIX = "Its later layers would be published. Give --base a model that anyone can download, or your copy of one."
 _TOKENS_FIX = (
     "Tune with the base's own tokens, for example by `holdback harden BASE --from-base`, or keep the whole model "
     "behind an API."
@@ -85,17 +89,8 @@ class ModelPair:
     def __init__(self, settings: HardenSettings, progress: Progress) -> None:
         progress.note(f"Opening {settings.model}")
         # Training needs the memory, so neither model is kept in it.
-        self.given = self.base = given = open_model(settings.model, LoadOptions.of(settings, stream=True))
-        if settings.base or not settings.from_base:
-            progress.note(f"Opening the public base {(name := settings.base or _named_base(given))}")
-            # With --tokenizer for the base too, tokens that it lacks would go unseen.
-            own_tokenizer = replace(given, options=replace(given.options, tokenizer=None))
-            self.base = open_base(own_tokenizer, name, named_by_user=bool(settings.base))
-            _check_is_base(given, self.base)
-            if not settings.base and (parent := local_parent(self.base)):
-                raise _unclear(self.base, parent)
-        elif parents := given.source.bases():
-            raise _unclear(given, parents[0])
+        self.given = given = open_model(settings.model, LoadOptions.of(settings, stream=True))
+        self.base = _public_base(given, settings, progress)
         differs = any(changed_tensors(given, self.base, given.architecture.outline.state_dict()))
         if not (differs or settings.from_base):
             raise InputError(
@@ -193,25 +188,51 @@ class ModelPair:
         ignore_in_git(target)
 
 
-def _named_base(model: Model) -> str:
-    if len(names := model.source.bases()) == 1:
-        return names[0]
-    if names:
-        raise InputError(
-            f"The files of {model.source.name} name {len(names)} bases: {_listed(list(names))}",
-            "Choose the one whose layers are to be published, with --base.",
-        )
-    raise InputError(
-        f"The files of {model.source.name} name no public base, and only a fine-tune of one can be hardened",
-        "Name it with --base. A model trained from scratch has none: publish no layer, and deploy it as `api`.",
-    )
+def _public_base(model: Model, settings: HardenSettings, progress: Progress) -> Base:
+    """The layers that will be published: those of `--base`, or else of the nearest public ancestor that fits."""
+    # With --tokenizer for the base too, tokens that it lacks would go unseen.
+    own_tokenizer = replace(model, options=replace(model.options, tokenizer=None))
+    if settings.from_base:
+        base = base_to_tune(own_tokenizer if settings.base else model, settings.base)
+        if not base.is_public:
+            raise InputError(
+                f"With --from-base the model is the base, and {unconfirmed(base.source.name, base.ancestor.ground)}",
+                _VOUCH_FIX,
+            )
+        _check_is_base(model, base)
+        return base
+    bases = open_bases(own_tokenizer, settings.bases, note=progress.note)
+    candidates = bases.public[:1] if settings.base else bases.public
+    if not candidates:
+        raise _no_public_base(model, bases)
+    misfits = []
+    for base in candidates:
+        try:
+            _check_is_base(model, base)
+        except InputError as error:
+            misfits.append(error)
+        else:
+            progress.note(f"Hardening against {base.source.name}: {base.ancestor.why}")
+            return base
+    raise misfits[0]
 
 
-def _unclear(model: Model, parent: str) -> InputError:
+def _no_public_base(model: Model, bases: Bases) -> InputError:
     """Taking an owner's own fine-tune for the public base would publish it, with a clean verdict."""
+    name = model.source.name
+    if any(each.ancestor.ground == "itself" for each in bases.unopened):
+        return InputError(
+            f"{name} has the weights of its base, so there is no fine-tune to move",
+            "To tune it now, add --from-base and --data.",
+        )
+    if bases.opened:
+        nearest = bases.opened[0].ancestor
+        return InputError(f"{name} cannot be hardened, as {unconfirmed(nearest.name, nearest.ground)}", _VOUCH_FIX)
+    if bases.gaps:
+        return InputError(f"{name} cannot be hardened, as {bases.gaps[0]}", _BASE_FIX)
     return InputError(
-        f"{model.source.name} is itself tuned from {parent}, so it is unclear which of them is public",
-        "Name the public one with --base.",
+        f"The files of {name} name no public base, and only a fine-tune of one can be hardened",
+        "Name it with --base. A model trained from scratch has none: publish no layer, and deploy it as `api`.",
     )
 
 

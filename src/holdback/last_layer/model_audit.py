@@ -18,10 +18,12 @@ from holdback.last_layer.output_defences import LayerAttacks, recommend, try_def
 from holdback.last_layer.probing import Probe, probe_rank
 from holdback.last_layer.records import regularity_of, span_of
 from holdback.last_layer.truth import confirm, describe_layer, same_layer, true_rows
+from holdback.model.bases import open_bases
 from holdback.model.last_layer import LastLayer, read_last_layer
-from holdback.model.opening import Model, open_base, open_model
+from holdback.model.opening import Model, open_model
 from holdback.model.options import LoadOptions
 from holdback.results.audit import AuditResult, Channel
+from holdback.results.bases import unconfirmed
 from holdback.results.common import Verdict, Versions
 from holdback.results.model_audit import LAYER_FILE, DefenceTrial, ModelFindings
 from holdback.results.recovery import LEAK_ERROR, IntrinsicDimension
@@ -55,7 +57,7 @@ def audit_model(settings: AuditSettings, run: Run) -> AuditResult:
         run.make_private()
     model = _open(settings, progress)
     layer = read_last_layer(model)
-    public = _base_with_this_layer(model, layer, settings, progress)
+    public, unsettled = _base_with_this_layer(model, layer, settings, progress)
     true, box = describe_layer(model, layer), BlackBox(model, layer.head, seed=settings.seed, logits=settings.logits)
     probe = probe_rank(box, width=true.width, capped=true.soft_cap is not None, progress=progress)
     subspace, span = probe.linear.subspace, span_of(probe.linear)
@@ -71,7 +73,7 @@ def audit_model(settings: AuditSettings, run: Run) -> AuditResult:
     return AuditResult(
         command=settings.command("audit"),
         versions=Versions.installed(),
-        not_tried=tuple(_not_tried(settings, found_subspace=subspace is not None)),
+        not_tried=(*_not_tried(settings, found_subspace=subspace is not None), *unsettled),
         settings=settings,
         model=model.summary,
         verdict=verdict,
@@ -156,14 +158,19 @@ def _open(settings: AuditSettings, progress: Progress) -> Model:
     return open_model(settings.target, options)
 
 
-def _base_with_this_layer(model: Model, layer: LastLayer, settings: AuditSettings, progress: Progress) -> str | None:
-    """The public base's name, if its head and final norm are the model's own. An adapter's base is at hand already."""
-    name = settings.base or (model.weights_source.name if model.weights_source is not model.source else None)
-    if name is None:
-        return None
-    progress.note(f"Opening the public base {name}")
-    base = open_base(model, name, named_by_user=bool(settings.base))
-    return name if same_layer(layer, read_last_layer(base)) else None
+def _base_with_this_layer(
+    model: Model, layer: LastLayer, settings: AuditSettings, progress: Progress
+) -> tuple[str | None, list[str]]:
+    """The name of a public base whose head and final norm are the model's own, or else what could not be settled."""
+    bases = open_bases(model, settings.bases, note=progress.note)
+    unsettled = list(bases.gaps)
+    for base in bases.opened:
+        if not same_layer(layer, read_last_layer(base)):
+            continue
+        if base.is_public:
+            return base.source.name, []
+        unsettled.append(f"the last layer is its base's, but {unconfirmed(base.source.name, base.ancestor.ground)}")
+    return None, [f"public head: {reason}" for reason in unsettled]
 
 
 def _judge(error: float | None, requests: int, budget: int) -> tuple[Verdict, tuple[str, ...]]:

@@ -4,21 +4,25 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 import yaml
+from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from holdback.errors import InputError, first_line
+from holdback.errors import InputError
+from holdback.results.bases import Ground, NamedBy
 
 ADAPTER_CONFIG = "adapter_config.json"
+_CARD = "README.md"
+_HUB_SECONDS = 20
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "README.md", "LICENSE*", "NOTICE*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", _CARD, "LICENSE*", "NOTICE*"]
 _PICKLE_SUFFIXES = {".bin", ".pt", ".pth", ".ckpt", ".pkl"}
 _GGUF_FIX = "Give the Hugging Face folder or hub name that it was converted from."
 _PICKLE_FIX = (
@@ -33,6 +37,8 @@ class Source:
     name: str
     folder: Path
     repository: str | None = None
+    _unasked: set[str] = field(default_factory=set, compare=False, repr=False)
+    """The files that are not in the cache, and for which the hub could not be asked."""
 
     @property
     def has_adapter(self) -> bool:
@@ -48,7 +54,7 @@ class Source:
         return any(any(self.folder.glob(name)) for name in names)
 
     def config_json(self) -> dict[str, Any]:
-        if not (self.folder / "config.json").is_file():
+        if not self._fetch("config.json"):
             raise self._no_weights("config.json")
         return self.read_json("config.json")
 
@@ -84,7 +90,7 @@ class Source:
 
     def is_packed_on_hub(self) -> bool:
         """Whether the hub says that most weights are not plain floats, which saves downloading them to find out."""
-        if self.repository is None or hub.constants.HF_HUB_OFFLINE:
+        if self.repository is None or hub_constants.HF_HUB_OFFLINE:
             return False
         try:
             with _without_hub_bars():
@@ -93,16 +99,32 @@ class Source:
             return False
         return sum(n for dtype, n in counts.items() if dtype not in ("F32", "F16", "BF16")) > sum(counts.values()) / 20
 
-    def bases(self) -> tuple[str, ...]:
-        """The public models that the files name: an adapter's base and every parent in the card, else the config's."""
-        named = [name for name in (self.adapter_base(), *map(self._nearby, self._card_bases())) if name]
+    def parents(self) -> dict[str, NamedBy]:
+        """An adapter's base and every parent in the card, else the config's. `model/bases.py` says which are public."""
+        named: dict[str, NamedBy] = {}
+        if base := self.adapter_base():
+            named[base] = "adapter"
+        for name in map(self._nearby, self._card_bases()):
+            # An adapter's card names its base again, without the revision.
+            if all(name.partition("@")[0] != other.partition("@")[0] for other in named):
+                named[name] = "card"
         if not named and self.repository is None and (self.folder / "config.json").is_file():
-            # transformers 4 wrote here what the model was loaded from. A path says nothing of what is public.
+            # transformers 4 wrote here what the model was loaded from. A path may be any earlier checkpoint.
             origin = str(self.config_json().get("_name_or_path"))
-            named = [origin] if _HUB_NAME.fullmatch(origin) and "/" in origin and not Path(origin).exists() else []
-        # An adapter's card names its base again, without the revision.
-        first = {name.partition("@")[0]: name for name in reversed(named)}
-        return tuple(name for name in dict.fromkeys(named) if name in first.values())
+            if _HUB_NAME.fullmatch(origin) and "/" in origin and not Path(origin).exists():
+                named[origin] = "config"
+        return named
+
+    def bases(self) -> tuple[str, ...]:
+        return tuple(self.parents())
+
+    def card_is_unknown(self) -> bool:
+        """A cache that transformers filled has no card. Only the hub can say whether there is one."""
+        try:
+            self._fetch(_CARD)
+        except InputError:
+            return True
+        return _CARD in self._unasked
 
     def adapter_base(self) -> str | None:
         config = self.read_json(ADAPTER_CONFIG) if self.has_adapter else {}
@@ -113,7 +135,7 @@ class Source:
         return f"{name}@{revision}" if revision and not _is_folder(Path(name)) else name
 
     def _card_bases(self) -> list[str]:
-        card = self.folder / "README.md"
+        card = self.folder / _CARD
         text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
         if not (header := re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)):
             return []
@@ -133,7 +155,7 @@ class Source:
         return next((str(path.resolve()) for path in found if (path / "config.json").is_file()), name)
 
     def _listing(self) -> list[str]:
-        if self.repository and not hub.constants.HF_HUB_OFFLINE:
+        if self.repository and not hub_constants.HF_HUB_OFFLINE:
             # With no network, what was downloaded is all there is.
             with suppress(Exception):
                 return hub.list_repo_files(self.repository, revision=self.folder.name)
@@ -152,6 +174,8 @@ class Source:
     def _shard(self, filename: str) -> Path:
         if path := self._fetch(filename):
             return path
+        if self._unasked:
+            raise self._not_in_cache(filename)
         raise InputError(f"The shard {filename} of {self.name} is missing", "Copy or download it again.")
 
     def _fetch(self, filename: str) -> Path | None:
@@ -159,12 +183,23 @@ class Source:
             return path
         if self.repository is None:
             return None
-        with _hub_errors(self.name):
+        with _hub_errors(self.name), _without_hub_bars() if filename == _CARD else nullcontext():
             try:
                 # A snapshot's folder is named after its commit, so weights and config cannot come apart.
                 return Path(hub.hf_hub_download(self.repository, filename, revision=self.folder.name))
+            except hub_errors.LocalEntryNotFoundError:
+                # The cache remembers the files that the hub once said a commit does not have.
+                if hub.try_to_load_from_cache(self.repository, filename, revision=self.folder.name) is None:
+                    self._unasked.add(filename)
+                return None
             except hub_errors.EntryNotFoundError:
                 return None
+
+    def _not_in_cache(self, wanted: str) -> InputError:
+        return InputError(
+            f"The cache has no {wanted} of {self.name}, and holdback could not ask the hub for it",
+            "Check the network, and that HF_HUB_OFFLINE is not set.",
+        )
 
     def _no_weights(self, wanted: str) -> InputError:
         # A trainer leaves pickles of its own state beside the weights.
@@ -183,6 +218,8 @@ class Source:
             return InputError(f"{self.name} holds GGUF files, which cannot be scored by layer", _GGUF_FIX)
         if suffixes & _PICKLE_SUFFIXES and wanted != "config.json":
             return InputError(f"{self.name} holds its weights as a pickle, which can run code", _PICKLE_FIX)
+        if wanted in self._unasked:
+            return self._not_in_cache(wanted)
         return InputError(f"{self.name} has no {wanted}", "Give a folder written by save_pretrained.")
 
 
@@ -207,6 +244,31 @@ def locate(name: str, *, with_code: bool = False) -> Source:
             ignore_patterns=["*/*"],
         )
     return Source(name, Path(folder), parts["repository"])
+
+
+def identity(name: str) -> str:
+    """The same for two spellings of one folder, or of one hub model at one revision."""
+    if _is_folder(Path(name)):
+        return str(Path(name).expanduser().resolve())
+    repository, _, revision = name.partition("@")
+    return f"{repository.lower()}@{revision or 'main'}"
+
+
+def ask_if_public(name: str) -> Ground:
+    """What the hub says of a model. A gated one is public: anyone can ask for it."""
+    if _is_folder(Path(name)) or not (parts := _HUB_NAME.fullmatch(name)):
+        return "folder"
+    try:
+        private = hub.model_info(parts["repository"], revision=parts["revision"], timeout=_HUB_SECONDS).private
+    except hub_errors.GatedRepoError:
+        return "hub-public"
+    except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError, hub_errors.HFValidationError):
+        return "not-on-hub"
+    except Exception:  # The HTTP client's errors share no base with the hub's.
+        return "hub-not-asked"
+    if private is None:
+        return "hub-not-asked"
+    return "hub-private" if private else "hub-public"
 
 
 def _is_folder(path: Path) -> bool:
@@ -241,6 +303,22 @@ def _hub_errors(name: str) -> Iterator[None]:
         hub_errors.OfflineModeIsEnabled,
     ) as error:
         raise InputError(
-            f"{name} is not a folder here, and the hub did not give it ({first_line(error, 60)})",
+            f"{name} is not a folder here, and the hub did not give it ({_hub_cause(error)})",
             "Check the name and the network; for a private model run `hf auth login`.",
         ) from error
+
+
+def _hub_cause(error: BaseException) -> str:
+    """The hub's own messages are long, and mostly an address."""
+    if isinstance(error, hub_errors.RepositoryNotFoundError):
+        return "it has no such model, or none that you may see"
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return "it has no such revision"
+    if isinstance(error, hub_errors.HFValidationError):
+        return "that is not a valid name there"
+    if hub_constants.HF_HUB_OFFLINE:
+        return "holdback could not ask it, as HF_HUB_OFFLINE is set, and the cache lacks the model or part of it"
+    for each in (error, error.__cause__):
+        if isinstance(each, hub_errors.HfHubHTTPError) and each.response is not None:
+            return f"it answered with status {each.response.status_code}"
+    return "holdback could not ask it, and the cache lacks the model or part of it"

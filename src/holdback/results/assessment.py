@@ -6,8 +6,10 @@ from typing import Literal
 from holdback.results.common import Verdict
 
 Deployment = Literal["whole", "split", "hosted", "api"]
-BaseStatus = Literal["named", "none", "unknown"]
-"""Whether a public base exists. It is "named" if `--base` or the model's files name one, even if it went unused."""
+BaseStatus = Literal["named", "none", "unknown", "unasked"]
+"""Whether a base exists. It is "named" if `--base` or the model's files name one, even if it went unused, and "unasked"
+if the hub could not be asked for the card that may name one.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,8 @@ class AuditResult(Result):
     rotation: Rotation | None = None
     model_findings: ModelFindings | None = None
     server_findings: ServerFindings | None = None
+    public_base: str | None = None
+    """The public base with which a server's last layer was compared."""
 
     def __post_init__(self) -> None:
         if (self.model_findings is None) == (self.server_findings is None):

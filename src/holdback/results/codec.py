@@ -54,7 +54,7 @@ def _decode(kind: Any, value: Any, path: str, finite: bool) -> Any:
             inner = f"{path}.{field.name}".lstrip(".")
             if field.name in value:
                 found[field.name] = _decode(_hints(kind)[field.name], value[field.name], inner, finite)
-            elif field.default is dataclasses.MISSING:
+            elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
                 raise ValueError(f"{inner} is missing")
         return kind(**found)
     if kind is float and type(value) in (int, float) and (math.isfinite(value) or not finite):

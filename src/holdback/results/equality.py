@@ -1,6 +1,8 @@
-"""Whether what would be published is the public base, value for value."""
+"""Whether what would be published is the base, value for value."""
 
 from dataclasses import dataclass
+
+from holdback.results.bases import Ground, Public
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,9 +16,13 @@ class BaseEquality:
     examples: tuple[str, ...] = ()
     """The names of the first few that differ."""
     also_published: tuple[str, ...] = ()
-    """What else the release tells that the base does not, such as a chat template. It does not decide."""
+    """What else the release tells that the base does not, such as added tokens. It does not decide."""
     unconfirmed_parent: str | None = None
-    """What the base was itself tuned from, if it is a local folder that nobody said is public."""
+    """What the base was itself tuned from, if it is not known to be public."""
+    public: Public = "unknown"
+    """Whether the base is public. Only then does being equal to it protect anything."""
+    ground: Ground = "unrecorded"
+    """What `public` rests on."""
 
     @property
     def equal(self) -> bool:

@@ -13,6 +13,7 @@ from holdback.results.deployment import JoinResult, SplitResult, TuneResult
 from holdback.results.harden import HardenResult
 from holdback.results.mark import MarkResult
 from holdback.results.match import MatchResult
+from holdback.results.migrations import migrated
 from holdback.results.plan import PlanResult
 from holdback.results.reproduction import ReproductionResult
 from holdback.results.sweep import SweepResult
@@ -62,6 +63,6 @@ def read_result(path: Path) -> AnyResult:
             f"{path} is a {content.get('kind')!r} result, which this holdback does not know", "Upgrade holdback."
         )
     try:
-        return decode(_KINDS[content["kind"]], content)
+        return decode(_KINDS[content["kind"]], migrated(content))
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}", "Run the command that made it again.") from error

@@ -1,10 +1,11 @@
 """The result of `verify`, and what that of `sweep` shares with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from holdback.results.assessment import Assessment, BaseStatus
 from holdback.results.attacks import AttackResult, DefenceCost, Trial
+from holdback.results.bases import Ancestry
 from holdback.results.common import ModelSummary, Result, Verdict
 from holdback.results.equality import BaseEquality
 from holdback.results.reading import DataSummary
@@ -41,12 +42,13 @@ class EvaluationResult(Result):
     model: ModelSummary
     method: Method
     relative: str | None
-    """The public bases that were used, with commas between."""
+    """The bases that were used, with commas between."""
     victim_loss: float
     frequency_divergence: float
     """KL from the victim to a model that knows only how often each token occurs outside the scoring rows."""
     data: tuple[DataSummary, ...]
     base_status: BaseStatus | None = None
+    ancestry: Ancestry = field(default_factory=Ancestry)
     base_equality: BaseEquality | None = None
     defence: str | None = None
     """Its name and strength, if there is one besides the private layers."""

@@ -28,7 +28,7 @@ class ServerAuditSettings(ConnectionSettings):
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings(LoadSettings, ServerAuditSettings, SeedFlag):
     target: str = argument("A hub name, a folder, or your server's address, such as `http://127.0.0.1:8080/v1`.")
-    base: str | None = option(None, "The public model that this one was tuned from. A head that it has is no loss.")
+    base: str | None = option(None, "A public model that this one was tuned from. A head that it has is no loss.")
     full: bool = option(False, "Also fit the ellipsoid, which gives the layer up to a rotation.")
     defences: bool = option(False, "Repeat the audit of a model under noise, rounding and top-k.")
     logits: bool = option(False, "Let a model give logits, not log-probabilities.")
@@ -48,6 +48,10 @@ class AuditSettings(LoadSettings, ServerAuditSettings, SeedFlag):
         else:
             server_only = [field.name for field in fields(ServerAuditSettings)]
             self.refuse(server_only, "is for the audit of a server, whose address starts with http:// or https://")
+
+    @property
+    def bases(self) -> tuple[str, ...]:
+        return (self.base,) if self.base else ()
 
     @property
     def is_server(self) -> bool:

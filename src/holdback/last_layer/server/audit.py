@@ -1,10 +1,12 @@
 """One audit of a server, from settings to result."""
 
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
 
 from holdback.last_layer.server.conclusion import Conclusion
 from holdback.last_layer.server.examination import Examination
-from holdback.model.served import ServedLayer, open_served
+from holdback.last_layer.server.public_head import PublicHead, find_public_head, open_weights
+from holdback.model.served import open_served
 from holdback.results.audit import AuditResult
 from holdback.run.run import Run
 from holdback.servers.address import Address
@@ -12,23 +14,22 @@ from holdback.servers.failures import Changed
 from holdback.servers.session import Server, connect
 from holdback.servers.vocabulary import Vocabulary
 from holdback.settings.audit import AuditSettings
-from holdback.stats import Floats
-
-_ROWS_AT_ONCE = 4096
-_NORM_TOLERANCE = 1e-6
-"""A checkpoint's gain and shift are fitted to its norm's float32 outputs, where a GGUF file's are read."""
 
 
-def audit_server(settings: AuditSettings, address: Address, run: Run) -> AuditResult:
+def audit_server(settings: AuditSettings, address: Address, run: Run, bases: Sequence[str] = ()) -> AuditResult:
+    """`bases` are all the values of `--base`, for a command that takes several."""
     progress, cache = run.progress, run.cache("server")
-    weights, tokens = open_served(settings.weights, settings, progress)
-    base, _ = open_served(settings.base, settings, progress)
-    is_public = _same_layer(weights, base) if weights and base else None
+    opened = open_weights(settings.weights, settings, progress) if settings.weights else None
+    weights, tokens = open_served(opened, settings, progress)
+    head = PublicHead()
+    if opened is not None and weights is not None:
+        head = find_public_head(opened, weights, bases or settings.bases, settings, progress)
+    del opened
     with connect(address, settings, cache) as client:
 
         def examine() -> Examination:
             seen = Examination(
-                settings, Server(client, Vocabulary(tokens), settings.seed), weights, progress, is_public
+                settings, Server(client, Vocabulary(tokens), settings.seed), weights, progress, head.is_public
             )
             seen.run()
             return seen
@@ -43,25 +44,4 @@ def audit_server(settings: AuditSettings, address: Address, run: Run) -> AuditRe
     # The next run must see the server as it is then, and the journal holds part of the layer.
     if not seen.can_go_on:
         cache.drop()
-    return result
-
-
-def _same_layer(served: ServedLayer, base: ServedLayer) -> bool:
-    """Value for value. Quantising changes a layer by as much as tuning can, so the two cannot be told apart."""
-    if (served.width, served.size, served.norm) != (base.width, base.size, base.norm):
-        return False
-    own, public = _norm_values(served), _norm_values(base)
-    blocks = (range(start, min(start + _ROWS_AT_ONCE, served.size)) for start in range(0, served.size, _ROWS_AT_ONCE))
-    return (
-        bool(np.abs(own - public).max() <= _NORM_TOLERANCE * np.abs(public).max())
-        and np.array_equal(_or_zeros(served.bias, served.size), _or_zeros(base.bias, base.size))
-        and all(np.array_equal(served.rows(block), base.rows(block)) for block in blocks)
-    )
-
-
-def _norm_values(layer: ServedLayer) -> Floats:
-    return np.concatenate([_or_zeros(layer.gain, layer.width), _or_zeros(layer.shift, layer.width)])
-
-
-def _or_zeros(values: Floats | None, size: int) -> Floats:
-    return np.zeros(size) if values is None else values
+    return replace(result, public_base=head.base, not_tried=(*result.not_tried, *head.not_tried))
