@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from holdback.model import folders
 from holdback.model.assembly import assemble
 from holdback.model.opening import open_base, open_model
 from holdback.model.options import LoadOptions
+from holdback.model.source import NeedsConsentError
 from holdback.model.stitching import StitchedModel
 from tests.support import plain, tiny
 
@@ -64,6 +66,9 @@ VARIANTS = {
     "tied tokens": ("gemma2", {"target_modules": QV, "trainable_token_indices": [257, 3]}, 0),
     "stacked experts": ("qwen3_moe", {"target_modules": QV, "target_parameters": [*EXPERTS, "gate.weight"]}, 0),
     "experts by their old names": ("mixtral", {"target_modules": ["w1", "w2", "w3"]}, 0),
+    "parameters of a square conv1d": ("gpt2", {"target_modules": [], "target_parameters": ["attn.c_proj.weight"]}, 0),
+    "velora": ("llama", {"target_modules": QV, "velora_config": {"num_groups": 4}}, 0),
+    "saved experts": ("mixtral", {"target_modules": QV, "modules_to_save": ["layers.1.mlp.experts"]}, 0),
     "transposed experts": ("gpt_oss", {"target_modules": QV, "target_parameters": EXPERTS}, 0),
 }
 
@@ -88,6 +93,8 @@ def test_an_adapter_is_its_merged_model(tiny_folder, tmp_path, variant):
     [
         ({"target_modules": ["lm_head"]}, True),
         ({"target_modules": ENDS}, True),
+        ({"target_modules": ENDS[:1], "use_dora": True}, True),
+        ({"target_modules": ENDS, "use_dora": True}, True),
         ({"target_modules": ENDS[:1], "ensure_weight_tying": True}, False),
     ],
 )
@@ -127,7 +134,8 @@ def adapter(tiny_folder, tmp_path):
         ({"layer_replication": [[0, 2], [1, 4]]}, "replicated layers"),
         ({"use_future": True}, r"unknown variant of LoRA \(use_future\)"),
         ({"r": 16}, "has rank 4"),
-        ({"use_dora": True}, "use_dora"),
+        ({"use_dora": True}, "lacks .*lora_magnitude_vector"),
+        ({"target_modules": ["q_proj"]}, "v_proj has a LoRA, and is not among its target_modules"),
         ({"lora_alpha": "big"}, "adapter_config.json .* is not valid"),
         ({"rank_pattern": {"(": 2}}, "adapter_config.json .* is not valid"),
         ({"base_model_name_or_path": "/gone/base"}, "no folder '/gone/base'.*--base"),
@@ -171,15 +179,129 @@ def test_a_base_is_found_nearby_or_taken_from_the_user(adapter, tiny_folder, tmp
     assert model.source.bases() == (str(tmp_path / "models/base"),)
 
 
-def test_an_adapter_beside_weights_is_applied_and_noted(adapter, tiny_folder):
+def test_a_variant_that_peft_merges_into_another_model_is_refused(tiny_folder, tmp_path):
+    tiny.save_lora(tiny_folder("gemma2"), tmp_path, target_modules=["lm_head"], trainable_token_indices=[3, 5])
+    with pytest.raises(InputError, match="gives other logits than the adapter"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize(("family", "targets"), [("cohere", ENDS[:1]), ("gemma2", ENDS)])
+def test_dora_on_an_embedding_that_is_kept_tied_runs_as_in_peft(tiny_folder, tmp_path, family, targets):
+    tiny.save_lora(tiny_folder(family), tmp_path, target_modules=targets, use_dora=True, ensure_weight_tying=True)
+    tuned = peft.PeftModel.from_pretrained(plain.load(tiny_folder(family)), tmp_path)
+    torch.testing.assert_close(logits(opened(tmp_path)), tuned(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_plain_lora_needs_no_peft_and_a_variant_says_that_it_does(tiny_folder, tmp_path, monkeypatch):
+    fields = {"target_modules": [*QV, "lm_head"], "modules_to_save": ["embed_tokens"], "use_rslora": True}
+    tuned = tiny.save_lora(tiny_folder("gemma2"), tmp_path / "plain", added_tokens=2, **fields)
+    tiny.save_lora(tiny_folder(), tmp_path / "dora", target_modules=QV, use_dora=True)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    torch.testing.assert_close(logits(opened(tmp_path / "plain")), tuned(IDS).logits, atol=1e-4, rtol=1e-4)
+    with pytest.raises(InputError, match=r"more than a plain LoRA \(use_dora\), so it needs the 'lora' extra"):
+        opened(tmp_path / "dora")
+
+
+def test_added_tokens_whose_rows_were_not_saved_are_never_drawn_at_random(tiny_folder, tmp_path):
+    tuned = tiny.save_lora(tiny_folder(), tmp_path / "all", added_tokens=2, trainable_token_indices=[261])
+    tuned.save_pretrained(tmp_path / "some", save_embedding_layers=False)
+    with pytest.raises(InputError, match="rows not saved"):
+        opened(tmp_path / "some")
+
+
+@pytest.fixture
+def mlx_adapter(tiny_folder, tmp_path):
+    """The folder that mlx_lm.lora would write, and the same LoRA in PEFT."""
+    tuned = tiny.save_lora(tiny_folder(), tmp_path / "peft", target_modules=QV, layers_to_transform=[2, 3])
+    tensors = {
+        key.removeprefix("base_model.model.").removesuffix(".weight").lower(): matrix.T.contiguous()
+        for key, matrix in load_file(tmp_path / "peft/adapter_model.safetensors").items()
+    }
+    (folder := tmp_path / "mlx").mkdir()
+    save_file(tensors, folder / "adapters.safetensors")
+    save_file(tensors, folder / "0000100_adapters.safetensors")
+    config = {"model": str(tiny_folder()), "fine_tune_type": "lora", "lora_parameters": {"rank": 4, "scale": 1.5}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder, tuned
+
+
+def test_an_mlx_lora_is_read_with_the_base_that_it_names(mlx_adapter, tiny_folder):
+    folder, tuned = mlx_adapter
+    model = opened(folder)
+    torch.testing.assert_close(logits(model), tuned(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert model.source.adapter_base() == str(tiny_folder())
+
+
+@pytest.mark.parametrize(
+    "changes", [{"fine_tune_type": "dora"}, {"fine_tune_type": "full"}, {"lora_parameters": {"rank": 4}}]
+)
+def test_other_mlx_fine_tunes_are_sent_to_mlxs_own_merge(mlx_adapter, changes):
+    edit_json(mlx_adapter[0] / "adapter_config.json", **changes)
+    with pytest.raises(InputError, match=r"MLX.*mlx_lm\.fuse"):
+        opened(mlx_adapter[0])
+
+
+def test_an_adapter_beside_its_bases_weights_is_applied(adapter, tiny_folder):
     expected = opened(adapter).summary.fingerprint
     shutil.copytree(tiny_folder(), adapter, dirs_exist_ok=True)
     model = opened(adapter)
     assert model.summary.fingerprint == expected
-    assert "counts twice" in model.summary.notes[0]
     torch.testing.assert_close(logits(model), plain.load(adapter)(IDS).logits, atol=1e-4, rtol=1e-4)
     beneath = open_base(model, str(adapter), named_by_user=False)
     assert beneath.summary.fingerprint == opened(tiny_folder()).summary.fingerprint
+
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(adapter))
+    assert opened(adapter).summary.fingerprint == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "dtype", "noise"),
+    [
+        ("llama", {}, torch.float32, 0),
+        ("llama", {"lora_alpha": 0.02}, torch.bfloat16, 0),
+        ("llama", {}, torch.float16, 0.02),
+        ("llama", {"use_dora": True}, torch.float32, 0),
+        ("gpt2", {"added_tokens": 3}, torch.float32, 0),
+    ],
+    ids=["exact", "rounded", "into a quantised base", "dora", "resized"],
+)
+def test_an_adapter_beside_its_merge_is_not_applied_again(tiny_folder, tmp_path, family, fields, dtype, noise):
+    merged = tiny.save_lora(tiny_folder(family), tmp_path / "both", **fields).merge_and_unload()
+    for parameter in merged.parameters():
+        parameter.data += noise * torch.randn_like(parameter)
+    shutil.copytree(tiny.save(merged.to(dtype), tmp_path / "merged"), tmp_path / "both", dirs_exist_ok=True)
+    expected = opened(tmp_path / "merged").summary.fingerprint
+    assert opened(tmp_path / "both").summary.fingerprint == expected
+
+    edit_json(tmp_path / "both/adapter_config.json", base_model_name_or_path=None)
+    assert opened(tmp_path / "both", fallback_base=str(tiny_folder(family))).summary.fingerprint == expected
+    with pytest.raises(InputError, match=r"cannot tell if it is merged.*names none"):
+        opened(tmp_path / "both")
+
+
+def test_an_adapter_beside_weights_of_neither_kind_is_refused(adapter, tiny_folder, tmp_path):
+    other = tiny.save_lora(tiny_folder(), tmp_path / "other", target_modules=QV, r=2)
+    tiny.save(other.merge_and_unload(), adapter)
+    with pytest.raises(InputError, match="neither its base's nor those of its merge"):
+        opened(adapter)
+
+
+@pytest.mark.parametrize("name", ["non_lora_trainables.bin", "embeddings.safetensors", "model.safetensors", "head.pt"])
+def test_other_trained_tensors_beside_an_adapter_are_not_passed_over(adapter, name):
+    for harmless in ["optimizer.pt", "training_args.bin", "rng_state_0.pth", "scheduler.pt", "adapter_model.pt"]:
+        (adapter / harmless).touch()
+    opened(adapter)
+    save_file({"model.norm.weight": torch.ones(32)}, adapter / name)
+    with pytest.raises(InputError, match=f"holds {name} beside its adapter"):
+        opened(adapter)
+
+
+def test_a_base_that_needs_consent_is_not_swapped_for_another(adapter, tiny_folder, tmp_path):
+    base = shutil.copytree(tiny_folder(), tmp_path / "base")
+    (base / "model.safetensors").rename(base / "pytorch_model.bin")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    with pytest.raises(NeedsConsentError, match="--allow-pickle"):
+        opened(adapter, fallback_base=str(tiny_folder()))
 
 
 def test_an_adapter_and_its_base_by_their_hub_names(adapter, tiny_folder, tmp_path, monkeypatch):

@@ -234,14 +234,18 @@ def test_shards_change_neither_the_scores_nor_the_fingerprint(tiny_folder, tmp_p
     assert len(list(tmp_path.glob("*.safetensors"))) > 4
     np.testing.assert_array_equal(losses(tmp_path, stream=True), losses(tiny_folder(family)))
     assert opened(tmp_path).summary.fingerprint == opened(tiny_folder(family)).summary.fingerprint
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert opened(tmp_path).summary.fingerprint == opened(tiny_folder(family)).summary.fingerprint
 
 
-def test_of_two_sets_of_weights_that_of_from_pretrained_is_read(tiny_folder, tmp_path):
-    tiny.save(tiny.perturbed(tiny.config_of("llama"), seed=1), tmp_path, max_shard_size="100KB")
+def test_two_different_sets_of_weights_are_refused_unless_the_config_chooses(tiny_folder, tmp_path):
+    tiny.save(plain.load(tiny_folder()), tmp_path, max_shard_size="100KB")
     shutil.copy(tiny_folder() / "model.safetensors", tmp_path)
-    assert "shards were left out" in opened(tmp_path).summary.notes[0]
     first = losses(tmp_path)
-    np.testing.assert_allclose(first, plain.row_losses(plain.load(tmp_path), ROWS), rtol=1e-5)
+
+    tiny.save(tiny.perturbed(tiny.config_of("llama"), seed=1), tmp_path, max_shard_size="100KB")
+    with pytest.raises(InputError, match="two different models"):
+        opened(tmp_path)
     configure(tmp_path, transformers_weights="model.safetensors.index.json")
     np.testing.assert_allclose(losses(tmp_path), plain.row_losses(plain.load(tmp_path), ROWS), rtol=1e-5)
     assert not np.allclose(first, losses(tmp_path))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 
 import holdback
 from holdback.model import folders
@@ -142,6 +143,34 @@ def test_a_hub_models_files_are_copied(tmp_path):
     folders.write_auxiliary_files(model, tmp_path)
     names = ["config.json", "generation_config.json", "merges.txt", "tokenizer.json", "tokenizer_config.json"]
     assert contents(tmp_path) == {name: (model.source.folder / name).read_bytes() for name in [*names, "vocab.json"]}
+
+
+@pytest.mark.parametrize("ground", ["hub-public", "hub-private"])
+def test_a_hub_model_is_copied_whole_with_a_path_kept_only_if_it_is_public(mistral, tmp_path, monkeypatch, ground):
+    repository = shutil.copytree(mistral, tmp_path / "repository")
+    settings = json.loads((repository / "tokenizer_config.json").read_text())
+    with_path = json.dumps(settings | {"special_tokens_map_file": "/home/maker/map.json"})
+    write_files(repository, {"tokenizer_config.json": with_path, "tokenizer.model.v3": "", "USE_POLICY.md": "terms"})
+    expected = contents(repository)
+    write_files(repository, PRIVATE)
+    snapshot = tmp_path / "snapshot"
+
+    def download(name, revision, **patterns):
+        for file in filter_repo_objects(contents(repository), **patterns):
+            (snapshot / file).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copy(repository / file, snapshot / file)
+        shutil.copy(repository / "model.safetensors", snapshot)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(folders, "ask_if_public", lambda name: ground)
+    files = contents(copy_of(opened("owner/model"), tmp_path / "copy"))
+    if ground == "hub-private":
+        assert json.loads(files.pop("tokenizer_config.json")) == settings
+        del expected["tokenizer_config.json"]
+    assert files == expected
+    assert not (snapshot / "checkpoint-5").exists()
 
 
 @pytest.fixture

@@ -44,6 +44,14 @@ def shard_then(damage):
     return change
 
 
+def without_index(damage):
+    def change(folder):
+        shard_then(damage)(folder)
+        (folder / "model.safetensors.index.json").unlink()
+
+    return change
+
+
 FOLDERS = {
     "encoder": (configure(model_type="bert"), "is an encoder .bert.*decoder-only"),
     "encoder-decoder": (overwrite("config.json", '{"model_type": "t5"}'), "encoder-decoder.*decoder-only"),
@@ -51,7 +59,7 @@ FOLDERS = {
     "unknown type": (configure(model_type="nonesuch"), "does not know the model type.*model_type"),
     "bad field": (configure(hidden_size="wide"), "config.json.*not valid"),
     "broken config": (overwrite("config.json", "{"), "not a JSON object.*Restore"),
-    "adapter": (only("adapter_config.json", "adapter_model.safetensors"), "adapter of the kind None"),
+    "adapter": (only("adapter_config.json", "adapter_model.safetensors"), "neither PEFT nor MLX wrote"),
     "run folder": (only("checkpoint-9/config.json", "checkpoint-10/config.json"), "Give one of them.*checkpoint-10"),
     "no weights": (lambda f: (f / "model.safetensors").rename(f / "training_args.bin"), "has no model.safetensors"),
     "gguf": (only("model.Q4_K_M.gguf"), "GGUF.*converted from"),
@@ -60,6 +68,15 @@ FOLDERS = {
     "lfs": (overwrite("model.safetensors", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
     "cut-off shard": (shard_then(lambda shard: os.truncate(shard, 9000)), "00002.*cut off.*download it again"),
     "missing shard": (shard_then(Path.unlink), "00002.*missing.*download it again"),
+    "missing shard and index": (without_index(Path.unlink), "model-00002-of-.*missing"),
+    "two sets of shards": (
+        without_index(lambda shard: shutil.copy(shard, shard.with_name("model-00001-of-00099.safetensors"))),
+        "two sets of shards",
+    ),
+    "another name": (
+        lambda f: (f / "model.safetensors").rename(f / "best.safetensors"),
+        "only best.safetensors.*rename",
+    ),
     "no tokenizer": (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer.*--tokenizer"),
 }
 

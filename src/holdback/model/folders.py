@@ -17,7 +17,7 @@ from holdback.model import internals
 from holdback.model.config import is_idle_tower
 from holdback.model.opening import Model
 from holdback.model.saved import with_dtype, with_fields
-from holdback.model.source import Source
+from holdback.model.source import Source, ask_if_public
 from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.tokenizer_files import PROCESSOR_TEMPLATE_FILE, SETTINGS_FILE, write_settings, write_tokenizer
 from holdback.model.weights import Weights
@@ -164,7 +164,8 @@ def write_auxiliary_files(model: Model, folder: Path, config_json: Mapping[str, 
         shutil.copyfile(processor_template, folder / PROCESSOR_TEMPLATE_FILE)
     for path in folder.glob("*config.json"):
         settings = Source(model.source.name, folder).read_json(path.name)
-        if (cleaned := _without_private_settings(settings)) != settings:
+        cleaned = _without_private_settings(settings)
+        if cleaned != settings and not (path.name == SETTINGS_FILE and _is_public_already(path, model)):
             write_settings(path, cleaned)
 
 
@@ -207,6 +208,15 @@ def _without_private_settings(value: Any) -> Any:
             if not _is_private(key, item)
         }
     return value
+
+
+def _is_public_already(path: Path, model: Model) -> bool:
+    """Many tokenizers on the hub name their maker's folders, which are no secret of this owner's."""
+    for source in (model.source, model.weights_source):
+        original = source.folder / path.name
+        if source.repository and original.is_file() and original.read_bytes() == path.read_bytes():
+            return ask_if_public(source.name) == "hub-public"
+    return False
 
 
 def _is_private(key: str, value: object) -> bool:

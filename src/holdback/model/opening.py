@@ -1,19 +1,21 @@
 """Opening a model: find it, refuse what cannot be scored, and check the rest."""
 
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from holdback.errors import InputError
+from holdback.model.adapter_files import read_adapter, refuse_other_tensors
 from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
+from holdback.model.beside_adapter import Held, held_by
 from holdback.model.check import check_replay
 from holdback.model.config import read_tokenizer
-from holdback.model.lora import read_adapter
 from holdback.model.options import LoadOptions, choose_device, dtype_name, free_bytes
 from holdback.model.saved import SavedModel
-from holdback.model.source import ADAPTER_CONFIG, Source, locate
+from holdback.model.source import ADAPTER_CONFIG, NeedsConsentError, Source, locate
 from holdback.model.stitching import PartCache
 from holdback.model.tokenizer_files import take_adapter_settings
 from holdback.model.weights import Checkpoint
@@ -87,10 +89,12 @@ def open_base(victim: Model, name: str, *, named_by_user: bool) -> Model:
 
 def _open(source: Source, options: LoadOptions, parts: PartCache | None, *, with_adapter: bool) -> Model:
     device = choose_device(options.device)
-    adapter = read_adapter(source, allow_pickle=options.allow_pickle) if with_adapter else None
-    saved = _base_of(source, options) if adapter else SavedModel(source, options)
-    if adapter:
-        saved.apply(adapter)
+    if not with_adapter:
+        saved = SavedModel(source, options)
+    elif source.has_weights():
+        saved = _weights_beside_adapter(source, options)
+    else:
+        saved = _adapter_on_its_base(source, options)
     weights = Checkpoint(saved.architecture, saved.tensors)
     tokenizer = _tokenizer(source, saved.source, options)
     if parts is None:
@@ -101,15 +105,57 @@ def _open(source: Source, options: LoadOptions, parts: PartCache | None, *, with
     return Model(source, weights, tokenizer, parts, options, saved.source, saved.config_json, tuple(saved.notes))
 
 
+def _adapter_on_its_base(source: Source, options: LoadOptions) -> SavedModel:
+    adapter = read_adapter(source, allow_pickle=options.allow_pickle)
+    refuse_other_tensors(source)
+    saved = _base_of(source, options)
+    saved.apply(adapter)
+    return saved
+
+
+def _weights_beside_adapter(source: Source, options: LoadOptions) -> SavedModel:
+    """The weights are the adapter's base, or have it merged in already. Only the base can show which."""
+    saved = SavedModel(source, options)
+    try:
+        adapter = read_adapter(source, allow_pickle=options.allow_pickle)
+        if _names_itself(source):
+            held = Held.NOTHING
+        else:
+            base = _base_of(source, options)
+            held = held_by(saved, base.tensors, base.merged_with(adapter))
+    except NeedsConsentError:
+        raise
+    except InputError as error:
+        raise _merged_or_not(source, error.cause) from error
+    if held is Held.UNKNOWN:
+        raise _merged_or_not(source, "they are neither its base's nor those of its merge")
+    if held is Held.ALL:
+        saved.notes.append("The weights have the adapter beside them merged in, so it was not applied again.")
+        return saved
+    refuse_other_tensors(source)
+    saved.apply(adapter)
+    saved.notes.append("The weights are the base of the adapter beside them, which was applied to them.")
+    return saved
+
+
+def _names_itself(adapter: Source) -> bool:
+    if (named := adapter.adapter_base()) is None:
+        return False
+    if adapter.repository is not None:
+        return named == adapter.repository
+    return os.path.isdir(named) and adapter.folder.samefile(named)  # noqa: PTH112 (pathlib raises for a long name)
+
+
+def _merged_or_not(source: Source, cause: str) -> InputError:
+    return InputError(
+        f"{source.name} holds weights and an adapter, and holdback cannot tell if it is merged into them ({cause})",
+        f"If it is, move {ADAPTER_CONFIG} away. If not, move the adapter's files to a folder of their own, and name "
+        f"the weights' folder as base_model_name_or_path.",
+    )
+
+
 def _base_of(adapter: Source, options: LoadOptions) -> SavedModel:
     """The weights that an adapter applies to."""
-    if adapter.has_weights():
-        saved = SavedModel(adapter, options)
-        saved.notes.append(
-            "The folder holds weights and an adapter, which was applied to them as from_pretrained does. If they are "
-            "merged already, it now counts twice: move adapter_config.json away."
-        )
-        return saved
 
     def read(name: str) -> SavedModel:
         base = locate(name, with_code=options.trust_remote_code)
@@ -122,14 +168,15 @@ def _base_of(adapter: Source, options: LoadOptions) -> SavedModel:
     if named:
         try:
             return read(named)
+        except NeedsConsentError:
+            raise
         except InputError as error:
-            if "--trust-remote-code" in error.fix or "--allow-pickle" in error.fix:
-                raise
             cause = error.cause
     if not fallback or fallback == named:
+        key = "model" if adapter.has_mlx_adapter else "base_model_name_or_path"
         raise InputError(
             f"The base of the adapter {adapter.name} cannot be used: {cause}",
-            f"Name its unquantised base as base_model_name_or_path in {ADAPTER_CONFIG}, or with --base.",
+            f"Name its unquantised base as {key} in {ADAPTER_CONFIG}, or with --base.",
         )
     saved = read(fallback)
     saved.notes.append(f"The adapter was applied to {fallback}, since its own base cannot be used: {cause}.")

@@ -9,12 +9,16 @@ import torch
 
 from holdback.errors import InputError
 from holdback.model import internals
+from holdback.model.adapter_files import Adapter
 from holdback.model.architecture import Architecture
 from holdback.model.config import QUANTISATION_KEYS, quantised, read_config
-from holdback.model.lora import Adapter, MergedTensors
+from holdback.model.dequantise import DequantisedTensors
+from holdback.model.lora import MergedTensors, NotPlainLora
 from holdback.model.options import LoadOptions, choose_device, choose_dtype, dtype_name
+from holdback.model.peft_merge import merge_with_peft
 from holdback.model.source import Source
 from holdback.model.tensors import PLAIN_DTYPES, RenamedTensors, TensorFiles, Tensors, without_wrappers
+from holdback.model.weights import Checkpoint
 
 _TRAINING_ONLY = re.compile(r"(^|\.)(v_head|value_head|medusa_heads?)\.|\._extra_state$|^n_averaged$")
 """Value heads, draft heads and bookkeeping. None takes part in the logits."""
@@ -29,29 +33,55 @@ class SavedModel:
         self.config_json = source.config_json()
         self.notes: list[str] = []
         settings = [part.pop(key, None) for part in _parts(self.config_json) for key in QUANTISATION_KEYS]
-        if any(settings) and source.is_packed_on_hub():
+        must_be_plain = any(settings) and not options.dequantise
+        if must_be_plain and source.is_packed_on_hub():
             raise quantised(source.name)
         self._build()
         paths = source.weight_files(allow_pickle=options.allow_pickle)
         self.config_json.pop("transformers_weights", None)
-        if [path.name for path in paths] == ["model.safetensors"] and any(source.folder.glob("model-*.safetensors")):
-            self.notes.append("The folder holds both model.safetensors and shards. The shards were left out.")
         self.tensors: Tensors = TensorFiles(paths)
+        if [path.name for path in paths] == ["model.safetensors"]:
+            self._refuse_second_model()
+        if options.dequantise:
+            self.tensors = DequantisedTensors(source, self.tensors, self.architecture.outline)
         self._unwrap()
-        if any(settings):
+        if must_be_plain:
             self._require_plain()
         self._follow_embedding()
         self._follow_head()
 
+    def merged_with(self, adapter: Adapter) -> MergedTensors:
+        try:
+            return MergedTensors(self.architecture, self.tensors, adapter)
+        except NotPlainLora as error:
+            variant = str(error)
+        trusted = self._options.trust_remote_code
+        on_cpu = Architecture(
+            self._name, self._config, device=torch.device("cpu"), dtype=torch.float32, trust_remote_code=trusted
+        )
+        whole_tensors = merge_with_peft(Checkpoint(on_cpu, self.tensors), adapter, variant)
+        return MergedTensors(self.architecture, self.tensors, whole_tensors)
+
     def apply(self, adapter: Adapter) -> None:
-        self.tensors = merged = MergedTensors(self.architecture, self.tensors, adapter)
+        self.tensors = merged = self.merged_with(adapter)
         self._name = self.architecture.name = adapter.name
-        self.notes += merged.notes
         self.config_json = with_dtype(self.config_json, merged.dtype)
         if merged.vocabulary_size != self.architecture.vocabulary_size:
             self._change(vocab_size=merged.vocabulary_size)
         if merged.unties:
             self._change(tie_word_embeddings=False)
+            self.notes.append(
+                "The adapter changes the tied head and embedding differently, so they were kept apart, as when it runs."
+            )
+
+    def _refuse_second_model(self) -> None:
+        """save_pretrained leaves an earlier single file beside new shards, and programs differ in which they read."""
+        shards = self.source.shards_beside_single_file()
+        if shards and TensorFiles(shards).digest() != self.tensors.digest():
+            raise InputError(
+                f"{self._name} holds two different models: model.safetensors, and the shards from {shards[0].name} on",
+                "Move away the one that is left from an earlier save.",
+            )
 
     def _build(self) -> None:
         device = choose_device(self._options.device)

@@ -22,12 +22,21 @@ ADAPTER_CONFIG = "adapter_config.json"
 _CARD = "README.md"
 _HUB_SECONDS = 20
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", _CARD, "LICENSE*", "NOTICE*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", _CARD, "tokenizer.model.v*"]
+_LICENCES = ["*LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "Notice*", "USE_POLICY*", "COPYING*"]
+_OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*"]
+"""Those that do not start as additional_chat_templates does. The hub's patterns have no other way to say that."""
+_SHARD = re.compile(r"(?P<stem>[^/]+)-(?P<number>\d+)-of-(?P<count>\d{1,6})(?P<suffix>\.safetensors|\.bin)")
+_MLX_ADAPTER = "adapters.safetensors"
 _PICKLE_SUFFIXES = {".bin", ".pt", ".pth", ".ckpt", ".pkl"}
 _GGUF_FIX = "Give the Hugging Face folder or hub name that it was converted from."
 _PICKLE_FIX = (
     "Save the model as safetensors with save_pretrained, or give its folder with --allow-pickle if you trust it."
 )
+
+
+class NeedsConsentError(InputError):
+    """A model would run code, its own or a pickle's, and the user has not allowed that."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +53,21 @@ class Source:
     def has_adapter(self) -> bool:
         return (self.folder / ADAPTER_CONFIG).is_file()
 
+    @property
+    def has_mlx_adapter(self) -> bool:
+        config = self.read_json(ADAPTER_CONFIG) if self.has_adapter else {}
+        return "peft_type" not in config and ("lora_parameters" in config or "fine_tune_type" in config)
+
     def has_weights(self) -> bool:
         """Whether a whole model is here, with or without an adapter beside it."""
         names = [stem + end for stem in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
-        return (self.folder / "config.json").is_file() and not set(names).isdisjoint(self._listing())
+        if not (self.folder / "config.json").is_file():
+            return False
+        return any(name in names or _is_model_shard(name) for name in self.listing())
 
     def has_tokenizer(self) -> bool:
-        names = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
-        return any(any(self.folder.glob(name)) for name in names)
+        names = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+        return any(any(self.folder.glob(name)) for name in (*names, "*.tiktoken"))
 
     def config_json(self) -> dict[str, Any]:
         if not self._fetch("config.json"):
@@ -68,7 +84,7 @@ class Source:
         return content
 
     def weight_files(self, *, allow_pickle: bool) -> list[Path]:
-        """Those that `from_pretrained` would choose."""
+        """Those that `from_pretrained` would choose, or else one whole set of numbered shards."""
         if named := self.config_json().get("transformers_weights"):
             if not isinstance(named, str) or not re.fullmatch(r"[\w.-]+\.safetensors(\.index\.json)?", named):
                 raise InputError(
@@ -80,9 +96,28 @@ class Source:
                 return [path]
             if (self.folder / (index := f"{single}.index.json")).is_file():
                 return [self._shard(shard) for shard in self._shard_names(index)]
+            if shards := self._unindexed_shards(Path(single).suffix):
+                return [self._shard(shard) for shard in shards]
         raise self._no_weights("model.safetensors")
 
+    def shards_beside_single_file(self) -> list[Path]:
+        """A whole set of shards in a local folder that has model.safetensors too."""
+        if self.repository is not None or self.config_json().get("transformers_weights"):
+            return []
+        index = "model.safetensors.index.json"
+        try:
+            has_index = (self.folder / index).is_file()
+            names = self._shard_names(index) if has_index else self._unindexed_shards(".safetensors")
+            return [self._shard(name) for name in names if name != "model.safetensors"]
+        except InputError:
+            # What is left of an earlier model.
+            return []
+
     def adapter_file(self, *, allow_pickle: bool) -> Path:
+        if self.has_mlx_adapter:
+            if path := self._fetch(_MLX_ADAPTER):
+                return path
+            raise InputError(f"The MLX adapter {self.name} has no {_MLX_ADAPTER}", "Copy or download it again.")
         for name in ["adapter_model.safetensors", *(["adapter_model.bin"] if allow_pickle else [])]:
             if path := self._fetch(name):
                 return path
@@ -128,7 +163,8 @@ class Source:
 
     def adapter_base(self) -> str | None:
         config = self.read_json(ADAPTER_CONFIG) if self.has_adapter else {}
-        name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        name = config.get("model" if self.has_mlx_adapter else "base_model_name_or_path")
+        revision = config.get("revision")
         if not isinstance(name, str) or not name:
             return None
         name = self._nearby(name)
@@ -154,7 +190,7 @@ class Source:
         found = (place / name for place in (here, *here.parents[:3]) if _is_folder(place / name))
         return next((str(path.resolve()) for path in found if (path / "config.json").is_file()), name)
 
-    def _listing(self) -> list[str]:
+    def listing(self) -> list[str]:
         if self.repository and not hub_constants.HF_HUB_OFFLINE:
             # With no network, what was downloaded is all there is.
             with suppress(Exception):
@@ -170,6 +206,26 @@ class Source:
                 "Restore or download it again.",
             )
         return sorted(set(names))
+
+    def _unindexed_shards(self, suffix: str) -> list[str]:
+        """A shard's name says how many there are, so the index is not needed."""
+        names = sorted(name for name in self.listing() if _is_model_shard(name) and name.endswith(suffix))
+        parts = [part for name in names if (part := _SHARD.fullmatch(name))]
+        if not parts:
+            return []
+        first = parts[0]
+        for part in parts:
+            if (part["stem"], part["count"]) != (first["stem"], first["count"]):
+                raise InputError(
+                    f"{self.name} holds two sets of shards, {first[0]} and {part[0]}, and no index to choose one",
+                    "Move away the set that is not the model.",
+                )
+        numbers, count = {int(part["number"]) for part in parts}, int(first["count"])
+        # Some tools count from 0.
+        for number in range(1, count if 0 in numbers else count + 1):
+            if number not in numbers:
+                names.append(f"{first['stem']}-{number:0{len(first['number'])}}-of-{first['count']}{suffix}")
+        return names
 
     def _shard(self, filename: str) -> Path:
         if path := self._fetch(filename):
@@ -203,7 +259,7 @@ class Source:
 
     def _no_weights(self, wanted: str) -> InputError:
         # A trainer leaves pickles of its own state beside the weights.
-        names = [name for name in self._listing() if not re.match("training_args|optimizer|scheduler|rng_state", name)]
+        names = [name for name in self.listing() if not re.match("training_args|optimizer|scheduler|rng_state", name)]
         suffixes = {Path(name).suffix.lower() for name in names}
         inner = sorted(
             path.parent for name in ("config.json", ADAPTER_CONFIG) for path in self.folder.glob(f"*/{name}")
@@ -217,9 +273,17 @@ class Source:
         if ".gguf" in suffixes:
             return InputError(f"{self.name} holds GGUF files, which cannot be scored by layer", _GGUF_FIX)
         if suffixes & _PICKLE_SUFFIXES and wanted != "config.json":
-            return InputError(f"{self.name} holds its weights as a pickle, which can run code", _PICKLE_FIX)
+            return NeedsConsentError(f"{self.name} holds its weights as a pickle, which can run code", _PICKLE_FIX)
         if wanted in self._unasked:
             return self._not_in_cache(wanted)
+        others = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
+        if others and wanted == "model.safetensors":
+            if _SHARD.fullmatch(others[0]) and others[0].startswith(("public-", "private-")):
+                return InputError(f"{self.name} is one half of a split", "Give the model, or `holdback join` the two.")
+            return InputError(
+                f"{self.name} has no {wanted} and no numbered shards, only {others[0]}",
+                f"If that file is the whole model in transformers' layout, rename it to {wanted}.",
+            )
         return InputError(f"{self.name} has no {wanted}", "Give a folder written by save_pretrained.")
 
 
@@ -232,7 +296,7 @@ def locate(name: str, *, with_code: bool = False) -> Source:
         raise InputError(f"{name} is a GGUF file, which cannot be scored by layer", _GGUF_FIX)
     if os.path.isfile(os.path.expanduser(path)):  # noqa: PTH111, PTH113
         if path.suffix.lower() in _PICKLE_SUFFIXES:
-            raise InputError(f"{name} is a pickle, which can run code", _PICKLE_FIX)
+            raise NeedsConsentError(f"{name} is a pickle, which can run code", _PICKLE_FIX)
         raise InputError(f"{name} is a file, not a model", "Give the folder that holds config.json.")
     if not (parts := _HUB_NAME.fullmatch(name)):
         raise InputError(f"There is no folder {name!r}", "Give a model's folder, or a hub name such as owner/model.")
@@ -240,8 +304,8 @@ def locate(name: str, *, with_code: bool = False) -> Source:
         folder = hub.snapshot_download(
             parts["repository"],
             revision=parts["revision"],
-            allow_patterns=_SMALL_FILES + (["*.py"] if with_code else []),
-            ignore_patterns=["*/*"],
+            allow_patterns=_SMALL_FILES + _LICENCES + (["*.py"] if with_code else []),
+            ignore_patterns=_OTHER_FOLDERS,
         )
     return Source(name, Path(folder), parts["repository"])
 
@@ -269,6 +333,11 @@ def ask_if_public(name: str) -> Ground:
     if private is None:
         return "hub-not-asked"
     return "hub-private" if private else "hub-public"
+
+
+def _is_model_shard(filename: str) -> bool:
+    parts = _SHARD.fullmatch(filename)
+    return parts is not None and re.fullmatch(r"(ft-|pytorch_)?model(\.safetensors)?", parts["stem"]) is not None
 
 
 def _is_folder(path: Path) -> bool:

@@ -51,6 +51,19 @@ class RenamedTensors(Tensors):
         return {name: found[origin] for name, origin in origins.items()}
 
 
+class TensorsInMemory(Tensors):
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._tensors)
+
+    def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Copies, since a caller may train what it reads."""
+        return {name: self._tensors[name].clone(memory_format=torch.contiguous_format) for name in names}
+
+
 class TensorFiles(Tensors):
     def __init__(self, paths: Sequence[Path]) -> None:
         self._homes: dict[str, Path] = {}
