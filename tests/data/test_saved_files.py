@@ -60,8 +60,7 @@ SAVERS = {
     "bom-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-le": lambda text: text.encode("utf-16-le"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "windows": lambda text: text.encode("cp1252", "ignore"),
     "gzip": lambda text: gzip.compress(text.encode()),
@@ -191,7 +190,7 @@ def test_a_close_relative_of_windows_1252_is_noted_and_can_be_named(save, load, 
     assert texts(path, encoding="cp1250") == ["mały żółw"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("text", ["x = a×b÷c; µ", "Привет, мир", "😀😀 ok", "今日は 晴れ", "Ã©tÃ© coding: cp1252"])
 def test_odd_text_is_not_taken_for_another_encoding_wherever_a_block_ends(text, encoding, save, texts, monkeypatch):
     monkeypatch.setattr(decoding, "_BLOCK_BYTES", 64)
@@ -205,6 +204,8 @@ def test_odd_text_is_not_taken_for_another_encoding_wherever_a_block_ends(text, 
     [
         ("a.txt", "Привет, мир".encode("cp1251"), "encoding", "cp1251", ["Привет, мир"]),
         ("a.txt", "今日は晴れです".encode("shift_jis"), "encoding", "shift_jis", ["今日は晴れです"]),
+        ("a.txt", "some words".encode("utf-16-le"), "encoding", "utf-16-le", ["some words"]),
+        ("a.txt", "déjà vu, ça va".encode("utf-16-be"), "encoding", "utf-16-be", ["déjà vu, ça va"]),
         ("a.dat", "some words", "format", "text", ["some words"]),
         ("a.txt", '{"text": "one"}\n{"text": "two"}\n', "format", "jsonl", ["one", "two"]),
         ("a.txt", "prompt\tcompletion\naa\tbb\n", "format", "tsv", ["aa| bb"]),
@@ -244,7 +245,7 @@ def test_a_flag_for_one_source_does_not_spoil_another(save, texts):
         ("a.json", '{"prompt": {"0": "a", "1": "c"}, "completion": {"1": "d", "0": "b"}}', "not have the same rows"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4 has 3 cells"),
         ("a.csv", 'id,text\n1,ok\n2,"open\n3,more\n', "line 3 has a quote"),
-        ("a.txt", "café\n".encode() * 30_000 + b"caf\xe9\n", "line 30001 is not valid utf-8"),
+        ("a.txt", "café\n".encode() * 30_000 + b"caf\xe9\n", "line 30001 does not fit the encoding"),
         ("a.txt", "a line of words\n" * 9 + "end\x00\n", "line 10 holds a zero byte"),
         ("a.txt.gz", gzip.compress(b"words " * 100)[:-12], "cannot be read"),
     ],

@@ -14,6 +14,8 @@ from holdback.data.reading import MAX_ROW_CHARACTERS, Reading, row_too_long
 from holdback.errors import InputError
 
 _BLOCK_BYTES = 65_536
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+"""By preference. UTF-16 and UTF-32 fit only a file with a byte-order mark."""
 _MAX_CHAOS = 0.6
 """charset-normalizer's measure. Western text is mostly near 0, and other scripts read as Windows-1252 above 1."""
 _ENCODING_FIX = "Name the file's encoding with --encoding, or save it as UTF-8."
@@ -31,17 +33,22 @@ def read_text(path: Path, reading: Reading) -> Iterator[str]:
     """The file in pieces of bounded size, cut at arbitrary places."""
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-    for piece in _decode(_read_blocks(path), reading):
-        # Joined files have byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
-        text = line_ends.decode(piece.replace("\ufeff", "").replace("\x1a", ""))
-        if "\x00" in text:
-            line += text.partition("\x00")[0].count("\n")
-            raise InputError(
-                f"line {line} holds a zero byte, which is not text",
-                "Remove it, or name the file's encoding with --encoding.",
-            )
-        line += text.count("\n")
-        yield text
+    try:
+        for piece in _decode(_read_blocks(path), reading):
+            # Joined files have byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
+            text = line_ends.decode(piece.replace("\ufeff", "").replace("\x1a", ""))
+            if "\x00" in text:
+                line += text.partition("\x00")[0].count("\n")
+                raise InputError(
+                    f"line {line} holds a zero byte, which is not text",
+                    "Remove it, or name the file's encoding with --encoding.",
+                )
+            line += text.count("\n")
+            yield text
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        raise InputError(f"line {line} does not fit the encoding in which the file was read", _ENCODING_FIX) from None
     yield line_ends.decode("", final=True)
 
 
@@ -73,51 +80,40 @@ def _decode(blocks: Iterator[bytes], reading: Reading) -> Iterator[str]:
     for signature, kind in _SIGNATURES.items():
         if head.startswith(signature):
             raise InputError(f"this is {kind}, not text", "Export its rows as JSONL, CSV or UTF-8 text.")
-    encoding = reading.options.encoding if reading.only_file else None
-    decoder, settled, line = codecs.getincrementaldecoder(encoding or "ascii")(), False, 1
-    for block in chain([head], blocks, [b""]):
-        # ASCII reads the same in every candidate, so the choice waits for the first other byte.
-        if not settled and (not block.isascii() or (block is head and b"\0" in block)):
-            block += (more := next(blocks, b""))
-            encoding, settled = (
-                _encoding_of(_whole_characters(block) if len(more) == _BLOCK_BYTES else block, reading),
-                True,
-            )
-            decoder = codecs.getincrementaldecoder(encoding)()
-        try:
-            text = decoder.decode(block, final=not block)
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += error.object[: error.start].decode(encoding or "ascii", "replace").count("\n")
-            raise InputError(f"line {line} is not valid {encoding}", _ENCODING_FIX) from None
-        line += text.count("\n")
-        yield text
+    is_named = reading.options.encoding and reading.only_file
+    for block in chain([head], blocks):
+        # ASCII reads the same in every candidate, so the choice waits for another byte.
+        if block.isascii() and b"\0" not in block and not is_named:
+            yield block.decode("ascii")
+            continue
+        more = next(blocks, b"")
+        sample = _whole_characters(block + more) if len(more) == _BLOCK_BYTES else block + more
+        yield from codecs.iterdecode(chain([block, more], blocks), _encoding_of(sample, reading))
 
 
 def _whole_characters(block: bytes) -> bytes:
     """Without the last character, which the block's end may have cut."""
-    if b"\0" not in block:
+    if not block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         return block.rstrip(bytes(range(0x80, 0xC0)))[:-1]
     # UTF-16 has pairs, whose first half has one of these bytes. UTF-32 has none, and is cut by fours.
-    end = len(block) // 4 * 4
+    end = len(block)
     while end > 4 and any(0xD8 <= byte <= 0xDB for byte in block[end - 2 : end]):
         end -= 4
     return block[:end]
 
 
 def _encoding_of(sample: bytes, reading: Reading) -> str:
-    wide, flag = b"\0" in sample, reading.options.encoding
-    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if wide else ["cp1252"])]
-    # With a threshold it would take odd but valid UTF-8, such as formulas, for Windows-1252.
+    # With a threshold, or by its own ranking, the library takes valid UTF-8 such as formulas for Windows-1252.
     fits = charset_normalizer.from_bytes(
-        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+        sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-    best = next((fit for fit in fits if fit.bom or (fit.encoding == "utf_8" and not wide)), fits.best())
-    # Among several files, the flag is for those that are not UTF-8.
-    if flag and not (best and (best.bom or (best.encoding == "utf_8" and not wide and not reading.only_file))):
-        return flag
-    if best is None or (best.encoding == "cp1252" and best.chaos > _MAX_CHAOS):
+    fit = min(fits, key=lambda fit: _ENCODINGS.index(fit.encoding), default=None)
+    if flag := reading.options.encoding:
+        # Among several files, the flag is for those that are not UTF-8.
+        is_utf8 = fit is not None and fit.encoding == "utf_8" and b"\0" not in sample
+        return fit.encoding if fit and (fit.bom or (is_utf8 and not reading.only_file)) else flag
+    if fit is None or (fit.encoding == "cp1252" and fit.chaos > _MAX_CHAOS):
         raise InputError("this is binary, or text in another encoding than UTF or Windows-1252", _ENCODING_FIX)
-    if best.encoding == "cp1252":
+    if fit.encoding == "cp1252":
         reading.note("not UTF-8, so read as Windows-1252 (--encoding overrides this)")
-    return codecs.lookup(best.encoding).name
+    return fit.encoding
