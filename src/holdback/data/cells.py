@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from holdback.data.layouts import plain_name
@@ -75,6 +76,19 @@ def decode_cell(value: object) -> Any:
                 return parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError):
                 continue
+    return value
+
+
+def field_at(value: object, path: Sequence[str]) -> Any:
+    """What these keys and positions lead to, also through JSON that is held as text. None if there is nothing."""
+    for step in path:
+        value = decode_cell(value)
+        if isinstance(value, dict):
+            value = value[step] if step in value else plain_keys(value).get(plain_name(step))
+        elif isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", step) and -len(value) <= int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return None
     return value
 
 

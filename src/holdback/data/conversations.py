@@ -14,6 +14,7 @@ from holdback.data.cells import (
     plain_keys,
     required_text,
 )
+from holdback.data.labels import UnwantedRowError, is_unwanted_turn
 from holdback.data.layouts import plain_name
 
 _SYSTEM = ("system", "system_prompt", "system_instruction", "systeminstruction")
@@ -23,7 +24,7 @@ BESIDE_MESSAGES = {*_SYSTEM, *_ANSWERS, "tools", "functions", "history"}
 _ROLES = {
     "human": "user",
     "developer": "system",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "tool_result"), "tool"),
     **dict.fromkeys(("function_call_output", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),
@@ -87,9 +88,12 @@ def read_conversation(turns: object, row: Mapping[str, object]) -> Conversation:
         raise UnusableRowError("no messages" if is_empty(turns) else "the messages are not a list of turns")
     beside = {key: value for key, value in plain_keys(dict(row)).items() if not is_empty(value)}
     messages = _messages(turns)
-    if (column := next((key for key in _ANSWERS if key in beside), None)) and _awaits_answer(messages):
-        answer = _messages(as_turns(beside[column], "assistant"))
-        messages = answer if answer[: len(messages)] == messages else messages + answer
+    if _awaits_answer(messages) and (answer := _answer_beside(row)):
+        repeats_the_turns = _messages(answer)[: len(messages)] == messages
+        turns = answer if repeats_the_turns else turns + answer
+        messages = _messages(turns)
+    if len(wanted := _without_unwanted_end(turns)) < len(turns):
+        messages = _messages(wanted)
     if (system := next(filter(None, map(beside.get, _SYSTEM)), None)) and all(m.role != "system" for m in messages):
         messages[:0] = _messages([{**(system if isinstance(system, dict) else {"content": system}), "role": "system"}])
     if not all(message.content or message.calls or message.reasoning or message.role == "tool" for message in messages):
@@ -102,6 +106,29 @@ def read_conversation(turns: object, row: Mapping[str, object]) -> Conversation:
     conversation = Conversation(tuple(messages), _tools(tools))
     check_length(conversation.characters)
     return conversation
+
+
+def _answer_beside(row: Mapping[str, object]) -> list[Any]:
+    columns = {plain_name(str(key)): value for key, value in row.items() if not isinstance(value, bool)}
+    answers = [columns[name] for name in _ANSWERS if name in columns]
+    if answers and all(map(is_empty, answers)):
+        # An earlier answer among the messages must not stand in for it.
+        raise UnusableRowError("no answer")
+    return next((as_turns(answer, "assistant") for answer in answers if not is_empty(answer)), [])
+
+
+def _without_unwanted_end(turns: list[Any]) -> list[Any]:
+    """Up to the last answer that is wanted. An unwanted one before it stays, since later turns refer to it."""
+    answers = [index for index, turn in enumerate(turns) if _role_of(plain_keys(turn)) in ("assistant", "call")]
+    wanted = [index for index in answers if not is_unwanted_turn(turns[index])]
+    if answers and not wanted:
+        raise UnwantedRowError
+    return turns if wanted[-1:] == answers[-1:] else turns[: wanted[-1] + 1]
+
+
+def _role_of(turn: Mapping[str, object]) -> str:
+    written = required_text(turn.get("role", turn.get("from", turn.get("type"))), "role").lower()
+    return _ROLES.get(plain_name(written), written)
 
 
 def _awaits_answer(messages: list[Message]) -> bool:
@@ -126,8 +153,7 @@ def _read_turn(raw: object) -> Iterator[Message]:
     if not isinstance(raw, dict):
         raise UnusableRowError("the messages are not a list of turns")
     turn = plain_keys(raw)
-    written = required_text(turn.get("role", turn.get("from", turn.get("type"))), "role").lower()
-    role = _ROLES.get(plain_name(written), written)
+    role = _role_of(turn)
     content = next((turn[key] for key in ("content", "value", "parts", "output", "refusal") if key in turn), None)
     reasoning = next((_joined(turn[key]) for key in _REASONING if not is_empty(turn.get(key))), "")
     if role == "reasoning":

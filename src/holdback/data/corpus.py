@@ -45,7 +45,7 @@ def check_sources(sources: Sequence[str], options: ReadOptions) -> None:
         if is_hub_name(scan.source):
             require_datasets()
         else:
-            next(scan.records())
+            scan.check()
 
 
 def load_corpus(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import takewhile
 from string import ascii_lowercase, digits
@@ -30,13 +30,16 @@ _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 # Only --columns can give these: they say how to read an answer that is not an index from 0.
 _ANSWER_ROLES = ("answer_number", "answer_text", "answer_letter")
-# Tried only when no shape fits: the better half of a preference pair, and Gemini's name for the messages.
+# Tried only when no shape fits: the better half of a preference pair, and Gemini's and chat tools' names for messages.
 _LAST_RESORTS = (
     ("alpaca", "output", ("chosen",)),
     ("completion", "completion", ("chosen", "preferred_output")),
-    ("chat", "messages", ("contents",)),
+    ("chat", "messages", ("contents", "chat_messages", "chat", "mapping", "snapshot")),
     ("text", "text", ("chosen",)),
 )
+# Where logs keep the two bodies of an exchange, by preference.
+REQUEST_COLUMNS = ("request_body", "requestbody", "proxy_server_request", "request", "inputs", "input")
+RESPONSE_COLUMNS = ("response_body", "responsebody", "response", "outputs", "output", "completion")
 KNOWN_NAMES = {name for roles in _SHAPES.values() for names in roles.values() for name in names}
 _ROLES = (*(role for roles in _SHAPES.values() for role in roles), *_ANSWER_ROLES)
 
@@ -48,6 +51,8 @@ class Layout:
     """The column of each role, spelled as in the file."""
     choice_columns: tuple[str, ...] = ()
     """The columns A, B, C and so on, where each choice has its own."""
+    paths: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For a role that is nested in its column, the keys and positions that lead to it."""
 
     @property
     def used(self) -> set[str]:
@@ -88,6 +93,8 @@ def parse_columns(flag: str | None) -> dict[str, str]:
         named[role] = column.strip()
     if named.keys() == {"question", "answer"}:
         return named
+    if named.keys() == {"messages", "completion"}:
+        return {"prompt": named["messages"], "completion": named["completion"]}
     if not any(_roles_of(shape, named).keys() >= named.keys() for shape in _SHAPES):
         raise InputError(
             f"--columns {flag!r} mixes roles of different row shapes",
@@ -99,11 +106,39 @@ def parse_columns(flag: str | None) -> dict[str, str]:
 def find_layout(columns: Iterable[str], named: Mapping[str, str]) -> Layout | None:
     """The most specific shape that these columns fill, given the roles that the user has named."""
     columns = list(columns)
+    places = {role: _column_and_path(name, columns) for role, name in named.items()}
+    layout = _find_shape(columns, {role: column for role, (column, _) in places.items()})
+    return layout and replace(layout, paths=_paths(places, layout))
+
+
+def _column_and_path(name: str, columns: list[str]) -> tuple[str, tuple[str, ...]]:
+    """Splits a name such as `response.choices[0].text`. A column's own name may have dots, so the longest wins."""
+    if not _matching(columns, name):
+        steps = re.sub(r"\[(-?\d+)\]", r".\1", name).split(".")
+        for length in range(len(steps) - 1, 0, -1):
+            if _matching(columns, column := ".".join(steps[:length])):
+                return column, tuple(steps[length:])
+    return name, ()
+
+
+def _paths(places: Mapping[str, tuple[str, tuple[str, ...]]], layout: Layout) -> dict[str, tuple[str, ...]]:
+    # A question and an answer without choices have become a prompt and a completion.
+    renamed = {"question": "prompt", "answer": "completion"} if layout.shape == "completion" else {}
+    return {renamed.get(role, role): path for role, (_, path) in places.items() if path}
+
+
+def _find_shape(columns: list[str], named: Mapping[str, str]) -> Layout | None:
     for shape in _SHAPES:
         if layout := _fill(shape, columns, named):
             return layout
     if named.keys() == {"question", "answer"}:
         return _fill("completion", columns, {"prompt": named["question"], "completion": named["answer"]})
+    by_name = {plain_name(column): column.strip() for column in columns}
+    request = named.get("prompt") or next((by_name[name] for name in REQUEST_COLUMNS if name in by_name), None)
+    response = named.get("completion") or next((by_name[name] for name in RESPONSE_COLUMNS if name in by_name), None)
+    exchange = {"prompt": request, "completion": response, **named} if request and response else None
+    if exchange and (layout := _fill("completion", columns, exchange)):
+        return layout
     for shape, role, names in _LAST_RESORTS:
         for column in columns:
             if plain_name(column) in names and (layout := _fill(shape, columns, {role: column.strip(), **named})):

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from holdback.data.cells import UnusableRowError, as_text, decode_cell, is_empty, plain_keys, required_text
+from holdback.data import logs
+from holdback.data.cells import UnusableRowError, as_text, decode_cell, field_at, is_empty, plain_keys, required_text
 from holdback.data.conversations import Conversation, Message, as_turns, is_conversation, is_turn, read_conversation
 from holdback.data.layouts import Layout
 from holdback.data.reading import Reading
@@ -33,10 +34,10 @@ def build_record(row: Mapping[str, object], layout: Layout, reading: Reading) ->
 
 
 def _lay_out(row: Mapping[str, object], layout: Layout, reading: Reading) -> Record:
-    fields = {role: row.get(column) for role, column in layout.columns.items()}
+    fields = {role: field_at(row.get(column), layout.paths.get(role, ())) for role, column in layout.columns.items()}
     match layout.shape:
         case "chat":
-            return _chat(decode_cell(fields["messages"]), row)
+            return _logged_chat(decode_cell(fields["messages"]), row)
         case "choice":
             if layout.choice_columns:
                 fields["choices"] = [row.get(column) for column in layout.choice_columns]
@@ -54,6 +55,15 @@ def _lay_out(row: Mapping[str, object], layout: Layout, reading: Reading) -> Rec
 
 def _chat(turns: object, row: Mapping[str, object]) -> Record:
     return Record("chat", conversation=read_conversation(turns, row))
+
+
+def _logged_chat(turns: object, row: Mapping[str, object]) -> Record:
+    """The messages may lie in a request or an export, and their answer in a response."""
+    if not isinstance(turns, list) and (request := logs.read_request(turns) or logs.find_request(row)):
+        turns, row = request.get("messages"), {**row, **request}
+    turns = logs.named_turns(turns)
+    answer = logs.find_response(row)
+    return _chat(logs.with_answer(turns, answer) if answer else turns, row)
 
 
 def _alpaca(fields: Mapping[str, object], row: Mapping[str, object]) -> Record:
@@ -75,9 +85,14 @@ def _alpaca(fields: Mapping[str, object], row: Mapping[str, object]) -> Record:
 
 
 def _completion(prompt: object, completion: object, row: Mapping[str, object]) -> Record:
-    # OpenAI's preference pairs wrap the messages and the tools in one object.
-    if isinstance(prompt, dict) and "messages" in prompt:
-        prompt, row = prompt["messages"], {**row, **prompt}
+    # Logs, and OpenAI's preference pairs, wrap the messages and the tools in one object.
+    request, answer = logs.read_request(prompt) or {}, logs.read_response(completion)
+    if "prompt" in request:
+        prompt, completion = request["prompt"], answer[-1].get("content") if answer else completion
+    elif "messages" in request:
+        prompt, row = request["messages"], {**row, **request}
+    if answer and "prompt" not in request:
+        return _chat(logs.with_answer(prompt if "messages" in request else as_turns(prompt, "user"), answer), row)
     if any(is_conversation(side) or is_turn(side) for side in map(decode_cell, (prompt, completion))):
         before, after = as_turns(prompt, "user"), as_turns(completion, "assistant")
         # The answer may repeat the turns before it.

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from holdback.data.cells import UnusableRowError, is_empty
 from holdback.data.conversations import BESIDE_MESSAGES, is_conversation
+from holdback.data.labels import UnwantedRowError, is_label, is_unwanted, numbers_a_class
 from holdback.data.layouts import Layout, list_names, plain_name
 from holdback.data.reading import Reading, Row
 from holdback.data.records import Record, build_record
@@ -43,7 +44,7 @@ def draw(items: Iterable[Item], count: int, seed: str, keep: Callable[[Item], Ke
 
 
 class _MisreadError(Exception):
-    """A later row has shown that earlier ones lack a field, and are not of the simpler shape that they seemed."""
+    """A later row has shown that earlier ones were misread: they lack a field, or their label 0 is a class."""
 
 
 class Scan:
@@ -52,7 +53,17 @@ class Scan:
         self.reading = reading
         self._fuller: dict[tuple[str, frozenset[str]], Layout] = {}
         """By file and the columns that a simpler shape would use, the shape that such rows fail to fill."""
+        self._files_with_classes: set[str] = set()
         self._begin()
+
+    def check(self) -> None:
+        """Reads up to the first usable row."""
+        while True:
+            try:
+                next(self.records())
+                return
+            except _MisreadError:
+                self._begin()
 
     def sample(self, count: int, seed: str, keep: Callable[[Record], Kept]) -> list[Kept]:
         while True:
@@ -63,6 +74,7 @@ class Scan:
 
     def _begin(self) -> None:
         self.rows = 0
+        self._unwanted = 0
         self.shapes: set[str] = set()
         self.skips: Counter[str] = Counter()
         self.reading.notes.clear()
@@ -87,7 +99,7 @@ class Scan:
                 for row in rows:
                     if record := self._parse(row):
                         yield record
-                    elif not self.shapes and self.rows >= MAX_LEADING_SKIPS:
+                    elif not self.shapes and self.rows - self._unwanted >= MAX_LEADING_SKIPS:
                         raise self._nothing_usable()
             place = self.source
             if not self.shapes:
@@ -109,6 +121,7 @@ class Scan:
             record = self._build(value)
         except UnusableRowError as reason:
             self.skips[str(reason)] += 1
+            self._unwanted += isinstance(reason, UnwantedRowError)
             return None
         except InputError as error:
             raise InputError(f"at {row.place}, {error.cause}", error.fix) from None
@@ -118,6 +131,8 @@ class Scan:
     def _build(self, value: object) -> Record:
         if isinstance(value, dict):
             record = build_record(value, layout := self._layout_of(list(value)), self.reading)
+            if record.shape != "text" and self._is_unwanted(value, layout):
+                raise UnwantedRowError
             if not self._unused_noted:
                 self._note_unused(list(value), layout, record)
             return record
@@ -126,6 +141,20 @@ class Scan:
         if is_conversation(value):
             return build_record({"messages": value}, _CHAT, self.reading)
         raise UnusableRowError("not an object, a string or a list of messages")
+
+    def _is_unwanted(self, row: dict[str, object], layout: Layout) -> bool:
+        used = layout.used - {layout.columns[role] for role in layout.paths}
+        others = {str(column): None if column in used else value for column, value in row.items()}
+        if self._file not in self._files_with_classes and numbers_a_class(others):
+            self._files_with_classes.add(self._file)
+            if self._unwanted:
+                raise _MisreadError
+        # In data for a classifier, the label may repeat the answer.
+        answer = row.get(layout.columns.get("completion") or layout.columns.get("output", ""))
+        for column in [column for column in others if plain_name(column) == "label"]:
+            if self._file in self._files_with_classes or _same_word(others[column], answer):
+                del others[column]
+        return is_unwanted(others)
 
     def _layout_of(self, columns: list[str]) -> Layout:
         # A row that only lacks fields keeps the shape: a question without its choices is no prompt.
@@ -154,7 +183,8 @@ class Scan:
     def _note_unused(self, columns: list[str], layout: Layout, record: Record) -> None:
         self._unused_noted = True
         beside = BESIDE_MESSAGES if record.shape == "chat" else ()
-        if unused := [name for name in columns if name and name not in layout.used and plain_name(name) not in beside]:
+        unused = [name for name in columns if name and name not in layout.used and plain_name(name) not in beside]
+        if unused := [name for name in unused if record.shape == "text" or not is_label(name)]:
             self.reading.note(f"columns not used: {list_names(unused)}")
 
     def _nothing_usable(self) -> InputError:
@@ -165,9 +195,14 @@ class Scan:
             wanted = f"--columns {flag}" if flag else "a known row shape"
             return InputError(
                 f"its columns ({list_names(self._unknown_columns)}) do not fit {wanted}",
-                "Name the text column with --columns body, or several with --columns prompt=q,completion=a",
+                "Name the text column with --columns body, or several with --columns prompt=q,completion=a. "
+                "Dots reach nested fields, as in prompt=data.question.",
             )
         return InputError(
             f"no usable row among the first {self.rows:,} ({self.skips.most_common(1)[0][0]})",
             "Fill in the rows, or choose other columns with --columns.",
         )
+
+
+def _same_word(first: object, second: object) -> bool:
+    return isinstance(second, str | int) and str(first).strip().casefold() == str(second).strip().casefold()

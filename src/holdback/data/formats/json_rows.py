@@ -9,6 +9,7 @@ from holdback.data.conversations import is_conversation
 from holdback.data.formats.decoding import read_text, split_lines
 from holdback.data.formats.json_scanner import REMARK_STARTS, TOO_LONG, JsonScanner, broken_json
 from holdback.data.layouts import list_names
+from holdback.data.logs import is_log_entry
 from holdback.data.reading import MAX_ROW_CHARACTERS, Reading, Row, row_too_long
 from holdback.errors import InputError
 
@@ -34,10 +35,11 @@ def read_json(path: Path, reading: Reading) -> Iterator[Row]:
         return JsonScanner(read_text(path, reading))
 
     scanner = restart()
-    if scanner.peek() == "{" and (frame := _data_frame(restart, reading)):
+    may_hold_rows = scanner.peek() == "{" and not _is_one_log_entry(restart())
+    if may_hold_rows and (frame := _data_frame(restart, reading)):
         yield from frame
         return
-    if scanner.peek() == "{" and _wraps_rows(restart(), reading):
+    if may_hold_rows and _wraps_rows(restart(), reading):
         yield from _wrapped_rows(scanner, reading)
         scanner.expect_end()
     arrays = 0
@@ -50,6 +52,11 @@ def read_json(path: Path, reading: Reading) -> Iterator[Row]:
                     'Save one object per row, such as {"prompt": ..., "completion": ...}.',
                 )
             yield row
+
+
+def _is_one_log_entry(scanner: JsonScanner) -> bool:
+    first = scanner.value_within_limit()
+    return isinstance(first, dict) and is_log_entry(first)
 
 
 def _next_row(scanner: JsonScanner) -> Row:
