@@ -8,7 +8,7 @@ from transformers.models.auto import modeling_auto
 from holdback.errors import InputError, first_line
 from holdback.model import internals
 from holdback.model.internals import quiet
-from holdback.model.source import NeedsConsentError, Source
+from holdback.model.source import NeedsOwnCodeError, Source
 
 CAUSAL_FIX = "Give a decoder-only (causal) language model."
 QUANTISATION_KEYS = ("quantization_config", "quantization")
@@ -23,7 +23,7 @@ def read_config(source: Source, *, trust_remote_code: bool) -> Any:
     own_code = "AutoModelForCausalLM" in (raw.get("auto_map") or {})
     if not (own_code and trust_remote_code) and not (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING):
         if own_code:
-            raise NeedsConsentError(
+            raise NeedsOwnCodeError(
                 f"{source.name} needs to run its own Python code",
                 "Read that code, then pass --trust-remote-code.",
             )

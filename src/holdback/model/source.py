@@ -39,6 +39,10 @@ class NeedsConsentError(InputError):
     """A model would run code, its own or a pickle's, and the user has not allowed that."""
 
 
+class NeedsOwnCodeError(NeedsConsentError):
+    """The code is the model's own, which --trust-remote-code allows."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A model's folder. For a hub model only the small files are there until `weight_files` is called."""
