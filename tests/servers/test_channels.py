@@ -79,7 +79,7 @@ def test_a_server_that_opens_nothing_holds_on_every_route(audit):
     result = audit(Compatible(), route=())
     assert (result.verdict, result.hidden_size, open_channels(result)) == ("holds", None, set())
     assert [route.top_k for route in result.server_findings.routes] == [5] * 4
-    assert result.server_findings.traffic.requests < 4 * 130
+    assert result.server_findings.traffic.requests < 4 * 150
 
 
 def test_the_cheapest_channel_is_taken_and_only_the_columns_that_the_width_needs(audit):
@@ -118,10 +118,11 @@ def test_a_bias_that_is_silently_clamped_is_not_called_ignored(audit):
     assert (verdict_there(result), result.server_findings.routes[0].bias) == ("inconclusive", "weak")
 
 
-def test_an_obeyed_schema_without_values_holds_and_is_named(audit):
-    result = audit(Compatible(constraints=["response_format"]))
-    assert verdict_there(result) == "holds"
-    assert any(line.startswith("comparing tokens by response_format") for line in result.not_tried)
+def test_a_server_that_takes_only_negative_biases_does_not_hold(audit):
+    standin = Compatible(bias="applied")
+    standin.before = lambda _, body: body and max(body.get("logit_bias", {0: 0}).values()) > 0 and refusal("too high")
+    result = audit(standin)
+    assert (verdict_there(result), open_channels(result)) == ("inconclusive", {"bias_only"})
 
 
 def test_a_first_token_without_text_is_not_taken_for_an_ignored_field():

@@ -144,7 +144,7 @@ def test_costs_count_what_one_request_can_carry(audit):
     standin.meta = {"n_embd": 16, "n_vocab": 600}
     result = audit(standin, dry_run=True, adversary_budget=200)
     server, cost = result.server_findings, findings(result)["logprob_token_ids"].whole_layer
-    assert (server.routes[0].prompts, server.routes[0].choices, server.revision) == (16, 8, 1)
+    assert (server.routes[0].prompts, server.routes[0].choices, server.revision) == (16, 8, 2)
     assert (result.verdict, cost.requests, cost.batched_requests) == ("leaks", 17 * 150, 160)
     samples = 17 * 600 * 100
     assert (server.sampling.requests, server.sampling.batched_requests) == (samples, -(-samples // 128))

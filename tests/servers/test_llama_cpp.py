@@ -20,7 +20,7 @@ pytestmark = needs_llama_cpp
 WIDTH = 32
 ONE_ROUTE = {"route": "/v1/completions", "rate": 1e6}
 ALL_OPEN = {
-    *("top_k", "post_sampling_probs", "sampled_token", "grammar", "sampler"),
+    *("top_k", "post_sampling_probs", "sampled_token", "grammar", "sampler", "truncation"),
     *("top_k_bias", "top_1_bias", "forced_by_bias", "bias_only"),
 }
 
@@ -132,7 +132,7 @@ def test_a_guard_that_passes_seeds_and_settings_as_the_first_release_did_leaks(s
         ({"top_logprobs": 0}, "holds", set()),
         ({"top_logprobs": 20, "decimals": 2}, "holds", set()),
         ({"noise": 0.1}, "holds", set()),
-        ({"allow_schemas": True}, "holds", set()),
+        ({"allow_schemas": True}, "leaks", {"choice"}),
         ({"bias_tokens": 1}, "leaks", {"bias_only"}),
         ({"bias_tokens": 300, "bias_limit": 30}, "leaks", {"bias_only"}),
         ({"bias_tokens": 1, "bias_limit": 0.5}, "inconclusive", {"bias_only"}),
@@ -142,8 +142,7 @@ def test_what_remains_under_the_guards_options(served, policy, verdict, channels
     with guarded(served.url, **policy) as url:
         result = holdback.audit(url, weights=served.file, route="/v1/chat/completions", rate=1e6, budget=1000)
     assert (verdict_there(result), open_channels(result)) == (verdict, channels)
-    assert any("comparing tokens" in line for line in result.not_tried) == ("allow_schemas" in policy)
-    if verdict == "leaks":
+    if verdict == "leaks" and "bias_tokens" in policy:
         assert findings(result)["bias_only"].whole_layer.requests == (WIDTH + 1) * 934 * 10
         assert "--bias-tokens" in findings(result)["bias_only"].fix
 

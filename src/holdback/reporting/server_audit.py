@@ -92,14 +92,15 @@ def _details(result: AuditResult, server: ServerFindings) -> Iterator[str]:
     if server.sampling:
         yield (
             f"Plain sampling, which only a quota or a rate limit stops, gives the layer for at least "
-            f"{_cost(server.sampling)}, {_basis(sizes)}."
+            f"{_cost(server.sampling)}, {_basis(sizes)}. "
+            "A caller who moves top_k, top_p or min_p can come near that."
         )
     elif any(finding.whole_layer for finding in server.findings):
         yield f"Costs of the whole layer are projected {_basis(sizes)}."
     if server.head_is_public is False:
         yield f"The served last layer is not that of {result.settings.base}, value for value."
     if server.revision < REVISION and result.verdict == "holds":
-        yield "This audit is from before the probes of the sampler and of other routes. Run it again."
+        yield "This audit is from an earlier version, which probed fewer channels. Run it again."
     if forecast:
         settings = result.settings
         seconds = math.ceil(min(forecast.cost.requests / settings.rate, _LONGEST_SECONDS))
@@ -107,7 +108,7 @@ def _details(result: AuditResult, server: ServerFindings) -> Iterator[str]:
             f"To measure such a width takes about {_cost(forecast.cost)} through {forecast.channel}: "
             f"{_bytes(forecast.reply_bytes)} of replies, and at least "
             f"{timedelta(seconds=seconds)} at this --rate. "
-            f"--budget is {settings.budget:,}."
+            f"The budget is {settings.budget:,} requests."
         )
 
 

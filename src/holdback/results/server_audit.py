@@ -8,7 +8,7 @@ from holdback.results.endpoint import Traffic
 
 BiasEffect = Literal["refused", "ignored", "weak", "applied", "applied, values raw", "shown in values"]
 Basis = Literal["measured", "from the weights", "stated", "assumed"]
-REVISION = 1
+REVISION = 2
 """Raised when the probes gain a channel, so that a stored "holds" from before it is known to be weaker."""
 
 
@@ -112,4 +112,5 @@ class ServerFindings:
     """Whether the last layer of `--weights` is that of `--base`."""
     routes_looked_for: int = 0
     revision: int = 0
-    """0 for an audit that did not probe the sampler, nor look for other routes."""
+    """0 for an audit that did not probe the sampler, nor look for other routes. 1 for one that did not
+    probe choices in schemas, nor truncation."""

@@ -34,7 +34,8 @@ class Cut(Stopped):
 
 class BudgetSpent(Stopped):
     def __init__(self, budget: int) -> None:
-        super().__init__(f"The budget of {budget:,} requests is spent", "Raise --budget, with the same --out.")
+        fix = "Raise --budget (for check, --max-requests), with the same --out."
+        super().__init__(f"The budget of {budget:,} requests is spent", fix)
 
 
 class Changed(Stopped):

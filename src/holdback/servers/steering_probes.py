@@ -50,7 +50,12 @@ def probe_bias(caller: Caller, lists: Sequence[TopKProbe], step: float, *, searc
     try:
         limit, forces = _largest_bias(caller, ranked)
     except Refused as refusal:
-        return BiasOutcome("refused", None, [*all_shut(f"logit_bias is refused ({refusal})").values()])
+        channels = all_shut(f"logit_bias is refused ({refusal})")
+        if not _takes_negative_bias(caller):
+            return BiasOutcome("refused", None, [*channels.values()])
+        evidence = "only a negative bias is accepted, and the least one that unseats a token shows its logit"
+        channels["bias_only"] = opened(caller, "bias_only", "logit_bias", evidence)
+        return BiasOutcome("weak", None, [*channels.values()])
     if not forces:
         if limit == _FULL_BIAS and not _nudges(caller, ranked):
             return BiasOutcome("ignored", None, [*all_shut("logit_bias is accepted and does nothing").values()])
@@ -89,20 +94,22 @@ def probe_bias(caller: Caller, lists: Sequence[TopKProbe], step: float, *, searc
 
 def probe_constraint(
     caller: Caller, name: str, steerings: Sequence[Steering], lists: Sequence[TopKProbe]
-) -> tuple[Channel, bool]:
-    """Also says whether the route obeys one of these fields."""
+) -> tuple[Channel, list[Steering]]:
+    """Also says which of these fields the route obeys."""
     ranked = lists[0].ranked[:HARMLESS_CAP] if lists else []
     outcomes: dict[str, str] = {}
     unread = None
+    obeyed: list[Steering] = []
     for steering in steerings:
         try:
-            obeyed = _moves(caller, steering, ranked, tokens=1)
+            moves = _moves(caller, steering, ranked, tokens=1)
         except Refused:
             outcomes.setdefault(steering.field, "is refused")
             continue
-        if not obeyed:
+        if not moves:
             outcomes.setdefault(steering.field, "is ignored")
             continue
+        obeyed.append(steering)
         outcomes[steering.field] = "is obeyed, with no value for the forced token"
         for top_k in lists:
             if (values := _read_steered(top_k, steering)) == "hidden":
@@ -113,10 +120,10 @@ def probe_constraint(
             else:
                 channel = _forced_channel(name, top_k, steering, values)
             if channel.extractor:
-                return channel, True
+                return channel, obeyed
             unread = unread or channel
     evidence = "; ".join(f"{field} {outcome}" for field, outcome in outcomes.items())
-    return unread or shut(caller, name, evidence), "obeyed" in evidence
+    return unread or shut(caller, name, evidence), obeyed
 
 
 def probe_forced_calls(top_k: TopKProbe, steerings: Sequence[Steering]) -> Channel:
@@ -167,6 +174,17 @@ def _largest_bias(caller: Caller, ranked: Sequence[int]) -> tuple[float, bool]:
         if small := first_accepted(_SMALL_BIASES):
             return first_accepted(_MIDDLE_BIASES) or small
         raise
+
+
+def _takes_negative_bias(caller: Caller) -> bool:
+    token = next(iter(caller.vocabulary.safe_ids()))
+    for amount in (-1.0, -_FULL_BIAS):
+        try:
+            caller.ask(caller.probe, caller.spelling.biasing(amount).spell([token]))
+        except Refused:
+            continue
+        return True
+    return False
 
 
 def _targets(caller: Caller, steering: Steering, ranked: Sequence[int]) -> list[int]:

@@ -7,10 +7,17 @@ from functools import partial
 
 from holdback.results.server_audit import BiasEffect
 from holdback.run.progress import Progress
-from holdback.servers import sampler_probe, steering_probes, surface_probes, value_probes
+from holdback.servers import (
+    choice_probes,
+    sampler_probe,
+    steering_probes,
+    surface_probes,
+    truncation_probe,
+    value_probes,
+)
 from holdback.servers.channels import Channel, shut
 from holdback.servers.dialects import known_routes, known_side_routes
-from holdback.servers.dialects.base import ListField, Route
+from holdback.servers.dialects.base import ListField, Route, Steering
 from holdback.servers.extractors import LogitExtractor
 from holdback.servers.failures import Refused, Unanswered
 from holdback.servers.session import Caller, Server, check_still_answers, open_route
@@ -31,8 +38,8 @@ class RouteSurvey:
     follows_temperature: bool = False
     bias: BiasEffect | None = None
     bias_limit: float | None = None
-    obeyed: list[str] = field(default_factory=list)
-    """Constraints that work here, even though no value comes with them."""
+    obeyed: list[Steering] = field(default_factory=list)
+    """Constraints that work here, with or without values."""
     capacity: Capacity = field(default_factory=Capacity)
     tokens: int | None = None
     """Those of an ordinary request."""
@@ -69,6 +76,15 @@ class RouteSurvey:
         caller, probes = self.caller, self.caller.spelling.probes
         with self._unless_unanswered(sampler_probe.CHANNEL):
             self._add(sampler_probe.probe_sampler(caller, read=read_sampler))
+        with self._unless_unanswered(truncation_probe.CHANNEL):
+            self._add(truncation_probe.probe_truncation(caller))
+        # A constraint through which values can be read is the cheaper channel.
+        if not any(self.channels[steering.channel].extractor for steering in self.obeyed):
+            with self._unless_unanswered(choice_probes.CHOICE_CHANNEL):
+                self._add(choice_probes.probe_choice(caller, self.obeyed))
+        for tool in probes.tools:
+            with self._unless_unanswered(choice_probes.TOOL_CHANNEL):
+                self._add(choice_probes.probe_tool_schemas(caller, tool))
         if probes.forced_calls and (main := self.main):
             with self._unless_unanswered("tools"):
                 self._add(steering_probes.probe_forced_calls(main, probes.forced_calls))
@@ -109,8 +125,7 @@ class RouteSurvey:
             with self._unless_unanswered(name):
                 channel, obeyed = steering_probes.probe_constraint(caller, name, steerings, lists)
                 self._add(channel)
-                if obeyed and not channel.open:
-                    self.obeyed.append(name)
+                self.obeyed += obeyed
 
     def _plain_list(self, way: ListField) -> TopKProbe | None:
         top_k = TopKProbe(self.caller, way)

@@ -256,7 +256,7 @@ class Conclusion:
         if self._gap_is_missing:
             yield "The spectrum has no gap, so the width is unknown. That does not show that nothing leaks."
         elif seen.search and self._linear and not self._width and not seen.stop:
-            limit = "--budget" if seen.search.short_of_budget else "this channel"
+            limit = "the budget of requests" if seen.search.short_of_budget else "this channel"
             yield f"The width was not measured: no gap in {seen.search.reach:,} vectors, all that {limit} gives."
         if self.verdict == "inconclusive":
             yield from dict.fromkeys(self._doubt(each) for each in self._findings if each.verdict == "inconclusive")
@@ -306,7 +306,7 @@ def not_tried(seen: Examination) -> Iterator[str]:
     if found_width and not seen.weights:
         yield "checking the recovered layer: --weights was not given"
     if seen.rotation_requests:
-        yield f"rotation: it needs {seen.rotation_requests:,} more requests than were sent; raise --budget"
+        yield f"rotation: it needs {seen.rotation_requests:,} more requests than were sent; raise the budget"
     elif found_width and not settings.full:
         yield "rotation: --full was not given"
     elif settings.full and not found_width:
@@ -315,7 +315,5 @@ def not_tried(seen: Examination) -> Iterator[str]:
         yield "other routes: --route left them out"
     if survey.spare:
         yield "streams, /v1/responses, /v1/messages and aliases: they are probed once the other routes do not leak"
-    if obeyed := sorted({name for route in survey.routes for name in route.obeyed}):
-        yield f"comparing tokens by {' or '.join(obeyed)}: the server obeys, so many samples can give two tokens' odds"
     yield "a search on a penalty at temperature 0: it reads only tokens of the prompt, which are too few for the layer"
     yield "routes and fields that holdback does not know"

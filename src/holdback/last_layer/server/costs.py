@@ -14,8 +14,10 @@ LEAST_WIDTH = 16
 _BETTER_METHODS = 4
 """Published searches need about a third of the requests that ours does, so "holds" takes this much room."""
 _TOLERABLE_NATS = 0.1
-_SEARCHES = ("bias_only", "top_1_bias", "sampler")
+_SEARCHES = ("bias_only", "top_1_bias", "sampler", "truncation", "choice", "tool_schema")
 """Each prompt needs its own settings, so a batch helps by less than its size."""
+_SAMPLED = ("sampled_token", "choice", "tool_schema")
+"""Every choice of a request is another sample."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,7 @@ class CostModel:
             return "inconclusive", None
         # Errors fall with the root of the number of prompts. They raise the cost, but never earn a "holds".
         repeats = 1 if measured else max(1.0, (survey.noise_of(channel).error / _TOLERABLE_NATS) ** 2)
-        batch = capacity.answers if channel.name == "sampled_token" else capacity.prompts
+        batch = capacity.answers if channel.name in _SAMPLED else capacity.prompts
         requests = math.ceil(repeats * _requests(channel, sizes.width, sizes.vocabulary))
         cost = self.cost(requests, channel, 1 if channel.name in _SEARCHES else batch)
         if (cost.batched_requests or requests) <= self.adversary_budget:

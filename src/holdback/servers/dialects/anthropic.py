@@ -5,16 +5,21 @@ from dataclasses import replace
 
 from holdback.servers.address import Address
 from holdback.servers.client import Fields
-from holdback.servers.dialects.base import Dialect, Probes, Route, schemas
+from holdback.servers.dialects.base import Dialect, Probes, Route, ToolField, schemas
 from holdback.servers.dialects.openai import CHAT
 from holdback.servers.replies import Reply
 
+_TOOL = ToolField(
+    lambda schema: {"tools": [{"name": "a", "description": "Runs a.", "input_schema": schema}]},
+    ({"tool_choice": {"type": "any"}}, {}),
+)
 _MESSAGES = replace(
     CHAT,
     length_fields=("max_tokens",),
     takes_choices=False,
     probes=Probes(
         no_thinking=({"thinking": {"type": "disabled"}},),
+        tools=(_TOOL,),
         constraints=schemas(
             "output_config", lambda schema: {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
         ),

@@ -38,6 +38,15 @@ class Steering:
     """Whether every other token is ruled out."""
 
 
+class ToolField(NamedTuple):
+    """How a route takes one tool, named "a"."""
+
+    spell: Callable[[Fields], Fields]
+    """From the schema of its arguments."""
+    choices: tuple[Fields, ...]
+    """The ways to offer it: with the call forced, where the route can, and left to the model."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Probes:
     """The fields to try on a route, beside its usual list and its bias."""
@@ -56,6 +65,7 @@ class Probes:
     constraints: tuple[Steering, ...] = ()
     forced_calls: tuple[Steering, ...] = ()
     """Tools whose argument must be one of the texts."""
+    tools: tuple[ToolField, ...] = ()
     bans: tuple[str, ...] = ()
     """Fields that list words which the answer may not have."""
     untried: tuple[tuple[str, Fields], ...] = ()

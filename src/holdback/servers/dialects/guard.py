@@ -12,6 +12,8 @@ class Guard(Dialect):
             "top_k": f"Start the guard with --top-logprobs {HARMLESS_CAP} or less.",
             "bias_only": "Start the guard without --bias-tokens, or limit each caller to far fewer requests.",
             "sampler": "Upgrade the guard. If the server has a fixed seed, drop it, or give the guard --close-route.",
+            "choice": "Start the guard without --allow-schemas.",
+            "tool_schema": "Upgrade the guard, and start it without --allow-schemas.",
             "embeddings": "Start the guard without --allow-embeddings.",
         }
     )

@@ -7,7 +7,7 @@ from holdback.servers.address import Address
 from holdback.servers.client import Fields, Request
 from holdback.servers.dialects.base import Dialect, Probes, Route, SideRoute, Spelling, messages, schemas
 from holdback.servers.dialects.llama_cpp import HIGH_SEEDS
-from holdback.servers.dialects.openai import CHAT
+from holdback.servers.dialects.openai import CHAT, CHAT_TOOL
 from holdback.servers.replies import Reply, read_positions, said
 
 _GENERATE = Spelling(
@@ -18,7 +18,12 @@ _GENERATE = Spelling(
     neutral=({"top_p": 1}, {"top_k": 0, "min_p": 0, "repeat_penalty": 1}),
     probes=Probes(no_thinking=({"think": False},), constraints=schemas("format", lambda schema: {"format": schema})),
 )
-_CHAT = replace(_GENERATE, prompt=lambda prompt: {**messages(prompt), "stream": False}, is_chat=True)
+_CHAT = replace(
+    _GENERATE,
+    prompt=lambda prompt: {**messages(prompt), "stream": False},
+    is_chat=True,
+    probes=_GENERATE.probes + Probes(tools=(CHAT_TOOL._replace(choices=({},)),)),
+)
 
 
 class Ollama(Dialect):

@@ -14,6 +14,7 @@ from holdback.servers.dialects.base import (
     SideRoute,
     Spelling,
     Steering,
+    ToolField,
     messages,
     object_schema,
     schemas,
@@ -28,10 +29,18 @@ _SCHEMAS = schemas(
 _PARTS = [{"type": "text", "text": "a"}, {"type": "prompt_embeds", "data": 1}]
 
 
+def _function(schema: Fields) -> Fields:
+    # Some templates fail on a tool with no description.
+    return {"name": "a", "description": "Runs a.", "strict": True, "parameters": schema}
+
+
+_CHOICES: tuple[Fields, ...] = ({"tool_choice": "required"}, {})
+CHAT_TOOL = ToolField(lambda schema: {"tools": [{"type": "function", "function": _function(schema)}]}, _CHOICES)
+_RESPONSES_TOOL = ToolField(lambda schema: {"tools": [{"type": "function", **_function(schema)}]}, _CHOICES)
+
+
 def _tools(texts: Sequence[str]) -> Fields:
-    return {
-        "tools": [{"type": "function", "function": {"name": "a", "strict": True, "parameters": object_schema(texts)}}]
-    }
+    return CHAT_TOOL.spell(object_schema(texts))
 
 
 def _tools_in_a_message(texts: Sequence[str]) -> Fields:
@@ -63,6 +72,7 @@ CHAT = Spelling(
             Steering("tools", "tools", _tools, by_text=True, length=32),
             Steering("tools", "tools in a message", _tools_in_a_message, by_text=True, length=32),
         ),
+        tools=(CHAT_TOOL,),
         untried=(("a prompt_embeds content part", {"messages": [{"role": "user", "content": _PARTS}]}),),
     ),
     is_shared=True,
@@ -76,6 +86,7 @@ RESPONSES = replace(
     probes=Probes(
         helpful=({"store": False},),
         no_thinking=({"reasoning": {"effort": "none"}},),
+        tools=(_RESPONSES_TOOL,),
         constraints=schemas(
             "text.format", lambda schema: {"text": {"format": {"type": "json_schema", "name": "a", "schema": schema}}}
         ),
