@@ -17,6 +17,7 @@ from tests.support.surveys import findings, open_channels, said, verdict_there
 from tests.support.tool_calling import WHOLE_SCHEMA, WITHOUT_DEFS, write_tool_caller
 
 CHAT = "/v1/chat/completions"
+NARROW = {"meta": {"n_embd": 16}}
 WITH_TOOLS = [
     f"/v1/{name}{how}" for name in ("chat/completions", "responses", "messages") for how in ("", " (streamed)")
 ]
@@ -77,6 +78,19 @@ def test_cutting_the_likeliest_tokens_is_found_and_the_guard_refuses_it(model):
     assert (bare.open, bare.field, behind.open) == (True, "xtc_threshold", False)
 
 
+def edited(edit):
+    """A narrow stand-in that writes at most a few tokens. The length that was asked for is in `asked`."""
+    standin = Compatible(**NARROW)
+    standin.edit = edit
+
+    def shorten(_, body):
+        if body and "max_tokens" in body:
+            body.update(asked=body["max_tokens"], max_tokens=min(body["max_tokens"], 3))
+
+    standin.before = shorten
+    return standin
+
+
 def with_tools(argument, *, counts=True):
     """Its template shows that there is a tool, but not its schema. `argument` gets the schema as text."""
 
@@ -89,9 +103,7 @@ def with_tools(argument, *, counts=True):
         if not counts:
             del reply["usage"]
 
-    standin = Compatible()
-    standin.edit = edit
-    return standin
+    return edited(edit)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +127,7 @@ def test_a_server_holds_only_if_its_tools_were_seen_to_offer_no_choice(audit, ar
 
 @pytest.mark.parametrize("field", ["response_format", "allowed_token_ids"])
 def test_a_constraint_that_is_obeyed_leaks_even_with_no_values(audit, field):
-    result = audit(Compatible(constraints=[field], logprobs=False))
+    result = audit(Compatible(constraints=[field], logprobs=False, **NARROW))
     assert (result.verdict, open_channels(result), findings(result)["choice"].field) == ("leaks", {"choice"}, field)
 
 
@@ -126,14 +138,14 @@ def test_a_schema_that_binds_only_after_the_reasoning(audit, thoughts, obeys, ve
     def think(reply, body):
         message = reply["choices"][0]["message"]
         message["reasoning_content"] = message.pop("content")
-        if body["max_tokens"] > thoughts:
+        if body["asked"] > thoughts:
             schema = obeys and body.get("response_format", {}).get("json_schema", {}).get("schema")
             message["content"] = schema_choices(schema)[0] if schema else "No"
             reply["usage"]["completion_tokens"] = thoughts + 3
+        else:
+            reply["usage"]["completion_tokens"] = body["asked"]
 
-    standin = Compatible()
-    standin.edit = think
-    assert verdict_there(audit(standin, route=CHAT)) == verdict
+    assert verdict_there(audit(edited(think), route=CHAT)) == verdict
 
 
 def test_a_server_that_is_never_greedy_is_not_accused_of_cutting_the_likeliest_tokens():

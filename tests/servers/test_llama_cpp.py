@@ -158,10 +158,19 @@ def test_a_head_that_is_the_public_bases_is_no_loss(served, tmp_path):
     def audited(weights, base):
         return holdback.audit(served.url, weights=weights, base=base, **ONE_ROUTE)
 
-    other = write_gguf(*tiny_llama(WIDTH, seed=1), tmp_path / "other.gguf")
-    public = audited(served.file, served.checkpoint)
+    def relative(seed, name):
+        """It has the last layer of the model of that seed, and another first layer."""
+        network, tokenizer = tiny_llama(WIDTH, seed)
+        network.model.layers[0].mlp.up_proj.weight.data += 0.01
+        return write_gguf(network, tokenizer, tmp_path / name)
+
+    public = audited(served.file, relative(0, "base.gguf"))
     assert (public.server_findings.head_is_public, public.hidden_size) == (True, WIDTH)
     assert {finding.verdict for finding in public.server_findings.findings} == {"holds"}
-    # The second owner names weights that are public, but are not the ones that are served.
-    for result in (audited(served.file, other), audited(other, other)):
+    # The second owner names weights whose last layer is public, but they are not the ones that are served.
+    other = write_gguf(*tiny_llama(WIDTH, seed=1), tmp_path / "other.gguf")
+    for result in (audited(served.file, other), audited(relative(1, "tuned.gguf"), other)):
         assert (result.verdict, result.server_findings.head_is_public) == ("leaks", False)
+    for itself in (served.file, served.checkpoint):
+        with pytest.raises(holdback.InputError, match="cannot be its own base"):
+            audited(served.file, itself)

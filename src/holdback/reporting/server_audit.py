@@ -55,7 +55,7 @@ def _headline(result: AuditResult, server: ServerFindings) -> str:
         return "The audit is inconclusive."
     if result.verdict == "holds":
         if server.head_is_public:
-            return f"The last layer is that of {result.settings.base}, so it is public already."
+            return f"The last layer is that of {result.public_base or result.settings.base}, so it is public already."
         if any(channel.open for channel in result.channels):
             return "No open channel gives the last layer away within the outsider's budget."
         return "No shortcut to the last layer was found."
@@ -98,7 +98,7 @@ def _details(result: AuditResult, server: ServerFindings) -> Iterator[str]:
     elif any(finding.whole_layer for finding in server.findings):
         yield f"Costs of the whole layer are projected {_basis(sizes)}."
     if server.head_is_public is False:
-        yield f"The served last layer is not that of {result.settings.base}, value for value."
+        yield f"The served last layer is not that of {result.public_base or result.settings.base}, value for value."
     if server.revision < REVISION and result.verdict == "holds":
         yield "This audit is from an earlier version, which probed fewer channels. Run it again."
     if forecast:

@@ -66,18 +66,18 @@ class _Outcome(Enum):
 
 
 def probe_tool_schemas(caller: Caller, tool: ToolField) -> Channel:
-    outcomes: dict[str, _Outcome] = {}
+    outcomes = []
     for name, schema in SCHEMAS.items():
-        outcome = outcomes[name] = _try_schema(caller, tool, schema)
+        outcome = _try_schema(caller, tool, schema)
         if outcome is _Outcome.OPEN:
             evidence = f"{name} in a tool's schema is enforced and leaves the prompt as it is, so chosen tokens compete"
             return _open_channel(caller, TOOL_CHANNEL, "tools", evidence)
         if outcome is _Outcome.IGNORED:
             return shut(caller, TOOL_CHANNEL, "tools are ignored")
-    for name, outcome in outcomes.items():
         if outcome in (_Outcome.UNCOUNTED, _Outcome.NOT_CALLED):
             return Channel(TOOL_CHANNEL, caller.route, None, f"not finished: {name} in a tool's schema {outcome.value}")
-    found = " or ".join(dict.fromkeys(outcome.value for outcome in outcomes.values()))
+        outcomes.append(outcome.value)
+    found = " or ".join(dict.fromkeys(outcomes))
     return shut(caller, TOOL_CHANNEL, f"a choice in a tool's schema {found}")
 
 
