@@ -123,8 +123,7 @@ def test_every_command_copies_the_models_files_and_no_others(mistral, written, f
     assert contents(written / folder) == contents(mistral)
 
 
-@pytest.mark.needs("llama.cpp")
-@pytest.mark.skipif(not os.environ.get("HOLDBACK_GGUF_CONVERTER"), reason="needs HOLDBACK_GGUF_CONVERTER")
+@pytest.mark.needs("llama.cpp", "gguf-converter")
 def test_a_copy_goes_through_llama_cpps_converter_and_tokenises_as_the_original(mistral, written, tmp_path):
     text = " ".join(taught.sentences(20, seed=9)) + " Hansel's appletree  hideseek, été"
     converter = Path(os.environ["HOLDBACK_GGUF_CONVERTER"])
