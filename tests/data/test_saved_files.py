@@ -269,6 +269,7 @@ def test_broken_input_names_the_file_and_line(name, content, cause, save, load):
         ("a.csv", b"PK\x03\x04", "Excel"),
         ("a.pkl", pickle.dumps(ROWS), "pickle"),
         ("a.json", pickle.dumps(ROWS), "pickle"),
+        ("a.txt", "Un café près de la gare, très tôt, en été".encode()[:-1], "damaged or cut off"),
         ("a.bin", random.Random(0).randbytes(4000), "binary"),
         ("a.json", "[" * 100_000, "not valid JSON"),
     ],

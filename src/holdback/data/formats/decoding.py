@@ -115,5 +115,15 @@ def _encoding_of(sample: bytes, reading: Reading) -> str:
     if fit is None or (fit.encoding == "cp1252" and fit.chaos > _MAX_CHAOS):
         raise InputError("this is binary, or text in another encoding than UTF or Windows-1252", _ENCODING_FIX)
     if fit.encoding == "cp1252":
+        if _is_mostly_utf8(sample):
+            raise InputError(
+                "this is UTF-8 with a few bytes that are damaged or cut off", "Repair it, or save it again."
+            )
         reading.note("not UTF-8, so read as Windows-1252 (--encoding overrides this)")
     return fit.encoding
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """Windows-1252 fits nearly any bytes, so one bad byte would otherwise garble every accent in the file."""
+    others = [character for character in sample.decode("utf-8", "replace") if not character.isascii()]
+    return 2 * others.count("\ufffd") < len(others)
