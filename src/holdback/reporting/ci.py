@@ -17,6 +17,13 @@ from holdback.run.files import refuse_foreign, write_text
 _JUNIT_TAGS = {"leaks": "failure", "inconclusive": "error"}
 """Inconclusive is an error, since CI shows a skipped test as green."""
 _SARIF_LEVELS = {"leaks": "error", "inconclusive": "warning"}
+_HIGH_SEVERITY, _MEDIUM_SEVERITY = "8.0", "5.0"
+"""GitHub ranks a security finding by this score, and no longer by its level."""
+_SARIF_HELP = (
+    "Open report.html in the run's folder for the evidence and the next step. "
+    "A leak means that the model can be copied: publish less of it, or mark the copy so that it can be traced. "
+    "Inconclusive is no pass: the finding says which evidence is missing."
+)
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 
 
@@ -87,13 +94,7 @@ def sarif_of(result: VerifyResult | CheckResult, assessment: Assessment, config:
     if place.is_absolute():
         place = place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else Path(place.name)
     location = {"artifactLocation": {"uri": quote(place.as_posix(), errors="replace")}, "region": {"startLine": 1}}
-    rules = {
-        f"{assessment.deployment}/{each.name}": {
-            "shortDescription": {"text": f"The {assessment.deployment} deployment against {each.name}"},
-            "properties": {"tags": ["security", *filter(None, [standard_for(each)])]},
-        }
-        for each in assessment.requirements
-    }
+    rules = {f"{assessment.deployment}/{each.name}": _sarif_rule(assessment, each) for each in assessment.requirements}
     findings = [
         {
             "ruleId": f"{assessment.deployment}/{each.name}",
@@ -116,6 +117,23 @@ def sarif_of(result: VerifyResult | CheckResult, assessment: Assessment, config:
         },
     }
     return {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def _sarif_rule(assessment: Assessment, requirement: Requirement) -> dict[str, Any]:
+    deployment, name = assessment.deployment, requirement.name
+    description = (
+        f"The {deployment} deployment must hold against {name}. "
+        "This rule reports a leak, or evidence that is too weak to rule one out."
+    )
+    return {
+        "shortDescription": {"text": f"The {deployment} deployment against {name}"},
+        "fullDescription": {"text": description},
+        "help": {"text": _SARIF_HELP},
+        "properties": {
+            "tags": ["security", *filter(None, [standard_for(requirement)])],
+            "security-severity": _MEDIUM_SEVERITY if requirement.verdict == "inconclusive" else _HIGH_SEVERITY,
+        },
+    }
 
 
 def _moot(assessment: Assessment) -> list[Requirement]:
