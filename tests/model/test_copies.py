@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -125,7 +126,9 @@ def test_every_command_copies_the_models_files_and_no_others(mistral, written, f
 
 @pytest.mark.needs("llama.cpp", "gguf-converter")
 def test_a_copy_goes_through_llama_cpps_converter_and_tokenises_as_the_original(mistral, written, tmp_path):
-    text = " ".join(taught.sentences(20, seed=9)) + " Hansel's appletree  hideseek, été"
+    # In words that the tokenizer never saw, the order of its merges matters.
+    letters = random.Random(0).choices("".join(taught.sentences(20)), k=3000)
+    text = f"Ann sees l'été, {''.join(letters)}"
     converter = Path(os.environ["HOLDBACK_GGUF_CONVERTER"])
     command = [sys.executable, converter, written / "mark/model", "--outfile", tmp_path / "copy.gguf"]
     converted = subprocess.run(command, capture_output=True, text=True)
