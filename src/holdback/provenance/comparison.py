@@ -27,8 +27,6 @@ class Ancestors:
 
     ancestry: Ancestry
     usable: tuple[BaseModel, ...]
-    private: tuple[str, ...]
-    """The names of the usable ones that are not known to be public."""
     why_unusable: str
 
 
@@ -59,7 +57,7 @@ class WeightComparison:
     def evidence(self) -> WeightEvidence:
         ancestors, suspect = self._ancestors, self._suspect
         controls = [
-            descent.as_control(base.name, public=base.name not in ancestors.private)
+            descent.as_control(base.name, public=base.is_public)
             for base, descent in zip(ancestors.usable, self._descents, strict=True)
         ]
         is_alike = self._similarity is not None and self._similarity >= RELATED

@@ -80,17 +80,18 @@ class Decision:
 def decide_from_weights(evidence: WeightEvidence) -> Decision:
     if evidence.similarity is None or evidence.similarity < RELATED:
         return _when_not_alike(evidence)
-    if evidence.ancestry != "known":
-        return _without_controls(evidence)
+    if not evidence.controls:
+        return _without_every_control(evidence)
 
     decision = _against_all(evidence.controls)
-    if decision.origin == "yours":
-        return decision
     if decision.origin == "base" and evidence.base_is_assumed:
         return Decision(None, "adapter_base_unknown", decision.control)
     # The owner's work may lie in the matrices that were not found.
     if decision.code in ("lacks_your_tuning", "nothing_tuned") and evidence.share_found < ENOUGH_COMPARED:
         return Decision(None, "too_little_compared", decision.control)
+    # An ancestor that could not be opened might explain what the others do not.
+    if decision.origin == "yours" and evidence.ancestry != "known":
+        return _without_every_control(evidence)
     return decision
 
 
@@ -113,7 +114,7 @@ def _when_not_alike(evidence: WeightEvidence) -> Decision:
     return Decision("unrelated", "other_weights")
 
 
-def _without_controls(evidence: WeightEvidence) -> Decision:
+def _without_every_control(evidence: WeightEvidence) -> Decision:
     if evidence.is_exact_copy:
         return Decision("yours", "exact_copy")
     if evidence.ancestry == "none":

@@ -179,7 +179,7 @@ def _match_server(
 
 
 def _find_ancestors(owner: Model, settings: MatchSettings, rows: Sequence[Row], progress: Progress) -> Ancestors:
-    # A base that the files name counts in spite of --no-base: leaving it out would accuse its every user.
+    # Every ancestor is a control, public or not, and in spite of --no-base: leaving one out would accuse its users.
     named = VictimSettings(model=settings.model, base=settings.base, other_bases=settings.other_bases)
     known = find_bases(owner, named, rows, progress)
     ancestry: Ancestry
@@ -191,7 +191,7 @@ def _find_ancestors(owner: Model, settings: MatchSettings, rows: Sequence[Row], 
         ancestry = "none"
     else:
         ancestry = "not_named"
-    return Ancestors(ancestry, known.usable, (), known.unusable[0] if known.unusable else "")
+    return Ancestors(ancestry, known.usable, "; ".join(known.unusable))
 
 
 class _Case:
@@ -209,7 +209,7 @@ class _Case:
         ]
         self._ancestors = _find_ancestors(owner, settings, self._rows, progress)
         found.bases = tuple(base.name for base in self._ancestors.usable)
-        found.private_bases = self._ancestors.private
+        found.private_bases = tuple(base.name for base in self._ancestors.usable if not base.is_public)
         found.detail = self._ancestors.why_unusable
 
     def match_weights(self, name: str) -> None:

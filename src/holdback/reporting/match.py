@@ -48,17 +48,28 @@ def _headline(result: MatchResult) -> str:
         return f"The suspect comes from your model, and carries the mark of {' and of '.join(named)}."
     if result.origin is None:
         return "Whether the suspect comes from your model is inconclusive."
-    if result.lineage is None:
-        if result.origin == "yours":
-            return "The server answers as your model does."
-        return f"On the prompts tested, the server answers as {_explaining_base(result)} does. {_NOT_CLEARED}"
     if result.origin == "yours":
-        return "The suspect's weights come from your model."
+        return (
+            "The suspect's weights come from your model."
+            if result.lineage
+            else "The server answers as your model does."
+        )
     if result.origin == "base":
-        return f"The suspect's matrices come from {_explaining_base(result)}, without your tuning. {_NOT_CLEARED}"
-    if result.lineage.share_compared == 0:
+        return f"{_like_a_base(result)} {_NOT_CLEARED}"
+    if result.lineage and result.lineage.share_compared == 0:
         return f"The suspect has another width and another embedding than your model. {_NOT_CLEARED}"
     return f"The suspect's weights are no copy of your model's. {_NOT_CLEARED}"
+
+
+def _like_a_base(result: MatchResult) -> str:
+    base = _explaining_base(result)
+    if result.lineage:
+        finding = f"The suspect's matrices lack the tuning that you added to {base}."
+    else:
+        finding = f"On the prompts tested, the server answers as {base} does."
+    if base in result.private_bases:
+        finding += " That model is not known to be public: if it is yours too, match the suspect against it."
+    return finding
 
 
 def _explaining_base(result: MatchResult) -> str:
@@ -87,8 +98,6 @@ def _share(share: float) -> str:
 def _details(result: MatchResult) -> Iterator[str]:
     if result.origin_reason:
         yield result.origin_reason
-    if result.origin == "base" and (base := _explaining_base(result)) in result.private_bases:
-        yield f"{base} is not known to be public. If it is your own, the suspect may be a copy of it: match it too."
     if result.lineage:
         yield from _compared(result.lineage)
     for mark in (mark for mark in result.marks if mark.found):
