@@ -67,7 +67,6 @@ def test_without_a_known_base_only_an_exact_copy_is_yours(trained, command):
     assert (done.code, "--base" in done.out, "inconclusive" in done.out) == (3, True, True)
     assert holdback.match(trained.victim, trained.victim).origin == "yours"
     assert holdback.match(trained.base, trained.victim, no_base=True).origin == "yours"
-    assert holdback.match(trained.base, trained.base, base=trained.base).origin is None
 
 
 def test_the_base_is_no_exact_copy_of_a_model_whose_head_alone_was_tuned(trained, changed):

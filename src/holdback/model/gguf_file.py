@@ -90,8 +90,9 @@ class GgufFile:
         for name in names:
             # In a GGUF file, a bare tensor such as Gemma 4's `layer_scalar` also ends in `.weight`.
             full = name if name.endswith((".weight", ".bias")) else f"{name}.weight"
-            if own := table.get_name(full.replace("language_model.", ""), try_suffixes=(".weight", ".bias")):
-                found[name] = own
+            for spelling in (full.replace("language_model.", ""), full.removeprefix("transformer.")):
+                if own := table.get_name(spelling, try_suffixes=(".weight", ".bias")):
+                    found.setdefault(name, own)
         return found
 
     def _field(self, key: str) -> Any:
