@@ -21,7 +21,7 @@ UNRELATED = 0.35
 """Models that share only their random start stay below this cosine."""
 ENOUGH_COMPARED = 0.9
 """The share of the owner's weights that an origin other than "yours" must rest on."""
-RESIZED_EMBEDDING = 0.8
+RESIZED_EMBEDDING = 0.6
 """From this fit on, the suspect's embedding may be the owner's, rotated, narrowed or widened."""
 
 _LARGEST_STDERR = 0.08
