@@ -100,6 +100,6 @@ def test_a_model_that_learnt_from_the_owners_text_is_not_cleared(trained, change
 
 @pytest.mark.parametrize("name", ["match", "match-weights"])
 def test_a_stored_result_claims_no_share_that_it_did_not_record(name):
-    result = holdback.load(STORED / "format-1" / name)
+    result = holdback.load_result(STORED / "format-1" / name)
     assert result.origin_code is None
     assert not any(line.startswith("Compared") for line in report_match(result).details)

@@ -197,7 +197,7 @@ def test_a_suspect_is_not_called_the_base_from_a_few_of_its_matrices(family, tmp
 
     suspect = edited(family.base, tmp_path / "part", without_mlps)
     done = command(f"match {family.mine} {suspect} --base {family.base} --out {tmp_path}/run")
-    result = holdback.load(tmp_path / "run")
+    result = holdback.load_result(tmp_path / "run")
     assert (done.code, result.origin, result.origin_code) == (3, None, "too_little_compared")
     assert result.lineage.share_found == pytest.approx((2 * 96 + 2 * 32) / (2 * 96 + 2 * 32 + 3 * 128))
     assert "has a version of 40%" in " ".join(done.out.split())

@@ -25,7 +25,10 @@ class Format:
 def write_quantised(source, target, kind):
     """Returns what each tensor of the model should read back as."""
     shutil.copytree(source, target)
-    stored, truth = {}, load_file(source / "model.safetensors")
+    (file,) = target.glob("*.safetensors")
+    stored, truth = {}, load_file(file)
+    for each in target.glob("model*.safetensors*"):
+        each.unlink()
     for name, weight in truth.items():
         if not name.endswith("_proj.weight"):
             stored[name] = weight
@@ -83,7 +86,7 @@ def gptq(bits, version="gptq", *, shuffled=False):
         levels, zeros, scales, truth = rounded(weight, bits, group)
         parts = {
             "qweight": words(levels, bits).T,
-            "qzeros": words(zeros.T - (version == "gptq"), bits),
+            "qzeros": words(zeros.T - int(version == "gptq"), bits),
             "scales": scales.T,
             "g_idx": group.int(),
             "bias": torch.zeros(len(weight)).half(),
