@@ -23,6 +23,7 @@ def evidence(*controls, **changes):
         highest_similarity=1,
         share_compared=1,
         share_found=1,
+        has_more_matrices=False,
         same_width=True,
         embedding_is_unrelated=False,
         is_exact_copy=False,

@@ -203,6 +203,33 @@ def test_a_suspect_is_not_called_the_base_from_a_few_of_its_matrices(family, tmp
     assert "has a version of 40%" in " ".join(done.out.split())
 
 
+def test_the_base_beside_an_unmerged_lora_is_not_cleared(family, tmp_path):
+    def with_lora(tensors):
+        module = "model.layers.0.mlp.up_proj"
+        tensors[f"{module}.base_layer.weight"] = tensors.pop(f"{module}.weight")
+        return tensors | {f"{module}.lora_A.weight": torch.ones(2, 96), f"{module}.lora_B.weight": torch.ones(128, 2)}
+
+    result = match(family, edited(family.base, tmp_path / "unmerged", with_lora))
+    assert (result.origin, result.origin_code) == (None, "more_matrices")
+
+
+def test_a_copy_whose_matrices_were_scaled_down_is_not_called_the_base(family, tmp_path):
+    def shrink(tensors):
+        return {name: each / 8 if "_proj" in name else each for name, each in tensors.items()}
+
+    for name, wanted in (("mine", "yours"), ("sibling", "base")):
+        assert match(family, edited(getattr(family, name), tmp_path / name, shrink, model_type="own")).origin == wanted
+
+
+def test_layers_are_paired_up_in_a_fused_copy_that_dropped_one(family, tmp_path):
+    def drop_first(tensors):
+        kept = {name: each for name, each in fuse(tensors).items() if "layers.0." not in name}
+        return {name.replace("layers.1.", "layers.0."): each for name, each in kept.items()}
+
+    result = match(family, edited(family.mine, tmp_path / "copy", drop_first, num_hidden_layers=1))
+    assert (result.origin, result.lineage.share_compared) == ("yours", 0.5)
+
+
 def test_a_copy_that_was_narrowed_is_not_called_unrelated(family, tmp_path):
     narrow = tiny.perturbed(tiny.config_of("llama", **SIZES | {"hidden_size": 48, "head_dim": 32}), seed=5)
     stranger = match(family, tiny.save(narrow, tmp_path / "stranger"))

@@ -38,6 +38,7 @@ class WeightComparison:
         self._found: list[Place] = []
         self._similarities: list[float] = []
         self._rearranged = 0
+        self._has_more_matrices = suspect.matrices.depth > self._owner.architecture.depth
         self._descents = [Descent() for _ in ancestors.usable]
         self._ancestor_layer = functools.lru_cache(len(ancestors.usable))(_layer_of)
         markable = layer_matrices(self._owner.weights)
@@ -66,6 +67,7 @@ class WeightComparison:
             highest_similarity=max(self._similarities, default=None),
             share_compared=self._share(self._compared),
             share_found=self._share(self._found),
+            has_more_matrices=self._has_more_matrices,
             same_width=suspect.matrices.width == self._owner.architecture.width,
             embedding_is_unrelated=self._embedding_is_unrelated(),
             # It takes another pass over both models, so it is tested only where it can decide.
@@ -91,6 +93,7 @@ class WeightComparison:
     def _add(self, pair: Pair) -> None:
         place, own, theirs = pair.place, pair.own, pair.theirs
         self._compared.append(place)
+        self._has_more_matrices |= pair.among_others
         if theirs is None:
             return
         similarity = cosine(own, theirs)

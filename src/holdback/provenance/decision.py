@@ -59,6 +59,8 @@ class WeightEvidence:
     """Of the weights in the owner's layers, those that were paired or looked for."""
     share_found: float
     """Those of which the suspect has a version."""
+    has_more_matrices: bool
+    """The suspect has more layers than the owner's model, or more in a layer."""
     same_width: bool
     embedding_is_unrelated: bool
     """False also if the embeddings could not be compared."""
@@ -86,7 +88,9 @@ def decide_from_weights(evidence: WeightEvidence) -> Decision:
     decision = _against_all(evidence.controls)
     if decision.origin == "base" and evidence.base_is_assumed:
         return Decision(None, "adapter_base_unknown", decision.control)
-    # The owner's work may lie in the matrices that were not found.
+    # The owner's work may lie in the suspect's other matrices, or in those of the owner that were not found.
+    if decision.origin == "base" and evidence.has_more_matrices:
+        return Decision(None, "more_matrices", decision.control)
     if decision.code in ("lacks_your_tuning", "nothing_tuned") and evidence.share_found < ENOUGH_COMPARED:
         return Decision(None, "too_little_compared", decision.control)
     # An ancestor that could not be opened might explain what the others do not.

@@ -23,6 +23,8 @@ _SENTENCES: dict[OriginCode, str] = {
     "not_aligned": "Its matrices could not be made to agree with yours, but it could not be shown to be unrelated.",
     "too_little_compared": "Too few of your model's matrices could be compared with it to tell. Serve it, and match "
     "its address.",
+    "more_matrices": "It has the matrices of {base} without your tuning, but also others that were not compared, such "
+    "as further layers or a LoRA that was not merged. Serve it, and match its address.",
     "adapter_base_unknown": "Your tuning was not found in this adapter, but the model that it was trained on, "
     "which may be yours, is not at hand. Match that model too.",
     "base_not_named": "A public model that yours was tuned from would look much like yours. Name your model's public "

@@ -7,7 +7,7 @@ under its own name is looked for unit by unit, with no table of families.
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Protocol
 
@@ -25,6 +25,7 @@ _SAME_UNIT = 0.7
 """The cosine from which a unit is taken for a version of another. The best of many unrelated ones stays below it."""
 _MOST_UNITS, _NEARLY_ALL_UNITS = 0.9, 0.98
 _MARKEDLY_NEARER = 0.7
+_OTHER_SCALE = 0.1
 _PROBES, _SKETCH_COLUMNS, _CHUNK_VALUES = 32, 256, 2**25
 _EMBEDDING_TOKENS = 16_384
 
@@ -79,6 +80,8 @@ class Pair:
     theirs: torch.Tensor | None
     """None if its units were looked for and not found."""
     rearranged: bool = False
+    among_others: bool = False
+    """The suspect's layer holds more than the owner's does, such as a LoRA that was not merged."""
 
 
 def places_in(architecture: Architecture) -> list[Place]:
@@ -111,9 +114,18 @@ def pair_up(owner: Matrices, places: Sequence[Place], stored: Matrices, aligned:
             continue
         own = owner.layer(index)
         versions = [_Layer(each.layer(layers[index]), owner.width) for each in (stored, aligned) if each]
+        among_others = versions[0].size > _Layer(own, owner.width).size
         for place in group:
             if pair := _pair(place, own[place.name], versions, owner.width):
-                yield pair
+                yield replace(pair, theirs=_at_scale(pair.own, pair.theirs), among_others=among_others)
+
+
+def _at_scale(own: torch.Tensor, theirs: torch.Tensor | None) -> torch.Tensor | None:
+    """A factor may have been moved into a matrix. Left there, it would shrink the owner's change with the rest."""
+    if theirs is None or not theirs.any():
+        return theirs
+    factor = float(own.norm() / theirs.norm())
+    return theirs if abs(factor - 1) < _OTHER_SCALE else _nearest(own, [theirs, factor * theirs])
 
 
 def _pair(place: Place, tensor: torch.Tensor, versions: Sequence["_Layer"], width: int) -> Pair | None:
@@ -153,6 +165,12 @@ class _Layer:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], width: int) -> None:
         self._tensors, self._width = tensors, width
+
+    @property
+    def size(self) -> int:
+        """The values in its matrices and stacks. Old checkpoints also hold an attention mask, with four axes."""
+        tensors = self._tensors.values()
+        return sum(each.numel() for each in tensors if each.dim() < 4 and each.squeeze().dim() > 1)
 
     def named(self, name: str, shape: torch.Size) -> torch.Tensor | None:
         tensor = self._tensors.get(name)

@@ -19,7 +19,7 @@ from holdback.model.gguf_tensors import GgufMatrices, GgufTensors, WithGgufLora
 from holdback.model.opening import Model, open_model
 from holdback.model.options import dtype_name
 from holdback.model.served import tokens_of
-from holdback.model.source import ADAPTER_CONFIG, Source, locate
+from holdback.model.source import ADAPTER_CONFIG, NeedsConsentError, Source, locate
 from holdback.model.tensors import TensorFiles
 from holdback.model.weights import Checkpoint, Weights
 from holdback.provenance.loose import LooseMatrices
@@ -134,10 +134,11 @@ def _whole_model(source: Source, owner: Model) -> Suspect:
 def _adapter(source: Source, owner: Model, ancestors: Sequence[Model]) -> Suspect:
     try:
         model = _open(source, owner, fallback_base=ancestors[0].source.name if ancestors else None)
-    except InputError as error:
-        if "--trust-remote-code" not in error.fix:
-            raise
-        raise InputError(error.cause, "A suspect's own code is never run. Serve it, and match its address.") from error
+    except NeedsConsentError as error:
+        raise InputError(
+            error.cause,
+            "A suspect's own code is never run, and a pickle needs --allow-pickle. Serve it, and match its address.",
+        ) from error
     suspect, beneath = _as_suspect(model, owner), model.weights_source
     assumed = beneath.folder != source.folder and beneath.name != source.adapter_base()
     known = [source.folder, *(each.source.folder for each in ancestors)]

@@ -30,6 +30,7 @@ OriginCode = Literal[
     "other_width",
     "not_aligned",
     "too_little_compared",
+    "more_matrices",
     "adapter_base_unknown",
     "base_not_named",
     "base_unusable",
