@@ -172,7 +172,7 @@ if __name__ == "__main__":
     private, seconds = arguments.private, arguments.seconds
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        holdback.split(SMOLLM2, private=private, no_base=True, device="cpu", out=home)
+        holdback.split(SMOLLM2, private=private, no_base=True, accept_leak=True, device="cpu", out=home)
         (home / "keys.toml").write_text("".join(f'[{key}]\nkey = "{key}"\nquota = 1_000_000_000\n' for key in KEYS))
         measures = {
             "split": lambda: measure_split(home, seconds),

@@ -65,7 +65,7 @@ if __name__ == "__main__":
     arguments = command.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        holdback.split(SMOLLM2, private=arguments.private, device="cpu", out=home)
+        holdback.split(SMOLLM2, private=arguments.private, accept_leak=True, device="cpu", out=home)
         (home / "keys.toml").write_text(f'[benchmark]\nkey = "{KEY}"\nquota = 1_000_000_000\n')
         flags = ["--accept-leak", "--keys", home / "keys.toml", "--device", "cpu", "--port", 0]
         with commanded("serve", home / "private", *flags) as process:

@@ -38,7 +38,9 @@ def whole(flags, rate):
 def public(flags, rate, halves, layers, lora):
     folder = halves / layers
     if not folder.exists():
-        holdback.split(MODEL, private=layers, device=flags["device"], out=folder)
+        holdback.split(
+            MODEL, private=layers, accept_leak=True, publish_settings=True, device=flags["device"], out=folder
+        )
     with tempfile.TemporaryDirectory() as out:
         result = holdback.tune(
             folder / "public", private_bundle=folder / "private", learning_rate=rate, lora=lora, out=out, **flags

@@ -19,7 +19,7 @@ from holdback.api.split import split
 from holdback.api.sweep import sweep
 from holdback.api.tune import tune
 from holdback.api.verify import verify
-from holdback.errors import HoldbackError, InputError, RunError
+from holdback.errors import HoldbackError, InputError, LeakError, RunError
 from holdback.results.audit import AuditResult
 from holdback.results.check import CheckResult
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult
@@ -41,6 +41,7 @@ __all__ = [
     "HoldbackError",
     "InputError",
     "JoinResult",
+    "LeakError",
     "MarkResult",
     "MatchResult",
     "PlanResult",

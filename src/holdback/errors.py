@@ -25,6 +25,12 @@ class RunError(HoldbackError):
     """The input was accepted, but the run could not finish."""
 
 
+class LeakError(HoldbackError):
+    """What was asked for would give the model away, or is not known not to. Nothing was written."""
+
+    exit_code = 1
+
+
 def missing_extra(extra: str, needed_for: str) -> InputError:
     return InputError(
         f"{needed_for} needs the '{extra}' extra",

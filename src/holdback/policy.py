@@ -19,14 +19,16 @@ from holdback.results.equality import BaseEquality
 from holdback.results.formats import percent
 from holdback.results.layers import name_layers
 from holdback.results.plan import PlanAttack, PlanResult
+from holdback.results.server_audit import REVISION as AUDIT_REVISION
 from holdback.results.verify import EvaluationResult, VerifyResult
 from holdback.settings.verify import EVERYTHING, AttackSettings
 
 LOOSEST_EPSILON = 0.25
 LEAST_REVISION = 1
-"""Of an attack and of the audit of a server. Earlier ones passed what is now known to leak."""
+"""Of an attack. Earlier ones passed what is now known to leak."""
 UNCONFIRMED_BASE = "unconfirmed-base"
 HUB_NOT_ASKED = "hub-not-asked"
+UNKNOWN_BASE = "unknown-base"
 """The checks that no attack can satisfy."""
 
 _ADAPTIVE = "adaptive"
@@ -51,6 +53,8 @@ class ThreatModel:
     budget: int = 0
     """The fewest query tokens with which an attack must have failed."""
     defence: str | None = None
+    is_gate: bool = False
+    """A release depends on the verdict, so it may not rest on the assumption that no public base exists."""
 
     @classmethod
     def of(cls, result: VerifyResult | CheckResult) -> "ThreatModel":
@@ -85,7 +89,7 @@ class ThreatModel:
 def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[BaseEquality] = ()) -> Assessment:
     """`equalities` are comparisons of this model with its base, besides those that the results hold."""
     runs = [run for run in unpacked(results) if _is_of(run, threat.fingerprint)]
-    equalities = [*equalities, *filter(None, (getattr(run, "base_equality", None) for run in runs))]
+    equalities = [*equalities, *equalities_in(runs)]
     known = {threat.base, *(base_status(run) for run in runs if isinstance(run, PlanResult | VerifyResult))}
     if equalities:
         known.add("named")
@@ -96,7 +100,15 @@ def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[
     if threat.deployment == "api":
         return _conclude(threat, _audits([run for run in runs if isinstance(run, AuditResult)]))
     found = [each for run in runs for each in _findings(threat, run)]
-    return _conclude(threat, _attacks(threat, found, equalities))
+    requirements = _attacks(threat, found, equalities)
+    is_gate = threat.is_gate or any(isinstance(run, CheckResult) for run in runs)
+    if is_gate and threat.base == "unknown" and worst(each.verdict for each in requirements) == "holds":
+        reason = (
+            "every attack failed, but the strongest start from a public base, and nothing says whether this model has "
+            "one. Name it with --base, or state --no-base"
+        )
+        requirements.append(Requirement(name="public-base", verdict="inconclusive", reason=reason, check=UNKNOWN_BASE))
+    return _conclude(threat, requirements)
 
 
 def assess_attacks(
@@ -167,6 +179,26 @@ def assess_release(results: Sequence[Result], deployment: str | None = None) -> 
         if not threats:
             raise InputError(f"None of these runs names private layers, which {kind} needs", "Add a plan or a check.")
     return list(dict.fromkeys(assess(threat, results) for threat in threats))
+
+
+def objection_to_publishing(hosted: Assessment, split: Assessment) -> Assessment | None:
+    """The assessment that speaks against writing a public bundle, if one does.
+
+    A public base's own tensors give nothing away, whatever the hidden states do; `serve` asks about those. With no
+    known base and no measured leak there is nothing to object with.
+    """
+    if any(each.name == "base-equality" for each in hosted.requirements):
+        return None
+    for assessment in (hosted, split):
+        if assessment.verdict == "leaks":
+            return assessment
+    if hosted.verdict != "holds" and hosted.base in ("named", "unasked"):
+        return hosted
+    return None
+
+
+def equalities_in(results: Iterable[Result]) -> list[BaseEquality]:
+    return [equality for run in unpacked(results) if (equality := getattr(run, "base_equality", None))]
 
 
 def deployment_named(name: str) -> Deployment:
@@ -397,8 +429,8 @@ def _of_audit(audit: AuditResult) -> Requirement:
         "leaks": f"it leaks through {', '.join(list(leaks)[:3]) or 'its replies'}",
         "inconclusive": (server.reasons or ("it could not be finished",))[0].rstrip("."),
     }
-    if audit.verdict == "holds" and getattr(server, "revision", 0) < LEAST_REVISION:
-        reason = "it was run by an earlier version, which did not probe the sampler"
+    if audit.verdict == "holds" and server.revision < AUDIT_REVISION:
+        reason = "it was run by an earlier version, which probed fewer channels"
         return Requirement(name="server-audit", verdict="inconclusive", reason=reason, check="outdated-audit")
     if audit.verdict == "holds" and server.head_is_public and audit.public_base is None:
         reason = "it took the model for its own public base"
@@ -410,7 +442,8 @@ def _conclude(threat: ThreatModel, requirements: Sequence[Requirement]) -> Asses
     verdict = worst(each.verdict for each in requirements)
     deciding = [each for each in requirements if each.verdict == verdict]
     subject = _subject(threat)
-    if threat.base == "unknown" and threat.required_attacks and threat.private_layers is not None:
+    is_assumed = threat.base == "unknown" and all(each.check != UNKNOWN_BASE for each in requirements)
+    if is_assumed and threat.required_attacks and threat.private_layers is not None:
         subject = (
             f"{'Even if' if verdict == 'leaks' else 'Assuming that'} no public base of this model exists, {subject}"
         )

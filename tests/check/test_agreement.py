@@ -54,7 +54,9 @@ def test_exit_code_json_junit_page_split_and_serve_agree(seed, halves, tiny_fold
     done = command("verify model --private 0 --out run --junit run.xml --json")
     suite = ElementTree.parse(tmp_path / "run.xml").find("testsuite")
     decision = command("report run --json --exit-code")
-    written = holdback.split(tiny_folder(), private=0, verified=tmp_path / "run", device="cpu", out=tmp_path / "split")
+    written = holdback.split(
+        tiny_folder(), private=0, verified=tmp_path / "run", accept_leak=True, device="cpu", out=tmp_path / "split"
+    )
     assert (done.code, decision.code) == (CODES[expected],) * 2
     assert {
         json.loads(done.out)["verdict"],

@@ -71,6 +71,20 @@ def test_an_unknown_base_is_named_first():
     assert "base" not in assess(SPLIT, [verification(map(attack, NO_BASE), base="none")]).reason
 
 
+def test_a_check_does_not_pass_on_the_assumption_that_no_base_exists(tiny_folder, monkeypatch):
+    model = holdback.check(tiny_folder(), deployment="whole").model
+
+    def all_attacks_fail(settings, _run):
+        base = "none" if settings.no_relative else "unknown"
+        return verification(map(attack, NO_BASE), model=model, base=base)
+
+    monkeypatch.setattr("holdback.evaluation.check.run_verification", all_attacks_fail)
+    unsaid, stated = (holdback.check(tiny_folder(), deployment="split", private=0, no_base=no) for no in (False, True))
+
+    assert (unsaid.verdict, checks(unsaid.assessment), stated.verdict) == ("inconclusive", {"unknown-base"}, "holds")
+    assert assess(replace(SPLIT, fingerprint=model.fingerprint), [unsaid]) == unsaid.assessment
+
+
 def test_a_leak_carries_over_to_fewer_private_layers_and_not_to_more():
     leak = verification([attack("boundary", "leaks")], layers=(0, 1))
     assert assess(SPLIT, [verification(), leak]).verdict == "leaks"

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import holdback
-from holdback import InputError
+from holdback import InputError, LeakError
 from holdback.defences.defence import PrivateLayers
 from holdback.deployment.bundles import open_bundle
 from holdback.deployment.leaks import refuse_leaks
@@ -22,6 +22,7 @@ from holdback.results.codec import to_json
 from tests.deployment import deployed
 from tests.deployment.deployed import changed_copy
 from tests.support import made_up, plain, tiny
+from tests.support.refusals import assert_refused
 
 
 def split(model, out, **flags):
@@ -60,11 +61,13 @@ def test_with_no_check_it_says_so_first_and_does_not_advise_publishing(command, 
     assert "Publish public/" not in done.out
 
 
-def test_a_plans_leak_comes_first_and_the_exit_code_stays(command, halves, tiny_folder, tmp_path):
+def test_beside_a_plans_leak_nothing_is_written_until_it_is_accepted(command, halves, tiny_folder, tmp_path):
     model = holdback.load_result(halves()).model
     stored(replace(made_up.PLAN, model=model), tmp_path / "plan")
 
-    done = command(f"split {tiny_folder()} --plan plan --out halves")
+    assert_refused(command(f"split {tiny_folder()} --plan plan --out halves --quiet"), "leaks.*--accept-leak", code=1)
+    assert not list(tmp_path.glob("halves/[!.]*"))
+    done = command(f"split {tiny_folder()} --plan plan --out halves --accept-leak")
 
     result = holdback.load_result(tmp_path / "halves")
     assert (done.code, result.assessment.verdict, result.hosted_assessment.verdict) == (0, "leaks", "leaks")
@@ -81,8 +84,11 @@ def test_only_runs_that_all_hold_let_it_advise_publishing(halves, tiny_folder, t
     leaking, out = run("leaking", [made_up.attack("boundary", "leaks")]), tmp_path / "out"
 
     assert "Publish public/ alone" in said(split(tiny_folder(), out, verified=holding))
-    assert said(split(tiny_folder(), out, verified=subset)).startswith("Do not publish public/ yet")
-    both = split(tiny_folder(), out, verified=[holding, leaking])
+    for evidence in (subset, [holding, leaking]):
+        with pytest.raises(LeakError, match="which an earlier run wrote"):
+            split(tiny_folder(), out, verified=evidence)
+    assert said(split(tiny_folder(), out, verified=subset, accept_leak=True)).startswith("Do not publish public/ yet")
+    both = split(tiny_folder(), out, verified=[holding, leaking], accept_leak=True)
     assert (both.assessment.verdict, both.hosted_assessment.verdict) == ("leaks", "holds")
     assert "Publish public/" not in said(both)
     with pytest.raises(InputError, match="is for other weights"):
@@ -106,7 +112,7 @@ def test_a_hardened_model_is_recorded_as_its_base(hardened, tiny_folder, tmp_pat
     )
     assert str(tiny_folder().parent).encode() not in published(tmp_path)
 
-    assert split(hardened, tmp_path).assessment.base == "named"
+    assert split(hardened, tmp_path, accept_leak=True).assessment.base == "named"
 
     with deployed.served(tmp_path) as url:
         holdback.load(tmp_path / "public", url, device="cpu").save_pretrained(tmp_path / "tuned")
@@ -114,13 +120,14 @@ def test_a_hardened_model_is_recorded_as_its_base(hardened, tiny_folder, tmp_pat
     assert "equal those" not in (tmp_path / "tuned" / "README.md").read_text()
 
 
-def test_a_changed_public_layer_or_the_model_itself_is_no_equality(hardened, tiny_folder, tmp_path):
-    short = split(hardened, tmp_path / "short", private=0, base=tiny_folder())
-    itself = split(hardened, tmp_path / "itself", base=hardened)
+def test_a_changed_public_layer_is_not_written_unchecked(hardened, tiny_folder, tmp_path):
+    with pytest.raises(LeakError, match="not tried against"):
+        split(hardened, tmp_path / "short", private=0, base=tiny_folder())
+    assert not list(tmp_path.glob("short/[!.]*"))
+    short = split(hardened, tmp_path / "short", private=0, base=tiny_folder(), accept_leak=True)
 
-    assert (short.base_equality.differing, itself.base_equality) == (1, None)
-    assert short.hosted_assessment.verdict == itself.hosted_assessment.verdict == "inconclusive"
-    assert "give away nothing" not in said(short) + said(itself)
+    assert (short.base_equality.differing, short.hosted_assessment.verdict) == (1, "inconclusive")
+    assert "give away nothing" not in said(short)
     assert "differs from the base model" in (tmp_path / "short" / "public" / "README.md").read_text()
 
 
@@ -128,10 +135,12 @@ def test_a_base_that_only_the_card_names_may_be_out_of_reach(hardened, tmp_path,
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     (shutil.copytree(hardened, tmp_path / "model") / "README.md").write_text("---\nbase_model: nobody/gone\n---\n")
 
-    result = split(tmp_path / "model", tmp_path / "out")
+    with pytest.raises(LeakError):
+        split(tmp_path / "model", tmp_path / "out")
+    result = split(tmp_path / "model", tmp_path / "out", accept_leak=True)
 
     assert (result.base_equality, result.assessment.base) == (None, "named")
-    assert "nobody/gone could not be compared" in result.not_tried[-1]
+    assert "nobody/gone, which could not be used" in result.not_tried[-1]
     with pytest.raises(InputError):
         split(hardened, tmp_path / "typo", base=tmp_path / "absent")
 
@@ -140,7 +149,7 @@ def test_an_adapter_is_split_as_its_merged_model(tiny_folder, tmp_path):
     fields = {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": [0, 1]}
     tuned = tiny.save_lora(tiny_folder(), tmp_path / "adapter", **fields)
 
-    result = split(tmp_path / "adapter", tmp_path / "out")
+    result = split(tmp_path / "adapter", tmp_path / "out", base=tiny_folder())
     holdback.join(tmp_path / "out" / "public", tmp_path / "out" / "private", out=tmp_path / "joined")
 
     assert result.base_equality.equal

@@ -1,6 +1,7 @@
 """Bundles, an adapter and a usage file that format 1 wrote. They must open for ever."""
 
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -38,5 +39,7 @@ def test_a_hardened_splits_result_and_manifest_keep_their_equality():
     result, manifest = holdback.load_result(folder), read_manifest(folder / "public" / "holdback.json")
 
     assert (result.assessment.verdict, result.hosted_assessment.verdict) == ("inconclusive", "holds")
-    assert manifest.base_equality == result.base_equality
+    # Only the result says that the owner named the base.
+    assert manifest.base_equality == replace(result.base_equality, public="unknown", ground="unrecorded")
+    assert result.base_equality.public == "yes"
     assert manifest.base_equality.equal

@@ -9,14 +9,17 @@ from safetensors.torch import load_file, save_file
 
 import holdback
 from holdback.defences.hardened import compare_with_base, hardened_prefix
+from holdback.model.bases import Base
 from holdback.model.opening import open_model
 from holdback.model.options import LoadOptions
 from holdback.policy import ThreatModel, assess
+from holdback.results.bases import Ancestor
 from tests.support import tiny
 
 
 def opened(folder, dtype="float32"):
-    return open_model(str(folder), LoadOptions(device="cpu", dtype=dtype))
+    model = open_model(str(folder), LoadOptions(device="cpu", dtype=dtype))
+    return Base.of(model, Ancestor.of(str(folder), "owner", "owner"))
 
 
 def edited(source, target, change=lambda tensors: None, *, tuned=True, **config):
@@ -107,20 +110,11 @@ def test_what_the_tokenizer_tells_is_listed(tiny_folder, tmp_path):
     victim, base = opened(edited(tiny_folder(), tmp_path / "victim")), opened(tiny_folder())
     assert compare_with_base(victim, base, (0,)).also_published == ()
     victim.tokenizer.add_tokens(["<tool>"])
-    victim.tokenizer.chat_template = "You are our secret assistant."
-    tokens, template = compare_with_base(victim, base, (0,)).also_published
-    assert ("1 token" in tokens, "chat template" in template) == (True, True)
+    (tokens,) = compare_with_base(victim, base, (0,)).also_published
+    assert "1 token" in tokens
 
 
-def test_a_base_that_may_be_the_owners_own_earlier_fine_tune_is_named(tiny_folder, tmp_path):
-    first = edited(tiny_folder(), tmp_path / "first")
-    second = edited(first, tmp_path / "second")
-    (first / "README.md").write_text("---\nbase_model: someone/public\n---\n")
-    (told,) = compare_with_base(opened(second), opened(first), (0,)).also_published
-    assert "its own parent public" in told
-
-
-def test_such_a_base_passes_nothing_until_the_owner_names_it(tiny_folder, tmp_path):
+def test_a_base_in_a_folder_passes_nothing_until_the_owner_names_it(tiny_folder, tmp_path):
     first = edited(tiny_folder(), tmp_path / "first")
     second = edited(first, tmp_path / "second")
     (first / "README.md").write_text("---\nbase_model: someone/public\n---\n")

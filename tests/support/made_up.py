@@ -6,6 +6,7 @@ import holdback
 from holdback import policy
 from holdback.results.bases import Ancestor, Ancestry
 from holdback.results.equality import BaseEquality
+from holdback.results.server_audit import REVISION
 from tests.support.stored import STORED
 
 SPLIT, PLAN, VERIFY = (holdback.load_result(STORED / "format-1" / kind) for kind in ("split", "plan", "verify"))
@@ -37,7 +38,7 @@ def verification(attacks=None, *, model=MODEL, layers=(0,), base="named", equali
     return replace(result, verdict=assessment.verdict, assessment=assessment)
 
 
-def audit(verdict, *, server=True, revision=1):
+def audit(verdict, *, server=True, revision=REVISION):
     stored = holdback.load_result(STORED / "format-1" / ("audit-server" if server else "audit-model"))
     if not server:
         return replace(stored, verdict=verdict, model=MODEL)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from holdback.api.old_passes import withdraws_old_passes
 from holdback.api.runs import PathLike, execute
 from holdback.results.audit import AuditResult
 from holdback.settings.audit import ADVERSARY_BUDGET, AuditSettings
 from holdback.settings.common import BUDGET, RATE, TIMEOUT
 
 
+@withdraws_old_passes
 def audit(
     target: PathLike,
     *,

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from holdback.api.old_passes import withdraws_old_passes
 from holdback.api.runs import Layers, PathLike, as_layers, execute, refuse_same_folder
 from holdback.reporting.ci import check_ci_paths, write_ci_files
 from holdback.results.check import CheckResult
@@ -11,6 +12,7 @@ from holdback.run.run import is_main_process
 from holdback.settings.check import CheckFiles, CheckSettings, configured
 
 
+@withdraws_old_passes
 def check(
     model: PathLike | None = None,
     *,
@@ -42,6 +44,7 @@ def check(
     split: str | None = None,
     authorized: bool | None = None,
     served_model: str | None = None,
+    max_requests: int | None = None,
     rate: float | None = None,
     timeout: float | None = None,
     adversary_budget: int | None = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from holdback.api.old_passes import withdraws_old_passes
 from holdback.api.runs import PathLike, execute, refuse_same_folder
 from holdback.errors import InputError
 from holdback.results.match import MatchResult
@@ -9,6 +10,7 @@ from holdback.settings.common import BUDGET, RATE, TIMEOUT
 from holdback.settings.trace import EVIDENCE_TOKENS, ROW_TOKENS, VECTORS, MatchSettings
 
 
+@withdraws_old_passes
 def match(
     model: PathLike,
     url: PathLike,

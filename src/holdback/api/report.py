@@ -8,12 +8,11 @@ from holdback.api.runs import PathLike, write_page
 from holdback.results.check import Decision
 from holdback.results.common import worst
 from holdback.results.storage import AnyResult, read_result, result_path
-from holdback.run.files import refuse_foreign
-from holdback.run.run import REPORT_FILE
+from holdback.run.files import has_mark, refuse_foreign, remove
+from holdback.run.run import PAGE_MARK, REPORT_FILE
 from holdback.settings.report import ReportSettings
 
 RELEASE_FILE = "release.html"
-_PAGE_MARK = b'name="holdback-format-version"'
 
 
 def load_result(run: PathLike) -> AnyResult:
@@ -32,12 +31,15 @@ def report(run: PathLike, *more: PathLike, deployment: str | None = None, out: P
 
 def decide(runs: Sequence[PathLike], settings: ReportSettings) -> Decision:
     """Writes the page."""
-    results, source = [load_result(run) for run in runs], result_path(Path(runs[0]).expanduser())
-    joined = len(results) > 1 or settings.deployment is not None
-    assessments = policy.assess_release(results, settings.deployment) if joined else policy.assess_run(results[0])
+    source, joined = result_path(Path(runs[0]).expanduser()), len(runs) > 1 or settings.deployment is not None
     beside = source.with_name(REPORT_FILE) if source.stem == "result" else source.with_suffix(".html")
     page = Path(settings.out).expanduser() if settings.out else Path(RELEASE_FILE) if joined else beside
-    refuse_foreign(page, _PAGE_MARK, "a holdback page", "--out")
+    if (joined or settings.out) and has_mark(page, PAGE_MARK):
+        # It is of other runs, and must not pass for this decision if these cannot be read.
+        remove(page)
+    results = [load_result(run) for run in runs]
+    assessments = policy.assess_release(results, settings.deployment) if joined else policy.assess_run(results[0])
+    refuse_foreign(page, PAGE_MARK, "a holdback page", "--out")
     write_page(results, page, assessments if joined else ())
     return Decision(
         verdict=worst(each.verdict for each in assessments) if assessments else None,

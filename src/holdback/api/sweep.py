@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from holdback.api.old_passes import withdraws_old_passes
 from holdback.api.runs import Layers, PathLike, as_layers, execute
 from holdback.results.sweep import SweepResult
 from holdback.settings.verify import SweepSettings
 
 
+@withdraws_old_passes
 def sweep(
     model: PathLike,
     *,

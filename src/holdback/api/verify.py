@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from holdback.api.old_passes import withdraws_old_passes
 from holdback.api.runs import Layers, PathLike, as_layers, execute, refuse_same_folder
 from holdback.policy import assess_verification
 from holdback.reporting.ci import check_ci_paths, write_ci_files
@@ -11,6 +12,7 @@ from holdback.run.run import is_main_process
 from holdback.settings.verify import VerifySettings
 
 
+@withdraws_old_passes
 def verify(
     model: PathLike,
     *,

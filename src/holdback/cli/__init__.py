@@ -1,5 +1,7 @@
 """The `holdback` command. Each subcommand is a thin shell over the function of the same name."""
 
+import argparse
+import contextlib
 import errno
 import io
 import os
@@ -9,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from holdback.api.old_passes import VERDICT_COMMANDS, withdraw_old_passes
 from holdback.cli.commands import COMMANDS, SwitchForHelp
 from holdback.errors import HoldbackError, InputError, RunError, first_line
 from holdback.results.formats import printable
@@ -51,12 +54,26 @@ def main() -> NoReturn:
     try:
         code = app(sys.argv[1:] or ["--help"], prog_name="holdback", standalone_mode=False)
     except Exception as error:  # Python's own exit code for a crash is 1, which here means "leaks".
+        _withdraw_old_passes(sys.argv[1:])
         if os.environ.get("HOLDBACK_DEBUG"):
             raise
         explained = _explain(error)
         print(f"holdback: error: {printable(str(explained))}", file=sys.stderr)
         code = explained.exit_code
     sys.exit(code or 0)
+
+
+def _withdraw_old_passes(words: list[str]) -> None:
+    """A command line with a mistake never reaches its function, but may still say where its outputs are."""
+    if not words or words[0] not in VERDICT_COMMANDS:
+        return
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name in ("--out", "--junit", "--sarif", "--config", "--plan"):
+        parser.add_argument(name, nargs="?")
+    parser.add_argument("--verified", nargs="?", action="append")
+    # The error that ended the run is the one to report.
+    with contextlib.suppress(argparse.ArgumentError, HoldbackError, OSError, ValueError):
+        withdraw_old_passes(words[0], vars(parser.parse_known_args(words[1:])[0]))
 
 
 def _explain(error: Exception) -> HoldbackError:

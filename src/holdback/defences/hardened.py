@@ -93,15 +93,3 @@ def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 def _also_published(victim: Model, base: Model) -> Iterator[str]:
     if tokens := changed_tokens(victim, base):
         yield f"{len(tokens):,} {'token' if len(tokens) == 1 else 'tokens'} that the base's tokenizer lacks"
-    if victim.tokenizer.chat_template not in (None, base.tokenizer.chat_template):
-        yield "a chat template that is not the base's, with any system prompt in it"
-    mine, theirs = (_generation_settings(model) for model in (victim, base))
-    if any(theirs.get(key) != value for key, value in mine.items()):
-        yield "generation settings that are not the base's"
-
-
-def _generation_settings(model: Model) -> dict[str, str]:
-    name = "generation_config.json"
-    sources = [source for source in (model.source, model.weights_source) if (source.folder / name).is_file()]
-    found = dict(_settings(sources[0].read_json(name))) if sources else {}
-    return {key: value for key, value in found.items() if not key.startswith(("_", "output_"))}

@@ -14,22 +14,24 @@ from holdback.deployment import bundles
 from holdback.deployment.bundles import CARD_FILE, MANIFEST_FILE, Bundle, Kind, Manifest, write_manifest
 from holdback.deployment.halves.cuts import check_cut, cut_of
 from holdback.deployment.leaks import refuse_leaks
+from holdback.deployment.own_settings import own_settings, withhold_own_settings
 from holdback.deployment.preflight import read_verified, threat_to
-from holdback.errors import InputError
+from holdback.errors import InputError, LeakError
 from holdback.inputs import private_layers
 from holdback.model import folders
-from holdback.model.bases import open_bases
+from holdback.model.bases import Base, open_bases
 from holdback.model.internals import names_in_memory
 from holdback.model.opening import Model, open_model
 from holdback.model.options import LoadOptions
 from holdback.model.source import Source
 from holdback.model.tensors import TensorFiles, Tensors
-from holdback.results.assessment import BaseStatus
-from holdback.results.bases import unread_card
+from holdback.results.assessment import Assessment, BaseStatus
+from holdback.results.bases import Ancestor, unread_card
 from holdback.results.codec import to_json
 from holdback.results.common import Result, Versions
-from holdback.results.deployment import SplitResult
+from holdback.results.deployment import OwnSetting, SplitResult
 from holdback.results.equality import BaseEquality
+from holdback.results.layers import layer_ranges
 from holdback.results.storage import read_result
 from holdback.run.files import ignore_in_git, write_text
 from holdback.run.progress import Progress
@@ -53,6 +55,8 @@ class _Base:
     equality: BaseEquality | None = None
     public_name: str = ""
     not_compared: tuple[str, ...] = ()
+    public: Base | None = None
+    """The nearest base, if it is public."""
 
 
 def split_model(settings: SplitSettings, run: Run) -> SplitResult:
@@ -70,7 +74,7 @@ def split_model(settings: SplitSettings, run: Run) -> SplitResult:
         private_layers=defence.private,
     )
     kept_public, kept_private = _written_before(out, manifest)
-    base = _compare(settings, model, defence.private, progress)
+    base = _compare(settings, model, defence.private, evidence, progress)
     if kept_private and kept_private.manifest.base_status == "named":
         base = replace(base, status="named")
     named = base.equality and replace(base.equality, base=base.public_name)
@@ -78,12 +82,19 @@ def split_model(settings: SplitSettings, run: Run) -> SplitResult:
     progress.note("Checking the halves against the whole model")
     difference = check_cut(defence.deployed(model.weights), cut)
     sides = _sides(model, defence.public(model.weights))
+    threat, equalities = threat_to(manifest), [base.equality] if base.equality else []
+    assessment = policy.assess(threat, evidence, equalities)
+    hosted = policy.assess(replace(threat, deployment="hosted"), evidence, equalities)
+    if not settings.accept_leak and (objection := policy.objection_to_publishing(hosted, assessment)):
+        raise _refusal(objection, out / "public" if kept_public else None)
 
     def write(folder: Path, kind: Kind, names: Sequence[str]) -> Tensors:
         tensors = folders.stream(model.weights.files, names)
         shown = bundles.with_progress(tensors, len(names), f"Writing the {kind} bundle", progress)
         shards = folders.write_shards(shown, folder, settings.shard_mib * 2**20, kind)
         folders.write_auxiliary_files(model, folder)
+        if kind == "public" and not settings.publish_settings:
+            withhold_own_settings(folder, base.public)
         return TensorFiles(shards)
 
     secret = kept_private.manifest.secret if kept_private else secrets.token_hex(32)
@@ -96,6 +107,7 @@ def split_model(settings: SplitSettings, run: Run) -> SplitResult:
     else:
         ignore_in_git(out / "private")
         _record_base(kept_private, manifest)
+    own = own_settings(out / "private", base.public)
     if kept_public is None:
         with folders.appearing_whole(out / "public") as folder:
             shortest_run = refuse_leaks(write(folder, "public", sides.public), model.weights.files, sides.guarded)
@@ -103,10 +115,10 @@ def split_model(settings: SplitSettings, run: Run) -> SplitResult:
             bundles.write_card(folder, manifest)
             write_manifest(folder, manifest, listed, secret)
     else:
+        _refuse_other_settings(kept_public, base.public, own if settings.publish_settings else ())
         shortest_run = refuse_leaks(kept_public.tensors, model.weights.files, sides.guarded)
         _record_base(kept_public, manifest)
 
-    threat, equalities = threat_to(manifest), [base.equality] if base.equality else []
     return SplitResult(
         command=settings.command("split"),
         versions=Versions.installed(),
@@ -119,9 +131,34 @@ def split_model(settings: SplitSettings, run: Run) -> SplitResult:
         logit_difference=difference,
         shortest_run_found=shortest_run,
         base_equality=base.equality,
-        assessment=policy.assess(threat, evidence, equalities),
-        hosted_assessment=policy.assess(replace(threat, deployment="hosted"), evidence, equalities),
+        assessment=assessment,
+        hosted_assessment=hosted,
+        own_settings=own,
     )
+
+
+def _refusal(objection: Assessment, written_before: Path | None) -> LeakError:
+    state = (
+        f"Do not publish {written_before}, which an earlier run wrote." if written_before else "Nothing was written."
+    )
+    check = f"holdback check MODEL --deployment hosted --private {layer_ranges(objection.private_layers)}"
+    if objection.verdict == "leaks":
+        fix = "Harden the model or publish no layer"
+    elif any(each.name == "public-base" for each in objection.requirements):
+        fix = "Settle which base is public"
+    else:
+        fix = f"Harden the model, or give --verified a run of `{check}` that holds"
+    return LeakError(objection.reason, f"{state} {fix}. To publish it as it is, pass --accept-leak.")
+
+
+def _refuse_other_settings(kept: Bundle, base: Base | None, wanted: tuple[OwnSetting, ...]) -> None:
+    """A public bundle that is there already is not changed, since it may have been handed out."""
+    if own_settings(kept.source.folder, base) != wanted:
+        fault = "lacks" if wanted else "shows"
+        raise InputError(
+            f"{kept.source.name} {fault} your own chat template or settings",
+            "Delete it and run the same command again, or choose another --out.",
+        )
 
 
 def _public_name(source: Source) -> str:
@@ -129,16 +166,29 @@ def _public_name(source: Source) -> str:
     return source.repository or source.folder.resolve().name
 
 
-def _compare(settings: SplitSettings, model: Model, layers: tuple[int, ...], progress: Progress) -> _Base:
+def _compare(
+    settings: SplitSettings, model: Model, layers: tuple[int, ...], evidence: Sequence[Result], progress: Progress
+) -> _Base:
     """With the nearest of the bases. One that only the files name may be out of reach."""
     bases = open_bases(model, settings.bases, no_base=settings.no_base, note=progress.note)
     failures = [*map(unread_card, bases.ancestry.unread), *map(str, bases.unopened)]
     if settings.no_base and bases.ancestry.ancestors:
         failures.append(f"the files name {bases.ancestry.ancestors[0].name}, but --no-base was given")
-    names = {compare_with_base(model, base, layers): _public_name(base.source) for base in bases.opened}
-    equality = nearest(names)
     not_compared = tuple(f"base equality: {failure}" for failure in failures)
-    return _Base(bases.status, equality, names[equality] if equality else "", not_compared)
+    opened = [_as_the_runs_knew_it(base, evidence) for base in bases.opened]
+    compared = {compare_with_base(model, base, layers): base for base in opened}
+    if (equality := nearest(compared)) is None:
+        return _Base(bases.status, not_compared=not_compared)
+    base = compared[equality]
+    return _Base(bases.status, equality, _public_name(base.source), not_compared, base if base.is_public else None)
+
+
+def _as_the_runs_knew_it(base: Base, evidence: Sequence[Result]) -> Base:
+    """The owner or the hub may have said in one of the given runs that these very weights are public."""
+    for equality in policy.equalities_in(evidence):
+        if not base.is_public and equality.public == "yes" and equality.base_fingerprint == base.summary.fingerprint:
+            return Base.of(base, Ancestor.of(base.ancestor.name, base.ancestor.named_by, equality.ground))
+    return base
 
 
 def _sides(model: Model, published: PublicWeights) -> _Sides:

@@ -22,7 +22,7 @@ from holdback.results.layers import layer_ranges
 from holdback.results.plan import PlanResult
 from holdback.results.storage import read_result
 from holdback.results.verify import VerifyResult
-from holdback.run.run import Run
+from holdback.run.run import Run, latest_result
 from holdback.servers.session import checked_address
 from holdback.settings.audit import AuditSettings
 from holdback.settings.check import CheckSettings
@@ -52,6 +52,7 @@ class _Evidence:
             private_layers=self.layers,
             outputs=self.settings.outputs,
             base=self.base_status,
+            is_gate=True,
         )
         return policy.assess(threat, self.runs, filter(None, [self.equality]))
 
@@ -88,7 +89,7 @@ def run_check(settings: CheckSettings, run: Run, earlier: EarlierCheck | None = 
 
 
 def earlier_check(path: Path, settings: CheckSettings) -> EarlierCheck:
-    result = read_result(path)
+    result = read_result(latest_result(path))
     fix = f"Give --previous the folder of a `holdback check --deployment {settings.deployment}` run."
     if not isinstance(result, CheckResult):
         raise InputError(f"{path} holds a {result.kind} result", fix)
@@ -99,7 +100,9 @@ def earlier_check(path: Path, settings: CheckSettings) -> EarlierCheck:
 
 def _audit(settings: CheckSettings, run: Run) -> AuditResult:
     """The weights tell the audit the sizes that its costs rest on."""
-    inner = settings.passed_to(AuditSettings, target=settings.url, weights=settings.model, dtype="auto")
+    inner = settings.passed_to(
+        AuditSettings, target=settings.url, weights=settings.model, dtype="auto", budget=settings.max_requests
+    )
     return audit_server(inner, checked_address(inner.target, inner), run, settings.bases)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,7 +41,7 @@ All that was tuned is in {layers}. Every other tensor is the base's, byte for by
 Split it, and publish the public bundle alone:
 
 ```sh
-holdback split THIS_FOLDER --private {ranges}
+holdback split THIS_FOLDER --private {ranges}{given}
 ```
 
 A customer who is sent the private layers' hidden states can still copy those layers. `holdback verify` measures what
@@ -182,7 +183,10 @@ class ModelPair:
         # Other commands must find the base from any working folder.
         name = base.source.name if base.source.repository else str(base.source.folder.resolve())
         layers = range(count)
-        card = _CARD.format(base=name.replace("`", "'"), layers=name_layers(layers), ranges=layer_ranges(layers))
+        given_base = f" --base {shlex.quote(name)}" if base.ancestor.ground == "owner" else ""
+        card = _CARD.format(
+            base=name.replace("`", "'"), layers=name_layers(layers), ranges=layer_ranges(layers), given=given_base
+        )
         tensors = folders.stream(weights.files)
         folders.write_model(like, target, tensors, card=card, bases=[name], shard_bytes=shard_bytes, mode=0o700)
         ignore_in_git(target)

@@ -60,7 +60,7 @@ def write_tokenizer(tokenizer: Any, folder: Path, *, beneath: Source, trust_remo
         if getattr(copied, name) != getattr(tokenizer, name):
             _set_special_token(folder, name, getattr(tokenizer, name))
     if copied.chat_template != tokenizer.chat_template:
-        _set_templates(folder, tokenizer.chat_template)
+        set_templates(folder, tokenizer.chat_template)
     if not home.samefile(beneath.folder):
         _restore_dropped_files(tokenizer, folder, beneath, trust_remote_code)
 
@@ -101,7 +101,7 @@ def _set_special_token(folder: Path, name: str, token: str | None) -> None:
         _update(folder / _SPECIAL_TOKENS_FILE, {name: token})
 
 
-def _set_templates(folder: Path, templates: str | Mapping[str, str] | None) -> None:
+def set_templates(folder: Path, templates: str | Mapping[str, str] | None) -> None:
     """Programs differ in which of a template's places they read first, so the old one is left in none."""
     (folder / TEMPLATE_FILE).unlink(missing_ok=True)
     (folder / PROCESSOR_TEMPLATE_FILE).unlink(missing_ok=True)

@@ -3,11 +3,18 @@
 import shlex
 
 from holdback.reporting.report import TONES, Report, Table
+from holdback.results.bases import unconfirmed
 from holdback.results.chart import Chart, Series
 from holdback.results.common import Verdict
 from holdback.results.deployment import JoinResult, SplitResult, TuneResult, Written
 from holdback.results.formats import counted, describe_data, number, percent, perplexity
 from holdback.results.layers import layer_ranges, name_layers
+
+_SETTING_NAMES = {
+    "chat-template": "chat template",
+    "generation-settings": "generation settings",
+    "tokenizer-settings": "texts in the tokenizer's settings",
+}
 
 
 def report_split(result: SplitResult) -> Report:
@@ -21,7 +28,7 @@ def report_split(result: SplitResult) -> Report:
     elif verdict == "holds":
         headline = split.reason
     elif may_publish:
-        headline = f"Do not rely on this split against its customers. {split.reason}"
+        headline = f"You may publish public/ and serve answers alone, but do not serve hidden states. {split.reason}"
     else:
         headline = f"Do not publish public/{'' if verdict == 'leaks' else ' yet'}. {split.reason}"
     rows = [
@@ -38,6 +45,7 @@ def report_split(result: SplitResult) -> Report:
         command="" if verdict == "holds" else _next_command(result),
         details=[
             *_base_equality(result),
+            *_own_settings(result),
             f"Split with {name_layers(result.private_layers)} private: {share} of the parameters.",
             "On a padded batch with a cache, the largest difference between the halves' logits and the whole model's "
             f"was {result.logit_difference:.1g}.",
@@ -68,11 +76,26 @@ def _base_equality(result: SplitResult) -> list[str]:
             f"public/ is not the base {equality.base}: there are {counted(equality.differing, 'difference')} in its "
             f"{tensors} and its config. `holdback harden` moves your own work into the private layers."
         ]
+    if equality.public != "yes":
+        cause = unconfirmed(equality.base, equality.ground)
+        return [f"All {tensors} equal those of its base, but {cause}. If it is public, say so with --base."]
     return [
         f"All {tensors} equal those of the base {equality.base}, so they give away nothing that is not public.",
         *([f"public/ does publish {'; '.join(equality.also_published)}."] if equality.also_published else []),
         "A customer of a split can still copy it, from the hidden states. `serve --mark` makes such a copy traceable, "
         "and `serve --whole` gives out no hidden state.",
+    ]
+
+
+def _own_settings(result: SplitResult) -> list[str]:
+    if not result.own_settings:
+        return []
+    names = " and ".join(_SETTING_NAMES[each] for each in result.own_settings)
+    if result.settings.publish_settings:
+        return [f"Because of --publish-settings, public/ shows your own {names}."]
+    return [
+        f"Your own {names} stayed in private/. public/ has the public base's, or none, so a customer's prompts and "
+        "answers may differ from yours. --publish-settings publishes yours."
     ]
 
 

@@ -3,6 +3,7 @@
 import shlex
 
 from holdback.reporting.report import Report, Table
+from holdback.results.bases import unconfirmed
 from holdback.results.chart import Chart, ReferenceLine, Series
 from holdback.results.formats import UNKNOWN, counted, describe_data, number, percent
 from holdback.results.harden import HardenResult, PrefixGain
@@ -51,6 +52,9 @@ def _published(result: HardenResult) -> list[str]:
         return [f"{_MORE} To take a prefix as it is, name it with `--private` and the same `--out`."]
     if not equality.equal:
         return [f"The written model differs from its base outside the private layers, in {equality.examples[0]}."]
+    if equality.public != "yes":
+        cause = unconfirmed(equality.base, equality.ground)
+        return [f"The other {equality.tensors:,} tensors of `model/` equal those of its base, but {cause}."]
     told = f" The release also shows {'; '.join(equality.also_published)}." if equality.also_published else ""
     return [
         f"The other {equality.tensors:,} tensors of `model/` were read back, and equal those of {equality.base}. So "
@@ -88,7 +92,11 @@ def _next(result: HardenResult) -> str:
     if result.hardened is None or result.private_layers is None:
         return ""
     layers = layer_ranges(result.private_layers)
-    return shlex.join(["holdback", "check", result.hardened.name, "--deployment", "hosted", "--private", layers])
+    # Only the owner's own word is passed on. A base that was inferred never becomes --base.
+    bases = [word for base in result.settings.bases for word in ("--base", base)]
+    return shlex.join(
+        ["holdback", "check", result.hardened.name, "--deployment", "hosted", "--private", layers, *bases]
+    )
 
 
 def _training(result: HardenResult) -> str:

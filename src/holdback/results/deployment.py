@@ -10,6 +10,8 @@ from holdback.results.reading import DataSummary
 from holdback.settings.split import JoinSettings, SplitSettings
 from holdback.settings.tune import TuneSettings
 
+OwnSetting = Literal["chat-template", "generation-settings", "tokenizer-settings"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Written:
@@ -35,9 +37,11 @@ class SplitResult(Result):
     """The read-back finds this many consecutive private values inside any public tensor."""
     base_equality: BaseEquality | None = None
     assessment: Assessment | None = None
-    """Of serving hidden states, from the plan and the runs that were given. It does not set the exit code."""
+    """Of serving hidden states, from the plan and the runs that were given."""
     hosted_assessment: Assessment | None = None
     """The same of publishing the public bundle and serving answers alone."""
+    own_settings: tuple[OwnSetting, ...] = ()
+    """What the model has beside its weights, and no public base does. Only `--publish-settings` publishes it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,11 +45,24 @@ def ignore_in_git(folder: Path) -> None:
         write_text(path, "*\n")
 
 
+def has_mark(path: Path, mark: bytes) -> bool:
+    """Whether this is a file whose start has the mark of its kind."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark in file.read(1024)
+
+
+def remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
 def refuse_foreign(path: Path, mark: bytes, what: str, option: str) -> None:
     """A file may be replaced only if its start has the mark of its kind."""
     if path.is_dir():
         raise InputError(f"{option} {path} is a folder", f"Give {option} a file name.")
-    if path.is_file():
-        with path.open("rb") as file:
-            if (start := file.read(1024)) and mark not in start:
-                raise InputError(f"{path} is not {what}, and would be overwritten", f"Choose another {option}.")
+    if path.is_file() and path.stat().st_size and not has_mark(path, mark):
+        raise InputError(f"{path} is not {what}, and would be overwritten", f"Choose another {option}.")

@@ -1,11 +1,10 @@
 """One run of a command: where it writes, what it shows, who takes part, and the work that it can resume from."""
 
-import itertools
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,9 +12,9 @@ import filelock
 
 from holdback.errors import InputError
 from holdback.results.codec import to_json
-from holdback.results.storage import RESULT_FILE, AnyResult, read_result
+from holdback.results.storage import RESULT_FILE, AnyResult, read_result, result_path
 from holdback.run.cache import ALONE, Cache, Processes, digest
-from holdback.run.files import cannot_write, ignore_in_git, replacing, write_text
+from holdback.run.files import cannot_write, ignore_in_git, remove, write_text
 from holdback.run.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -24,6 +23,8 @@ if TYPE_CHECKING:
     from holdback.run.process_group import ProcessGroup
 
 REPORT_FILE = "report.html"
+PAGE_MARK = b'name="holdback-format-version"'
+_EARLIER_FOLDER = "earlier"
 _STATE_FOLDER = "holdback-state"
 _LOCK_FILE = ".holdback.lock"
 
@@ -104,10 +105,43 @@ class Run:
         out = self.folder("A result")
         path, text = out / RESULT_FILE, to_json(result)
         if path.exists() and read_result(path) != result:
-            names = (out / "earlier" / f"result-{number}.json" for number in itertools.count(1))
-            with replacing(next(name for name in names if not name.exists())) as partial:
-                shutil.copyfile(path, partial)
+            set_result_aside(out)
+        elif not path.exists() and (last := latest_result(out)) != path and _is_stored_in(last, result):
+            # It was set aside when this run began, and the run has confirmed it.
+            write_text(path, text)
+            remove(last)
+            with suppress(OSError):
+                last.parent.rmdir()
+            return
         write_text(path, text)
+
+
+def set_result_aside(out: Path) -> None:
+    earlier = _earlier_results(out)
+    target = out / _EARLIER_FOLDER / f"result-{max(earlier, default=0) + 1}.json"
+    try:
+        target.parent.mkdir(exist_ok=True)
+        (out / RESULT_FILE).replace(target)
+    except OSError as error:
+        raise cannot_write(target, error) from error
+
+
+def latest_result(out: Path) -> Path:
+    """A run folder's result, or the last that was set aside if no run has finished there since."""
+    path, earlier = result_path(out), _earlier_results(out)
+    return earlier[max(earlier)] if earlier and not path.exists() else path
+
+
+def _earlier_results(out: Path) -> dict[int, Path]:
+    numbered = {path.stem.removeprefix("result-"): path for path in (out / _EARLIER_FOLDER).glob("result-*.json")}
+    return {int(number): path for number, path in numbered.items() if number.isdecimal()}
+
+
+def _is_stored_in(path: Path, result: AnyResult) -> bool:
+    try:
+        return read_result(path) == result
+    except InputError:
+        return False
 
 
 @contextmanager

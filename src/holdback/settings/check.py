@@ -4,6 +4,7 @@ import difflib
 import tomllib
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from holdback.errors import InputError, first_line
 from holdback.settings.audit import AuditSettings
 from holdback.settings.common import (
+    BUDGET,
     MODEL_HELP,
     ConnectionSettings,
     JunitFlag,
@@ -43,9 +45,7 @@ class CheckSettings(MemorySettings, VictimSettings):
         None, "The private layers, such as 0-3. Default: a hardened model's prefix, or else the choice of `plan`."
     )
     plan: str | None = option(None, "Take the private layers, the base and the data from this plan's folder.")
-    budget: int | None = option(
-        None, "The query tokens of each attack (100,000) or, for api, the most requests (5,000).", between=(2, 10**9)
-    )
+    budget: int | None = option(None, "The query tokens of each attack. Default: 100,000.", between=(2, 10**9))
     keep_going: bool = option(False, "Run every attack to the full budget, also after a leak.")
     outputs: str = with_default(AttackSettings, "outputs")
     seeds: int | None = with_default(AttackSettings, "seeds")
@@ -56,6 +56,7 @@ class CheckSettings(MemorySettings, VictimSettings):
     url: str | None = option(None, "For api: your server's address, as customers reach it.", panel="Server")
     authorized: bool = with_default(ConnectionSettings, "authorized")
     served_model: str | None = with_default(ConnectionSettings, "served_model")
+    max_requests: int = option(BUDGET, "For api: the most requests to send.", panel="Server", between=(1, 10**12))
     rate: float = with_default(ConnectionSettings, "rate")
     timeout: float = with_default(ConnectionSettings, "timeout")
     adversary_budget: int = with_default(AuditSettings, "adversary_budget")
@@ -91,7 +92,7 @@ def configured(given: Mapping[str, Any]) -> dict[str, Any]:
     flags = {name: value for name, value in given.items() if value is not None}
     named = flags.get("config")
     if named is None and not Path(CONFIG_FILE).is_file():
-        return flags
+        return _without_tokens_for_api(flags, flags)
     path = Path(named or CONFIG_FILE).expanduser()
     stored = _read(path)
     if named is None and (consent := next((name for name in _CONSENTS if stored.get(name)), None)):
@@ -101,7 +102,32 @@ def configured(given: Mapping[str, Any]) -> dict[str, Any]:
     for one, other in (("private", "plan"), ("base", "no_relative"), ("base", "no_base")):
         for name in (other,) * bool(flags.get(one) is not None) + (one,) * bool(flags.get(other)):
             stored.pop(name, None)
-    return {**stored, **flags, "config": str(path)}
+    return _without_tokens_for_api({**stored, **flags, "config": str(path)}, flags)
+
+
+def _without_tokens_for_api(flags: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's budget is for the other deployments that it serves. One given with this one must mean requests."""
+    if flags.get("deployment") != "api":
+        return flags
+    if "budget" in given:
+        raise InputError(
+            "--budget counts an attack's query tokens, and the api deployment runs no attack",
+            "Limit the requests to the server with --max-requests.",
+        )
+    return {name: value for name, value in flags.items() if name != "budget"}
+
+
+def outputs_in_file(config: Any) -> dict[str, str]:
+    """Where the file sends a check's outputs. It is read line by line, since the rest of it may be what is wrong."""
+    path, outputs = Path(config or CONFIG_FILE).expanduser(), {}
+    if not path.is_file() or path.stat().st_size > _LARGEST_CONFIG:
+        return {}
+    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+        with suppress(ValueError, RecursionError):
+            for name, value in tomllib.loads(line).items():
+                if name in ("out", "junit", "sarif", "plan") and isinstance(value, str):
+                    outputs[name] = _beside(path, name, value)
+    return outputs
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -14,9 +14,13 @@ class SplitSettings(ShardFlag, LoadSettings):
     plan: str | None = option(None, "Take the private layers from this plan's folder.")
     verified: tuple[str, ...] = option((), "The folder of a `check` or `verify` run on these weights. Repeat for more.")
     base: tuple[str, ...] = option(
-        (), "Compare the public tensors with this public model; repeat for a merge. Default: what the files name."
+        (), "State that this model is public, and compare with it as with those that the files name. May be repeated."
     )
     no_base: bool = option(False, "State that no public base model exists, and open none.")
+    accept_leak: bool = option(False, "Write the public bundle even if it leaks, or nothing shows that it does not.")
+    publish_settings: bool = option(
+        False, "Publish your own chat template and generation settings, with any system prompt in them."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

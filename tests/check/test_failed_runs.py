@@ -1,0 +1,103 @@
+"""No pass of an earlier run survives a failed one, and a server's requests have a limit of their own."""
+
+import pytest
+
+import holdback
+from tests.support import made_up
+from tests.support.refusals import assert_refused
+
+OUTPUTS = ("run/result.json", "run/report.html", "run.xml", "run.sarif")
+FILE = 'deployment = "hosted"\nout = "run"\njunit = "run.xml"\nsarif = "run.sarif"\n'
+
+
+@pytest.fixture
+def line(tuned, tiny_folder, command, tmp_path):
+    """A check that has passed, with its outputs named in holdback.toml."""
+    (tmp_path / "holdback.toml").write_text(FILE)
+    passing = f"check {tuned(tiny_folder(), 'model', [0])} --base {tiny_folder()} --quiet"
+    assert command(passing).code == 0
+    assert left(tmp_path) == list(OUTPUTS)
+    return passing
+
+
+def left(folder):
+    return [name for name in OUTPUTS if (folder / name).exists()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "in_file"),
+    [("--data absent.jsonl", ""), ("--epsilon 7", ""), ("--no-such-flag", ""), ("", "not toml"), ("", "sede = 1")],
+)
+def test_a_failed_check_leaves_no_pass(line, command, tmp_path, flags, in_file):
+    (tmp_path / "holdback.toml").write_text(FILE + in_file)
+
+    assert command(f"{line} {flags}").code == 2
+
+    assert left(tmp_path) == []
+    assert command("report run --exit-code").code != 0
+    assert holdback.load_result(tmp_path / "run" / "earlier" / "result-1.json").verdict == "holds"
+
+
+def test_the_pass_is_gone_before_the_run_starts_so_a_kill_cannot_keep_it(line, monkeypatch, tmp_path):
+    def killed(*_, **__):
+        assert left(tmp_path) == []
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("holdback.evaluation.check.run_check", killed)
+    with pytest.raises(KeyboardInterrupt):
+        holdback.check("model")
+
+
+def test_the_next_check_still_compares_with_it_and_an_equal_result_is_kept_once(line, command, tmp_path):
+    assert command(line).code == 0
+    assert not (tmp_path / "run" / "earlier").exists()
+    assert command(f"{line} --data absent.jsonl").code == 2
+
+    assert command(f"{line} --previous run").code == 0
+
+    assert holdback.load_result(tmp_path / "run").previous.assessment.verdict == "holds"
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [
+        "verify ./absent --private 0 --junit run.xml",
+        "sweep ./absent",
+        "audit ./absent",
+        "split ./absent --private 0",
+        "match ./absent ./gone",
+    ],
+)
+def test_every_command_with_a_verdict_does_the_same(line, command, tmp_path, failing):
+    assert command(f"{failing} --out run").code == 2
+    assert left(tmp_path) == (["run.sarif"] if "--junit" in failing else ["run.xml", "run.sarif"])
+
+
+def test_a_failed_report_leaves_no_old_decision(line, command, tmp_path):
+    assert command("report run --deployment hosted --exit-code").code == 0
+    assert command("report run absent --exit-code").code == 2
+    assert not (tmp_path / "release.html").exists()
+
+
+def test_inputs_and_others_files_are_left_alone(line, command, tmp_path):
+    (tmp_path / "pytest.xml").write_text('<testsuite name="pytest"/>')
+    assert_refused(command("split model --private 0 --verified run --out run"), "own folder")
+    assert command("verify ./absent --private 0 --junit pytest.xml").code == 2
+    assert (left(tmp_path), (tmp_path / "pytest.xml").exists()) == (list(OUTPUTS), True)
+
+
+def test_a_budget_of_tokens_is_no_limit_on_requests(command, monkeypatch, tmp_path):
+    limits = []
+
+    def audit(settings, *_):
+        limits.append(settings.budget)
+        return made_up.audit("leaks")
+
+    monkeypatch.setattr("holdback.evaluation.check.audit_server", audit)
+    (tmp_path / "holdback.toml").write_text('model = "m"\nbudget = 1_000_000\nurl = "http://127.0.0.1:1"\n')
+
+    command("check --deployment api")
+    command("check --deployment api --max-requests 70")
+
+    assert limits == [5000, 70]
+    assert_refused(command("check --deployment api --budget 70"), "--max-requests")
