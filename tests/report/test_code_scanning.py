@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
 import pytest
+import yaml
 
 import holdback
 from holdback.reporting.ci import sarif_of
@@ -37,3 +39,9 @@ def test_each_finding_has_a_described_rule_and_a_leak_ranks_above_a_doubt(sarif)
 @pytest.mark.needs("sarif-schema")
 def test_the_rules_fit_the_schema(sarif):
     jsonschema.validate(sarif, json.loads(Path(os.environ["HOLDBACK_SARIF_SCHEMA"]).read_text()))
+
+
+def test_the_workflow_may_upload_from_a_private_repository():
+    page = (Path(__file__).parents[2] / "docs" / "check.md").read_text()
+    workflow = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    assert workflow["permissions"] == {"actions": "read", "contents": "read", "security-events": "write"}
