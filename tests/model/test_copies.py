@@ -228,3 +228,17 @@ def test_a_credential_in_the_settings_is_not_copied(mistral, tmp_path):
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     write_files(folder, {"tokenizer_config.json": json.dumps(settings | {"use_auth_token": "hf_secret"})})
     assert json.loads(contents(copy_of(opened(folder), tmp_path / "copy"))["tokenizer_config.json"]) == settings
+
+
+def test_a_trusted_tokenizers_own_code_is_copied_with_what_it_imports(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(tiny_folder(), tmp_path / "model")
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}, "eos_token": "<end>"}
+    code = {
+        "own.py": "from .parent import Parent\n\nclass Own(Parent): pass\n",
+        "parent.py": "from transformers import PreTrainedTokenizerFast as Parent\n",
+    }
+    write_files(folder, {**code, "tokenizer_config.json": json.dumps(own)})
+    expected = contents(folder)
+    write_files(folder, PRIVATE)
+    assert contents(copy_of(opened(folder, trust_remote_code=True), tmp_path / "copy")) == expected

@@ -9,11 +9,11 @@ import torch
 from holdback.defences.defence import Defence
 from holdback.evaluation.lm_eval import RowScores, Suite
 from holdback.model.assembly import assemble, make_ordinary
+from holdback.model.folders import write_tokenizer_and_code
 from holdback.model.internals import Network, quiet
 from holdback.model.matmul import fast_matmul
 from holdback.model.opening import Model
 from holdback.model.stitching import StitchedModel
-from holdback.model.tokenizer_files import write_tokenizer
 from holdback.results.attacks import TraceRecord
 from holdback.run.cache import Cache
 from holdback.run.files import cannot_write
@@ -85,8 +85,7 @@ class Inspector:
             shutil.rmtree(partial, ignore_errors=True)
             with quiet():
                 network.save_pretrained(partial)
-            victim, trusted = self._victim, self._victim.options.trust_remote_code
-            write_tokenizer(victim.tokenizer, partial, beneath=victim.weights_source, trust_remote_code=trusted)
+            write_tokenizer_and_code(self._victim, partial)
             (root / SAVED_FOLDER).mkdir(mode=0o700, exist_ok=True)
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             # One that is there is from this same run: from a smaller budget, or killed before it could be noted.

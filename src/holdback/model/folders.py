@@ -154,10 +154,7 @@ def write_auxiliary_files(model: Model, folder: Path, config_json: Mapping[str, 
         shutil.copyfile(model.weights_source.folder / "config.json", folder / "config.json")
     else:
         write_settings(folder / "config.json", config)
-    for path in _own_code(model):
-        shutil.copyfile(path, folder / path.name)
-    trusted = model.options.trust_remote_code
-    write_tokenizer(model.tokenizer, folder, beneath=model.weights_source, trust_remote_code=trusted)
+    write_tokenizer_and_code(model, folder)
     processor_template = model.weights_source.folder / PROCESSOR_TEMPLATE_FILE
     has_template = model.tokenizer.chat_template is not None or (folder / PROCESSOR_TEMPLATE_FILE).exists()
     if processor_template.is_file() and not has_template:
@@ -167,6 +164,14 @@ def write_auxiliary_files(model: Model, folder: Path, config_json: Mapping[str, 
         cleaned = _without_private_settings(settings)
         if cleaned != settings and not (path.name == SETTINGS_FILE and _is_public_already(path, model)):
             write_settings(path, cleaned)
+
+
+def write_tokenizer_and_code(model: Model, folder: Path) -> None:
+    """The code comes first, since the tokenizer is read back and may need it."""
+    for path in _own_code(model):
+        shutil.copyfile(path, folder / path.name)
+    trusted = model.options.trust_remote_code
+    write_tokenizer(model.tokenizer, folder, beneath=model.weights_source, trust_remote_code=trusted)
 
 
 def write_card(folder: Path, text: str, *, library: str, bases: Sequence[str] = ()) -> None:
