@@ -128,7 +128,7 @@ def test_a_refused_bias_is_recorded_and_the_other_probes_go_on(audit):
     standin = Compatible(chosen_limit=64, gives_ids=True)
     result = audit(standin)
     assert (result.server_findings.routes[0].bias, result.hidden_size) == ("refused", 16)
-    assert sum("logit_bias" in body for body in standin.bodies) <= 3
+    assert sum("logit_bias" in body for body in standin.bodies) <= 5
 
 
 @pytest.mark.parametrize("gives_ids", [False, True])

@@ -33,7 +33,7 @@ _FORCED_LENGTH = 48
 _PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "prompt_eval_count", "tokens_evaluated")
 _CACHED_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _CALL_PARTS = {"tool_calls", "arguments", "partial_json", "input"}
-_REASONING = ("/reasoning_content", "/reasoning", "/thinking", "/summary/text")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 Spell = Callable[[Sequence[str]], Fields]
 
@@ -83,7 +83,8 @@ def probe_tool_schemas(caller: Caller, tool: ToolField) -> Channel:
 
 def probe_choice(caller: Caller, obeyed: Sequence[Steering]) -> Channel:
     """`obeyed` are the constraints that moved the first token."""
-    steerings, reasons = list(obeyed), _begins_with_reasoning(caller)
+    steerings = list(obeyed)
+    reasons = caller.min_length > 1 or _has_reasoning(caller.ask(caller.probe))
     if reasons:
         # A server may enforce a constraint only once the reasoning has ended.
         steerings += [each for each in caller.spelling.probes.constraints if each.by_text and each not in obeyed]
@@ -104,9 +105,12 @@ def probe_choice(caller: Caller, obeyed: Sequence[Steering]) -> Channel:
     return shut(caller, CHOICE_CHANNEL, "no constraint makes chosen tokens compete at an unchanged prompt")
 
 
-def _begins_with_reasoning(caller: Caller) -> bool:
-    found = leaves(list(caller.ask(caller.probe).documents))
-    return caller.min_length > 1 or any(path.endswith(_REASONING) and value for path, value in found)
+def _has_reasoning(reply: Reply) -> bool:
+    for path, value in leaves(list(reply.documents)):
+        key = path.rpartition("/")[2]
+        if (key in _REASONING and value) or (key == "type" and value in _REASONING):
+            return True
+    return False
 
 
 def _texts_compete(caller: Caller, steering: Steering, reasons: bool) -> bool | None:
@@ -122,7 +126,7 @@ def _texts_compete(caller: Caller, steering: Steering, reasons: bool) -> bool | 
     if _MEMBER.search(reply.text):
         return True
     ended = count is not None and reply.tokens is not None and reply.tokens < count + length
-    return None if reasons and not ended else False
+    return None if not ended and (_has_reasoning(reply) or not reply.text) else False
 
 
 def _ids_compete(caller: Caller, steering: Steering) -> bool:

@@ -256,7 +256,7 @@ class Conclusion:
         if self._gap_is_missing:
             yield "The spectrum has no gap, so the width is unknown. That does not show that nothing leaks."
         elif seen.search and self._linear and not self._width and not seen.stop:
-            limit = "the budget of requests" if seen.search.short_of_budget else "this channel"
+            limit = "--budget (for check, --max-requests)" if seen.search.short_of_budget else "this channel"
             yield f"The width was not measured: no gap in {seen.search.reach:,} vectors, all that {limit} gives."
         if self.verdict == "inconclusive":
             yield from dict.fromkeys(self._doubt(each) for each in self._findings if each.verdict == "inconclusive")
