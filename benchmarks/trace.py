@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 import os
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ from holdback.model.replay import head_input
 from holdback.model.sampling import sample_continuations
 from holdback.model.scoring import score_models
 from holdback.model.stitching import StitchedModel
-from holdback.provenance.suspect import Suspect
+from holdback.provenance.suspect import open_suspect
 from holdback.training.head_loss import Teacher, head_loss
 from holdback.training.objectives import NextTokenLoss
 from tests.support import suspects
@@ -48,7 +49,7 @@ def divergence(owner, suspect, data, tokens=1024):
     """KL(owner ‖ suspect) on rows that nothing was tuned or calibrated on."""
     model = opened(owner)
     rows = read_rows(model, data, tokens, token_limit=tokens, seed=7)
-    theirs = StitchedModel.whole(Suspect.open(str(suspect), model).weights)
+    theirs = StitchedModel.whole(open_suspect(str(suspect), model).weights)
     scores = score_models([theirs], rows, model.parts, reference=StitchedModel.whole(model.weights))[theirs]
     model.parts.clear()
     return float(scores.divergence.sum()) / sum(len(row) - 1 for row in rows)
@@ -161,6 +162,15 @@ def origin_135m(data):
         ("innocent-base", SMOLLM2, lambda: SMOLLM2_BASE),
     ]:
         step(f"trace-origin-135m-{name}", lambda m=model, s=suspect: holdback.match(m, s(), base=SMOLLM2_BASE).origin)
+
+
+def other_widths(_data):
+    def measure(model, suspect):
+        return holdback.match(model, suspect, no_base=True).lineage.embedding_fit
+
+    for pair in itertools.combinations(("distilbert/distilgpt2", SMOLLM2, PYTHIA_14M, PYTHIA_70M), 2):
+        name = "-".join(each.rpartition("/")[2] for each in pair)
+        step(f"trace-other-width-{name}", functools.partial(measure, *pair))
 
 
 def hardened(data):
@@ -327,9 +337,12 @@ def unused_keys(data):
 
     def measure():
         owner = opened(folder / "model")
-        suspect = Suspect.open(str(FOLDER / "14m-tuned"), owner)
+        suspect = open_suspect(str(FOLDER / "14m-tuned"), owner)
         chosen = evidence.sampled_rows(secret, layer_matrices(owner.weights), 2**17)
-        terms = tuple(evidence.weight_term(each, chosen[each], *pair) for each, *pair in suspect.pairs(list(chosen)))
+        terms = tuple(
+            evidence.weight_term(each, rows, owner.weights.files[each.on_disk], suspect.weights.files[each.on_disk])
+            for each, rows in chosen.items()
+        )
         model, copy = opened(hardened(data)), evidence.Runner(StitchedModel.whole(opened(FOLDER / "distilled").weights))
         behaviour = evidence.BehaviourTests(evidence.Runner(StitchedModel.whole(model.weights)), secret, [BOUNDARY], {})
         tests = [evidence.MarkTest("weights", None, terms), *behaviour.of(marks.built_in_rows(model, 2048), copy, copy)]
@@ -361,7 +374,7 @@ def text(data):
         step(f"trace-text-14m-{name}", functools.partial(measure, owner, PYTHIA_14M, served))
 
 
-PARTS = (weights_14m, weights_135m, origin, origin_135m, boundary, removal, unused_keys, text)
+PARTS = (weights_14m, weights_135m, origin, origin_135m, other_widths, boundary, removal, unused_keys, text)
 
 if __name__ == "__main__":
     command, by_name = parser(__doc__), {part.__name__: part for part in PARTS}

@@ -96,11 +96,11 @@ def test_a_model_that_learnt_from_the_owners_text_is_not_cleared(trained, change
     report = report_match(result)
     assert (result.origin, "not from your model" in report.headline) == ("base", False)
     assert "does not rule out that it was trained on your model's answers" in report.headline
-    assert "Compared: 100% of the weights in your model's layers." in report.details
+    assert "The matrices that were compared hold 100% of the weights in your model's layers." in report.details
 
 
 @pytest.mark.parametrize("name", ["match", "match-weights"])
 def test_a_stored_result_claims_no_share_that_it_did_not_record(name):
     result = holdback.load_result(STORED / "format-1" / name)
     assert result.origin_code is None
-    assert not any(line.startswith("Compared") for line in report_match(result).details)
+    assert not any("were compared" in line for line in report_match(result).details)

@@ -198,7 +198,8 @@ def _gptq_or_awq(_module: str, parts: Parts, settings: Settings) -> torch.Tensor
     else:
         size = len(levels) // groups if len(levels) % groups == 0 else settings["group_size"]
         group = torch.arange(len(levels)) // size
-    return ((levels - zeros[group]) * scales[group]).T
+    weight: torch.Tensor = (levels - zeros[group]) * scales[group]
+    return weight.T
 
 
 def _stores_zeros_less_one(settings: Settings) -> bool:

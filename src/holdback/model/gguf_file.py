@@ -86,7 +86,8 @@ class GgufFile:
         kind = next((kind for kind, family in library.MODEL_ARCH_NAMES.items() if family == self.family), None)
         if kind is None:
             return {}
-        table, found = library.get_tensor_name_map(kind, depth), {}
+        table = library.get_tensor_name_map(kind, depth)
+        found: dict[str, str] = {}
         for name in names:
             # In a GGUF file, a bare tensor such as Gemma 4's `layer_scalar` also ends in `.weight`.
             full = name if name.endswith((".weight", ".bias")) else f"{name}.weight"

@@ -174,7 +174,7 @@ def _in_transformers_layout(
     if conversion.pairs_rotary and module in ("attn_q", "attn_k"):
         config = architecture.config.get_text_config()
         head_size = getattr(config, "head_dim", None) or architecture.width // config.num_attention_heads
-        return values.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).reshape(values.shape)
+        return values.reshape(-1, head_size // 2, 2, *values.shape[1:]).transpose(1, 2).reshape(values.shape)
     if conversion.ungroups_qkv and module == "attn_qkv":
         head_size = architecture.width // architecture.config.get_text_config().num_attention_heads
         keys = (len(values) - architecture.width) // 2

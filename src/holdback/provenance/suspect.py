@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import huggingface_hub
 import torch
 
 from holdback.attacks.align import Alignment, align
@@ -19,7 +18,7 @@ from holdback.model.gguf_tensors import GgufMatrices, GgufTensors, WithGgufLora
 from holdback.model.opening import Model, open_model
 from holdback.model.options import dtype_name
 from holdback.model.served import tokens_of
-from holdback.model.source import ADAPTER_CONFIG, NeedsConsentError, Source, locate
+from holdback.model.source import ADAPTER_CONFIG, NeedsOwnCodeError, Source, locate
 from holdback.model.tensors import TensorFiles
 from holdback.model.weights import Checkpoint, Weights
 from holdback.provenance.loose import LooseMatrices
@@ -134,11 +133,8 @@ def _whole_model(source: Source, owner: Model) -> Suspect:
 def _adapter(source: Source, owner: Model, ancestors: Sequence[Model]) -> Suspect:
     try:
         model = _open(source, owner, fallback_base=ancestors[0].source.name if ancestors else None)
-    except NeedsConsentError as error:
-        raise InputError(
-            error.cause,
-            "A suspect's own code is never run, and a pickle needs --allow-pickle. Serve it, and match its address.",
-        ) from error
+    except NeedsOwnCodeError as error:
+        raise InputError(error.cause, "A suspect's own code is never run. Serve it, and match its address.") from error
     suspect, beneath = _as_suspect(model, owner), model.weights_source
     assumed = beneath.folder != source.folder and beneath.name != source.adapter_base()
     known = [source.folder, *(each.source.folder for each in ancestors)]
@@ -182,11 +178,7 @@ def _refuse_gguf_on_hub(source: Source) -> None:
     """A repository usually holds many quantisations, and one is enough."""
     if source.repository is None or source.has_weights():
         return
-    try:
-        names = huggingface_hub.list_repo_files(source.repository, revision=source.folder.name)
-    except Exception:  # The HTTP client's errors share no base with the hub's. Opening the model will say what failed.
-        return
-    if files := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
+    if files := sorted(name for name in source.listing() if name.endswith(".gguf") and "mmproj" not in name):
         raise InputError(
             f"{source.name} holds GGUF files",
             f"Download one with all its parts, as with `hf download {source.repository} {shlex.quote(files[-1])} "

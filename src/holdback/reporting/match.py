@@ -81,7 +81,8 @@ def _explaining_base(result: MatchResult) -> str:
 def _compared(lineage: Lineage) -> Iterator[str]:
     if lineage.share_compared is None or lineage.share_found is None:
         return
-    yield f"Compared: {_share(lineage.share_compared)} of the weights in your model's layers."
+    compared = _share(lineage.share_compared)
+    yield f"The matrices that were compared hold {compared} of the weights in your model's layers."
     if 0 < lineage.share_found < 1:
         names = ", ".join(lineage.not_found[:_LISTED_MATRICES])
         more = " and others" if len(lineage.not_found) > _LISTED_MATRICES else ""
