@@ -46,14 +46,15 @@ def checks(assessment):
     return {each.check for each in assessment.requirements}
 
 
-def later_layers(folder):
-    tensors = {key: value for path in folder.glob("*.safetensors") for key, value in load_file(path).items()}
-    return {key: value for key, value in tensors.items() if ".layers.0." not in key}
+def tensors_in(folder):
+    return {key: value for path in folder.glob("*.safetensors") for key, value in load_file(path).items()}
 
 
 def publishes(folder, base):
-    ours, theirs = later_layers(folder), later_layers(base)
-    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+    """Whether a public bundle, or a whole model but for layer 0, is the base's."""
+    ours, theirs = tensors_in(folder), tensors_in(base)
+    assert ours
+    return all(torch.equal(ours[key], theirs[key]) for key in ours if ".layers.0." not in key)
 
 
 def test_each_ancestor_says_who_named_it_and_whether_it_is_public(hub, tuned, tiny_folder, tmp_path):

@@ -108,7 +108,7 @@ def test_other_layouts_keep_the_bases_names_and_precision(family, harden, tiny_f
 def test_an_adapter_within_the_prefix_is_kept_whole_with_no_training(harden, tiny_folder, tmp_path):
     adapted = tiny.save_lora(tiny_folder(), tmp_path / "lora", target_modules=["v_proj"], layers_to_transform=[0])
 
-    result = harden(tmp_path / "out", tmp_path / "lora", base=None, data=(), scoring_rows=3)
+    result = harden(tmp_path / "out", tmp_path / "lora", base=tiny_folder(), data=(), scoring_rows=3)
 
     assert (result.private_layers, result.learning_rate, result.measure) == ((0,), None, "divergence")
     assert (result.gain_kept, result.left_behind) == (pytest.approx(1, abs=1e-3), ())
@@ -123,12 +123,12 @@ def test_too_little_data_is_filled_with_the_models_own_text(harden, trained, tmp
 
 
 def test_training_from_the_base(harden, trained, tmp_path):
-    fixed = harden(tmp_path / "fixed", trained.base, base=None, from_base=True, private="0")
+    fixed = harden(tmp_path / "fixed", trained.base, from_base=True, private="0")
     assert changed_layers(tmp_path / "fixed" / "model", trained.base) == {0}
     assert fixed.curve[0].loss == pytest.approx(held_out_loss(tmp_path / "fixed" / "model", trained.data), abs=1e-4)
     assert (fixed.gain_kept, fixed.curve[0].loss < fixed.base_loss - 0.1) == (None, True)
 
-    found = harden(tmp_path / "found", trained.base, base=None, from_base=True, keep=0.1)
+    found = harden(tmp_path / "found", trained.base, from_base=True, keep=0.1)
     expected = (fixed.base_loss - fixed.curve[0].loss) / (fixed.base_loss - found.tuned_loss)
     assert (found.private_layers, found.gain_kept) == ((0,), pytest.approx(expected))
 
@@ -213,18 +213,21 @@ def test_what_cannot_be_hardened_is_refused(command, trained, tiny_folder, tmp_p
     (tmp_path / "own" / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
     shutil.copytree(trained.base, tmp_path / "second")
     (tmp_path / "second" / "README.md").write_text("---\nbase_model: own\n---\n")
+    shutil.copytree(trained.base, tmp_path / "untuned")
+    (tmp_path / "untuned" / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
     usual = f"{trained.victim} --base {trained.base}"
     for line, message in {
         f"{trained.victim}": "from scratch has none.*`api`",
-        f"{trained.base} --base {trained.base}": "no fine-tune to move",
+        f"{trained.base} --base {trained.base}": "cannot be its own base",
+        "untuned": "no fine-tune to move",
         f"{trained.victim} --base {shallow}": "has 2 layers, not 4",
         f"{trained.victim} --base {tiny_folder('gpt2')}": "same shape",
         f"{usual} --private 1-2": "--private 0-2",
         f"{usual} --private none": "gives no layer",
         f"{usual} --keep 90": "at most 1",
         f"{usual} --from-base": "nothing to train on",
-        f"own --from-base --data {trained.data}": "unclear which of them is public",
-        "second": "own is itself tuned from",
+        f"own --from-base --data {trained.data}": "own is not known to be public",
+        "second": "own is not known to be public",
         f"{usual} --out taken": "never overwritten",
         f"{usual} --out {trained.base}": "base's own folder",
     }.items():

@@ -104,12 +104,12 @@ def test_a_relative_that_cannot_be_opened_is_no_pass(verify, trained, tmp_path):
     assert (result.verdict, result.copiers[0].recovery) == ("inconclusive", None)
 
 
-def test_an_unrelated_base_does_not_stand_for_the_one_that_the_files_name(verify, trained, tiny_folder, tmp_path):
+def test_an_unrelated_base_does_not_hide_the_one_that_the_files_name(verify, trained, tiny_folder, tmp_path):
     for path in trained.victim.iterdir():
         (tmp_path / path.name).symlink_to(path)
     (tmp_path / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
     (found,) = verify(tmp_path, private=0, base=tiny_folder(), copiers="align", budget=300).copiers
-    assert (found.verdict, found.check) == ("inconclusive", "unusable-base")
+    assert (found.verdict, found.base) == ("leaks", str(trained.base))
 
 
 def test_a_learning_rate_that_wrecks_training_is_no_pass(verify):

@@ -224,7 +224,7 @@ def _public_base(model: Model, settings: HardenSettings, progress: Progress) -> 
 def _no_public_base(model: Model, bases: Bases) -> InputError:
     """Taking an owner's own fine-tune for the public base would publish it, with a clean verdict."""
     name = model.source.name
-    if any(each.ancestor.ground == "itself" for each in bases.unopened):
+    if bases.ancestry.ancestors and bases.ancestry.ancestors[0].ground == "itself":
         return InputError(
             f"{name} has the weights of its base, so there is no fine-tune to move",
             "To tune it now, add --from-base and --data.",

@@ -94,8 +94,10 @@ def _missing_base(result: PlanResult) -> Iterator[str]:
             "For a fine-tune that attack usually recovers most of the model with no query. "
             "Name the base with `--base`, or state with `--no-base` that there is none."
         )
+    elif status == "unasked":
+        yield f"holdback could not ask the hub for this model's card, which may name a public base, so {hidden}."
     elif status == "named" and not result.relative:
-        yield f"This model has a public base that was not used, so {hidden}."
+        yield f"This model has a base that was not used, so {hidden}."
 
 
 def _leak(result: PlanResult) -> PlanAttack | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from holdback.results.assessment import BaseStatus, Deployment
+from holdback.results.bases import Ancestor
 from holdback.results.common import ModelSummary, Result, Verdict
 from holdback.results.equality import BaseEquality
 from holdback.results.reading import DataSummary
@@ -20,6 +21,7 @@ Ground = Literal[
     "no-base",
     "cannot-harden",
     "base-unknown",
+    "base-unasked",
     "base-unused",
     "base-unconfirmed",
     "several-bases",
@@ -84,7 +86,7 @@ class PlanAttack:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanBase:
-    """A public base, and how its basis compares with the model's."""
+    """A base, and how its basis compares with the model's."""
 
     name: str
     alignment: Literal["same", "aligned", "unrelated", "failed"]
@@ -93,6 +95,8 @@ class PlanBase:
     """Why the model cannot be hardened against this base, if it cannot."""
     public: bool = False
     """Whether the owner or the hub says that it is public."""
+    ancestor: Ancestor | None = None
+    """Who named it, and what `public` rests on."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,7 +90,7 @@ class VictimSettings(LoadSettings, DataSettings):
     model: str = argument(MODEL_HELP)
     base: str | None = option(
         None,
-        "The public model that this one was tuned from; repeat for a merge. Default: what its files name.",
+        "State that this base is public; repeat for a merge. It adds to the bases that the model's files name.",
         rest="other_bases",
     )
     other_bases: tuple[str, ...] = option((), "The later values of --base.")

@@ -20,7 +20,7 @@ TRAIN_TOKENS = 131_072
 @dataclass(frozen=True, kw_only=True)
 class HardenSettings(ShardFlag, BenchmarkSettings, MemorySettings, LoadSettings, DataSettings):
     model: str = argument(MODEL_HELP)
-    base: str | None = option(None, "The public model that this one was tuned from. Default: what its files name.")
+    base: str | None = option(None, "The public model that it was tuned from. Default: the nearest public ancestor.")
     private: str | None = option(None, "The private prefix, such as 0-3. Default: the shortest that meets --keep.")
     keep: float = option(0.9, "The share of the fine-tune's gain to keep, above 0 and at most 1.", positive=1)
     curve: bool = option(False, "Also train prefixes of 1, 2, 4, 8... layers, to show what each keeps.")

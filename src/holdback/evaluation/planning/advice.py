@@ -60,6 +60,9 @@ def _for_tuning(plan: PlanResult) -> Recommendation:
     if plan.base_status == "unknown":
         reason = "If the model has a public base, its layers give it away. Plan again with `--base` or `--no-base`."
         return _no_layers_yet(plan, "base-unknown", reason)
+    if plan.base_status == "unasked":
+        reason = "The hub could not be asked whether the model has a base. Plan again online, or with `--base`."
+        return _no_layers_yet(plan, "base-unasked", reason)
     if plan.base_status == "none":
         return _without_base(plan)
     if not plan.bases:
@@ -78,14 +81,15 @@ def _for_tuning(plan: PlanResult) -> Recommendation:
             "Part of it could then give most of it away, with no mark to name the customer.",
         )
     if not base.public:
+        why = f": {base.ancestor.why}" if base.ancestor else ""
         reason = (
-            f"Its files name {base.name} as the base, but that may be private too. "
-            "Plan again, naming the public model with `--base`."
+            f"Its base {base.name} is not known to be public{why}. If it is public, or another base is, plan again "
+            "and name that model with `--base`. The advice is then a hardened split."
         )
         return _no_layers_yet(plan, "base-unconfirmed", reason)
     if plan.hardened_layers:
         return _already_hardened(plan, base, plan.hardened_layers)
-    if len(plan.bases) > 1 and not plan.settings.bases:
+    if sum(each.public for each in plan.bases) > 1 and not plan.settings.bases:
         reason = "Its files name several bases, and hardening takes one. Plan again, naming that one with `--base`."
         return _no_layers_yet(plan, "several-bases", reason)
     if all(each.recovery is None for each in plan.base_curve):
@@ -95,10 +99,12 @@ def _for_tuning(plan: PlanResult) -> Recommendation:
 
 
 def _base_to_publish(plan: PlanResult) -> PlanBase | None:
-    """The base that a hardened model equals, or else the nearest one that the model can be hardened against."""
+    """The base that a hardened model equals, or else the nearest that it can be hardened against, public if any is."""
     if plan.base_equality and plan.hardened_layers:
         return next(each for each in plan.bases if each.name == plan.base_equality.base)
     fitting = [each for each in plan.bases if each.obstacle is None]
+    typed = [each for each in fitting if each.name in plan.settings.bases]
+    fitting = typed or [each for each in fitting if each.public] or fitting
     nearest = plan.base_curve[0].base if plan.base_curve else None
     return next((each for each in fitting if each.name == nearest), next(iter(fitting), None))
 

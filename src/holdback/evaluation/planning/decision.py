@@ -107,10 +107,6 @@ def describe_base(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> P
         alignment=alignment.outcome,
         summary=alignment.summary,
         obstacle=obstacle,
-        public=_is_known_public(base),
+        public=base.is_public,
+        ancestor=base.ancestor,
     )
-
-
-def _is_known_public(base: Model) -> bool:
-    """A folder that only the model's files name may be the owner's own earlier fine-tune."""
-    return base.named_by_user or base.source.repository is not None

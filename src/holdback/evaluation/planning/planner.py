@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from holdback.attacks.align import align
 from holdback.attacks.base_models import BaseModels, find_bases
 from holdback.data import Example
-from holdback.defences.hardened import hardened_prefix
+from holdback.defences.hardened import hardened_prefix, nearest
 from holdback.evaluation.planning import boundary_fit
 from holdback.evaluation.planning.advice import recommend
 from holdback.evaluation.planning.cheap_attacks import (
@@ -21,9 +21,7 @@ from holdback.evaluation.planning.decision import describe_base, outlooks
 from holdback.evaluation.planning.resilience import FULL, VICTIM, Resilience, Variant
 from holdback.evaluation.planning.selection import MAX_ROWS, Selector, default_rows, doubling_looks, prefix
 from holdback.inputs import open_victim, read_corpus
-from holdback.model.opening import Model
 from holdback.model.scoring import scored_tokens
-from holdback.results.assessment import BaseStatus
 from holdback.results.common import Versions
 from holdback.results.formats import percent
 from holdback.results.layers import name_layers
@@ -93,8 +91,9 @@ class _Planner:
         self._corpus = read_corpus(settings, victim, rows=settings.samples or max(MAX_ROWS, settings.max_samples or 0))
         self._rows = rows = [example.ids for example in self._corpus.examples]
         self._found = find_bases(victim, settings, rows, progress)
-        equalities = filter(None, (hardened_prefix(victim, base.model) for base in self._found.usable))
-        self._equality = min(equalities, key=lambda each: len(each.private_layers), default=None)
+        # Where a public base is known, being equal to any other is not being hardened.
+        candidates = [base for base in self._found.usable if base.is_public] or self._found.usable
+        self._equality = nearest(hardened_prefix(victim, base.model) for base in candidates)
 
         if settings.samples:
             attack_looks = score_looks = [len(rows)]
@@ -193,7 +192,7 @@ class _Planner:
             tokens_read=int(resilience.tokens[: full.rows].sum()),
             data=self._corpus.summaries,
             streamed=victim.parts.streams,
-            base_status=_base_status(victim, settings),
+            base_status=self._found.status,
             base_equality=self._equality,
             base_curve=attacks.curve,
             boundary_fit=attacks.fit,
@@ -252,10 +251,6 @@ def _fit(
     except KeyError:
         return "a private layer uses the keys of one that was left out"
     return replace(fit, trained_rows=frozenset(seen))
-
-
-def _base_status(victim: Model, settings: PlanSettings) -> BaseStatus:
-    return "named" if settings.bases or victim.source.bases() else "none" if settings.no_relative else "unknown"
 
 
 def _untried_bases(found: BaseModels, bases: Sequence[AlignedBase]) -> list[str]:
