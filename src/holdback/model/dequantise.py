@@ -215,7 +215,8 @@ def _unpack_words(words: torch.Tensor, bits: int) -> torch.Tensor:
     octets = torch.nn.functional.pad(words.contiguous().view(torch.uint8), (0, 1)).int()
     starts = torch.arange(32 * words.shape[1] // bits) * bits
     pairs = octets[:, starts // 8] | (octets[:, starts // 8 + 1] << 8)
-    return (pairs >> (starts % 8).int()) & (2**bits - 1)
+    values: torch.Tensor = (pairs >> (starts % 8).int()) & (2**bits - 1)
+    return values
 
 
 def _bitsandbytes_4bit(_module: str, parts: Parts, _settings: Settings) -> torch.Tensor:
