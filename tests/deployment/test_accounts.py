@@ -14,12 +14,20 @@ KEYS = f'# Café\n["Müller AG"]\nkey = "{ACME}"\nquota = 200_000\nadapters = ["
 CUSTOMER = Customer("Müller AG", 200_000, frozenset({"support"}))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_keys_read_alike_however_they_were_saved(encoding, line_end, tmp_path):
     (path := tmp_path / "keys.toml").write_bytes(KEYS.replace("\n", line_end).encode(encoding))
 
     assert Keys(path).owner_of(ACME.encode()) == CUSTOMER
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_keys_in_another_encoding_are_refused_with_the_fix(encoding, tmp_path):
+    (path := tmp_path / "keys.toml").write_bytes(KEYS.encode(encoding))
+
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        Keys(path)
 
 
 @pytest.mark.parametrize(

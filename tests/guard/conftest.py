@@ -19,6 +19,8 @@ def _scripted():
 
     @app.api_route("/{path:path}", methods=["GET", "POST", "OPTIONS"])
     async def answer(request: Request):
+        if request.url.path in script.pages:
+            return JSONResponse(script.pages[request.url.path])
         body = await request.body()
         got = SimpleNamespace(url=request.url, headers=request.headers, body=body and json.loads(body))
         settings = got.body.get("options", got.body) if body else {}
@@ -33,8 +35,12 @@ def _scripted():
 
 @pytest.fixture
 def upstream(_scripted):
-    """A server that notes what it got, with the seed apart, and answers with `reply` or what that returns."""
+    """A server that notes what it got, with the seed apart, and answers with `reply` or what that returns.
+
+    It serves `pages` by their path, and does not note those.
+    """
     _scripted.got, _scripted.reply = [], {"choices": []}
+    _scripted.pages = {"/v1/models": {"data": []}}
     return _scripted
 
 

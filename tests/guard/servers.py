@@ -8,9 +8,15 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
+import httpx
 import uvicorn
 from starlette.responses import StreamingResponse
+
+from holdback import GuardPolicy
+from holdback.proxy.app import guarding
+from holdback.settings.guard import GuardSettings
 
 
 @contextlib.contextmanager
@@ -58,3 +64,33 @@ def stream_of(*chunks, kind="text/event-stream"):
             await asyncio.sleep(0)
 
     return StreamingResponse(produce(), media_type=kind)
+
+
+def key_of(name):
+    return {"authorization": f"Bearer {name}-0123456789abcdef"}
+
+
+@contextlib.contextmanager
+def keyed(url, folder, entries, **policy):
+    """Yields a client of the guard as the command sets it up, with its log as `notes`.
+
+    `entries` maps each customer to the rest of its table, such as "quota = 100". `key_of` gives its header.
+    """
+    lines = (f'"{name}" = {{key = "{name}-0123456789abcdef", {rest}}}' for name, rest in entries.items())
+    (keys := folder / "keys.toml").write_text("\n".join(lines))
+    notes, settings = [], GuardSettings(upstream=url, keys=str(keys))
+    with (
+        guarding(settings, GuardPolicy(**policy), SimpleNamespace(note=notes.append)) as app,
+        running(app) as address,
+        httpx.Client(base_url=address, trust_env=False, timeout=120) as client,
+    ):
+        client.notes = notes
+        yield client
+
+
+def spent_by(client, name):
+    """Once the key's requests have ended, which may be after their callers left."""
+    deadline = time.monotonic() + 60
+    while "holdback_requests_in_flight 0.0" not in client.get("/metrics").text and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return client.get("/v1/usage", headers=key_of(name)).json()["spent"]

@@ -23,7 +23,7 @@ from holdback.web import bodies
 from holdback.web.asgi import Refusal
 from holdback.web.bodies import BodyReader
 from holdback.web.keys import Keys
-from tests.guard.servers import commanded, running, stream_of
+from tests.guard.servers import commanded, running, spent_by, stream_of
 
 COMPLETIONS = "/v1/completions"
 ANN, BOB = ({"authorization": f"Bearer {name}-0123456789abcdef"} for name in ("ann", "bob"))
@@ -54,7 +54,7 @@ def spent(client, key=ANN):
 
 
 def test_the_server_gets_the_owners_key_and_never_the_callers(start, upstream, monkeypatch):
-    monkeypatch.setenv("HOLDBACK_API_KEY", "owner")
+    monkeypatch.setenv("HOLDBACK_UPSTREAM_KEY", "owner")
     client = start()
     assert [client.post(COMPLETIONS, json={}).status_code, client.get("/api/tags").status_code] == [401, 401]
     assert client.post(COMPLETIONS, json={}, headers={"x-api-key": "bob-0123456789abcdef"}).status_code == 200
@@ -89,6 +89,15 @@ def test_a_stream_costs_what_the_server_counted(start, upstream, route, events):
     assert (spent(client), "error" in text) == (7, False)
     if route == COMPLETIONS:
         assert (upstream.got[0].body["stream_options"], text) == ({"include_usage": True}, "data: [DONE]\n\n")
+
+
+def test_the_servers_key_stays_out_of_its_errors(start, upstream, monkeypatch):
+    monkeypatch.setenv("HOLDBACK_UPSTREAM_KEY", "hunter2")
+    client, replies = start(), []
+    for status in (401, 403):
+        upstream.reply = JSONResponse({"error": {"message": "Wrong key: hunter2"}}, status)
+        replies.append(client.post(COMPLETIONS, json={}, headers=BOB))
+    assert [(each.status_code, "hunter2" in each.text) for each in replies] == [(502, False), (403, False)]
 
 
 def test_requests_at_once_cannot_pass_the_quota_and_a_restart_keeps_it(start, upstream):
@@ -158,6 +167,31 @@ def test_refusals_are_counted_and_logged_without_the_callers_text(start):
     assert json.loads(lines[1]).items() >= expected.items()
     assert all(line.isprintable() for line in lines)
     assert (len(lines) <= 240, "PRIVATE" in metrics + "".join(lines)) == (True, False)
+
+
+def test_the_servers_failures_are_logged_even_in_a_flood_of_refusals(start, upstream):
+    client = start()
+    for _ in range(130):
+        client.get("/v1/models")
+    failure = {"error": {"code": 500, "message": "Failed to parse PRIVATE"}}
+    failed = {"type": "response.failed", "response": {"status": "failed", **failure}}
+    for route, upstream.reply in [
+        (COMPLETIONS, JSONResponse(failure, 500)),
+        (COMPLETIONS, stream_of(f"data: {json.dumps(failure)}\n\n".encode())),
+        (COMPLETIONS, stream_of(b'data: {"choices":[]}\n\n')),
+        ("/v1/responses", stream_of(f"data: {json.dumps(failed)}\n\n".encode())),
+    ]:
+        client.post(route, json={"prompt": "PRIVATE"}, headers=BOB)
+    spent_by(client, "bob")
+
+    lines = [json.loads(note) for note in client.notes if '"bob"' in note]
+    assert [(line["status"], line.get("stream_status"), line["code"]) for line in lines] == [
+        (500, None, "upstream_error"),
+        (200, 500, "upstream_error"),
+        (200, 502, "upstream_unreachable"),
+        (200, 500, "upstream_error"),
+    ]
+    assert "PRIVATE" not in "".join(client.notes)
 
 
 @pytest.mark.parametrize("rate", ["0", "1.5", '"60"'])

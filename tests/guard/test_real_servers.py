@@ -4,6 +4,10 @@ import contextlib
 import functools
 import json
 import math
+import os
+import sys
+import tomllib
+from pathlib import Path
 
 import anthropic
 import httpx
@@ -17,7 +21,7 @@ import transformers
 import holdback
 from tests.guard.servers import commanded
 from tests.support.gguf_files import letter_pair_tokenizer, tiny_llama, write_gguf
-from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
+from tests.support.llama_server import free_port, guarded, llama_server, needs_llama_cpp, started
 from tests.support.ollama_server import OLLAMA_MODEL, needs_ollama, ollama_server
 from tests.support.vllm_server import needs_vllm, vllm_server
 
@@ -221,7 +225,7 @@ def test_ollamas_client_gets_what_the_server_wrote(real_ollama):
     assert bare.show(OLLAMA_MODEL).modelinfo["llama.embedding_length"] == 32
     shown = client.show(OLLAMA_MODEL)
     assert shown.modelinfo == {"general.architecture": "llama", "llama.context_length": 256}
-    assert "tools" in shown.capabilities
+    assert ("tools" in shown.capabilities, shown.parameters.split()) == (True, ["num_ctx", "256"])
     with pytest.raises(ollama.ResponseError, match=r"^model 'other' not found"):
         client.chat("other", HELLO)
     with pytest.raises(ollama.ResponseError, match="no such route"):
@@ -294,17 +298,28 @@ def test_a_greedy_search_on_a_penalty_ends_between_two_hundredths(llama_cpp):
     assert read(llama_cpp.guard) % 0.01 == pytest.approx(0.005, abs=1e-4)
 
 
-def test_anthropics_route_takes_no_seed_so_a_fixed_one_holds_the_draw(server):
-    """The known gap, for which there is --close-route."""
-    body = ASK | {"max_tokens": 8, "temperature": 2}
-    texts = {server.post(server.guard + "/v1/messages", json=body).json()["content"][0]["text"] for _ in "ab"}
-    assert len(texts) == (1 if server.has_fixed_seed else 2)
+@pytest.mark.parametrize("route", ["/v1/messages", "/v1/responses"])
+def test_a_route_that_would_hold_a_fixed_draw_is_closed_to_sampling(server, request, route):
+    """llama.cpp and Ollama ignore a seed on Anthropic's route, and Ollama on the Responses route too."""
+    body = (
+        ASK | {"max_tokens": 8}
+        if route == "/v1/messages"
+        else {"model": OLLAMA_MODEL, "input": "hello", "max_output_tokens": 8}
+    )
 
+    def texts(url):
+        replies = [server.post(url + route, json=body | {"temperature": 2, "seed": seed}) for seed in (1, 2)]
+        return {text_of(each.json()) if each.is_success else each.json()["error"]["code"] for each in replies}
 
-def test_only_ollama_ignores_the_seed_on_the_responses_route(server, request):
-    body = {"model": OLLAMA_MODEL, "input": "hello", "max_output_tokens": 8, "extra_body": {"temperature": 2}}
-    texts = {openai_at(server.guard).responses.create(**body).output_text for _ in "ab"}
-    assert len(texts) == (1 if "ollama" in request.node.callspec.id else 2)
+    def text_of(reply):
+        return (reply["output"][0] if "output" in reply else reply)["content"][0]["text"]
+
+    holds_draw = server.has_fixed_seed and (route == "/v1/messages" or "ollama" in request.node.callspec.id)
+    if holds_draw:
+        assert (len(texts(server.bare)), texts(server.guard)) == (1, {"fixed_seed"})
+    else:
+        assert len(texts(server.guard)) == 2
+    assert server.post(server.guard + route, json=body | {"temperature": 0}).is_success
 
 
 @needs_llama_cpp
@@ -335,7 +350,7 @@ def test_in_production_the_joined_model_answers_as_the_original(tmp_path, monkey
     joined = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "joined/model")
     served = write_gguf(joined, tokenizer, tmp_path / "joined.gguf")
     (tmp_path / "keys.toml").write_text('[acme]\nkey = "acme-0123456789abcdef"\nquota = 100\n')
-    monkeypatch.setenv("HOLDBACK_API_KEY", "owner")
+    monkeypatch.setenv("HOLDBACK_UPSTREAM_KEY", "owner")
     with (
         llama_server(served, "--api-key", "owner") as url,
         commanded("guard", url, "--port", 0, "--keys", tmp_path / "keys.toml") as guard,
@@ -346,3 +361,27 @@ def test_in_production_the_joined_model_answers_as_the_original(tmp_path, monkey
         assert client.get("/usage", cast_to=object)["spent"] == 6
     truth = network.generate(torch.tensor([[300, 400]]), max_new_tokens=4, do_sample=False)
     assert text == tokenizer.decode(truth[0, 2:])
+
+
+@needs_llama_cpp
+def test_the_documented_recipe_gives_each_slot_its_context_and_locks_the_server(tmp_path):
+    network, tokenizer = tiny_llama()
+    network.config.max_position_embeddings = 2048
+    with torch.no_grad():
+        network.lm_head.weight[:258] = 0
+    write_gguf(network, tokenizer, tmp_path / "model.gguf")
+    page = (Path(__file__).parents[2] / "docs" / "guard.md").read_text()
+    recipe = page[page.index("# Make these once") :].partition("```")[0].partition(" --host 0.0.0.0")[0]
+    server_port, guard_port = free_port(), free_port()
+    recipe = recipe.replace("8080", str(server_port)).replace("holdback guard", f"{sys.executable} -m holdback guard")
+    guard = f"http://127.0.0.1:{guard_port}"
+    command = ["bash", "-ec", f"{recipe} --port {guard_port}"]
+    with (
+        started(command, guard + "/health", cwd=tmp_path, env=os.environ | {"LLAMA_ARG_THREADS": "1"}),
+        httpx.Client(trust_env=False, timeout=120) as http,
+    ):
+        key = tomllib.loads((tmp_path / "keys.toml").read_text())["acme"]["key"]
+        body, headers = {"prompt": [300] * 2000, "max_tokens": 1, "temperature": 0}, {"x-api-key": key}
+        assert http.get(guard + "/v1/models", headers=headers).json()["data"][0]["meta"]["n_ctx"] == 2048
+        assert http.post(guard + "/v1/completions", json=body, headers=headers).json()["usage"]["prompt_tokens"] == 2000
+        assert http.post(f"http://127.0.0.1:{server_port}/v1/completions", json=body).status_code == 401

@@ -11,6 +11,7 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import scipy.special
 import scipy.stats
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, StreamingResponse
@@ -87,12 +88,31 @@ def test_nothing_unasked_gets_out(guarded, upstream):
 
 def test_the_width_is_hidden(guarded, upstream):
     model = {"id": "m", "object": "model", "created": 1, "owned_by": "me"}
-    upstream.reply = {"models": [{"embedding_length": 576}], "data": [model | {"meta": {"n_embd": 576}}]}
+    upstream.pages["/v1/models"] = {"models": [{"embedding_length": 576}], "data": [model | {"meta": {"n_embd": 576}}]}
     assert guarded().get("/v1/models").json() == {"object": "list", "data": [model]}
     assert guarded().get("/health").json() == {"status": "ok"}
     upstream.reply = JSONResponse({"error": {"message": "bad shape [1, 576]"}}, 500, {"x-width": "576"})
     reply = guarded().post(CHAT, json=HELLO)
     assert (reply.status_code, "576" in reply.text, "x-width" in reply.headers) == (500, False, False)
+
+
+def test_what_clients_size_and_stop_their_prompts_by_is_kept(guarded, upstream):
+    models = [{"id": "a", "max_model_len": 8192}, {"id": "b", "meta": {"n_ctx": 2048, "n_ctx_train": 4096}}]
+    upstream.pages["/v1/models"] = {
+        "data": [models[0] | {"root": "/home/me"}, {"id": "b", "meta": models[1]["meta"] | {"n_embd": 32}}]
+    }
+    assert guarded().get("/v1/models").json()["data"] == models
+    assert guarded().get("/v1/models/a").json() == models[0]
+
+    upstream.reply = {"choices": [{"index": 0, "text": "", "stop_reason": "END", "matched_stop": 7}]}
+    assert guarded().post("/v1/completions", json={}).json() == upstream.reply
+
+    upstream.reply = {"parameters": 'seed    7\nstop    "<end>"\nnum_ctx 512', "system": "private"}
+    assert guarded().post("/api/show", json={"model": "a"}).json() == {"parameters": 'stop    "<end>"\nnum_ctx 512'}
+
+    error = {"message": "Too long", "type": "exceed_context_size_error", "n_prompt_tokens": 300, "n_ctx": 256}
+    upstream.reply = JSONResponse({"error": error}, 400)
+    assert guarded().post(CHAT, json=HELLO).json()["error"].items() >= error.items()
 
 
 def test_rounding(guarded, upstream):
@@ -111,6 +131,27 @@ def test_noise_has_its_size_and_cannot_be_averaged_away(guarded, upstream):
     jittered = [entry(rank, -1.0124 - rank) for rank in range(1001)]
     upstream.reply = chat_reply(jittered[0], jittered)
     assert position(client, 1000, seed=5, user="another") == got
+
+
+@pytest.mark.parametrize("tempered", [True, False])
+def test_noise_keeps_its_size_at_any_temperature(guarded, upstream, tempered):
+    """SGLang takes log-probabilities after the temperature, and llama.cpp before it."""
+    logits = np.sort(np.random.default_rng(0).uniform(-20, 0, 301))[::-1]
+
+    async def answer(got):
+        values = scipy.special.log_softmax(logits / (got.body["temperature"] if tempered else 1))
+        listed = [entry(rank, min(value, -1e-30)) for rank, value in enumerate(values.tolist())]
+        return chat_reply(listed[0], listed)
+
+    def errors(temperature):
+        tops = position(client, 300, model=str(tempered), temperature=temperature)["top_logprobs"]
+        values = np.array([top["logprob"] for top in sorted(tops, key=lambda top: top["id"])])
+        return (values * (temperature if tempered else 1) - logits[:300])[30:]
+
+    upstream.reply, client = answer, guarded(noise=0.5, top_logprobs=300)
+    at_each = [errors(temperature) for temperature in (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2)]
+    for each in (*at_each, np.mean(at_each, axis=0)):
+        assert np.std(each) == pytest.approx(0.52, rel=0.15)
 
 
 def test_the_audits_noise_is_the_guards():
@@ -296,7 +337,7 @@ def test_the_command_reports_a_server_that_is_down_and_stops_cleanly():
             reply = httpx.post(process.url + CHAT, json=HELLO, trust_env=False)
             assert (reply.status_code, reply.json()["error"]["code"]) == (502, "upstream_unreachable")
             process.send_signal(signal.SIGTERM)
-            assert (process.wait(20), process.stdout.read()) == (0, "")
+            assert (process.wait(20), json.loads(process.stdout.read())["code"]) == (0, "upstream_unreachable")
 
 
 def test_bad_flags_are_one_line(command, upstream):

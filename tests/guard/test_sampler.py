@@ -4,6 +4,7 @@ import json
 
 import httpx
 import pytest
+from fastapi.responses import JSONResponse
 
 from holdback import GuardMiddleware
 from holdback.proxy.forwarding import Forwarder
@@ -114,6 +115,53 @@ def test_other_seeds_and_samplers_are_refused_by_name(guarded, upstream, field):
 def test_settings_are_rounded_and_the_caller_told(guarded, upstream, asked, sent):
     reply = guarded().post(COMPLETIONS, json=asked)
     assert (upstream.got[0].body, reply.headers.get("x-holdback-changed", "")) == (asked | sent, ", ".join(sent))
+
+
+@pytest.mark.parametrize(
+    ("owner", "asked", "top_k"),
+    [
+        ("llamacpp", {"temperature": 2, "top_k": 5000}, 100),
+        ("llamacpp", {"temperature": 2, "top_k": 0, "top_p": 0.99}, 100),
+        ("llamacpp", {"temperature": 2, "top_k": 20}, 20),
+        ("llamacpp", {"temperature": 1, "top_k": 5000}, 5000),
+        ("llamacpp", {"temperature": 2, "min_p": 0.01}, None),
+        ("vllm", {"temperature": 2, "min_p": 0.01}, 100),
+        ("vllm", {"temperature": 2}, None),
+    ],
+)
+def test_a_hot_request_cannot_place_its_cut_far_down_the_tail(upstream, owner, asked, top_k):
+    upstream.pages["/v1/models"] = {"data": [{"id": "m", "owned_by": owner}]}
+    with running(GuardMiddleware(Forwarder(upstream.url))) as url:
+        httpx.post(url + COMPLETIONS, json=asked, trust_env=False, verify=False)
+    assert upstream.got[0].body.get("top_k") == top_k
+
+
+def test_a_setting_that_the_owner_allows_is_rounded_too(guarded, upstream):
+    reply = guarded(allow_field=["typical_p"], bias_tokens=1).post(COMPLETIONS, json={"typical_p": 0.500001})
+    assert (upstream.got[0].body, reply.headers["x-holdback-changed"]) == ({"typical_p": 0.5}, "typical_p")
+
+
+@pytest.mark.parametrize(("fixed_seed", "status"), [(False, 200), (True, 403)])
+def test_sglangs_ollama_routes_get_no_seed_and_hold_no_draw(upstream, fixed_seed, status):
+    async def sglang(got):
+        if got.seed is not None:
+            return JSONResponse({"error": "unexpected keyword argument 'seed'"}, 500)
+        draw = 0 if fixed_seed else len(upstream.got)
+        return {"done": True, "response": str(got.body["options"]["temperature"] * (1 + draw))}
+
+    upstream.reply, upstream.pages["/v1/models"] = sglang, {"data": [{"id": "m", "owned_by": "sglang"}]}
+    body = {"model": "m", "prompt": "a", "options": {"temperature": 1, "seed": 7}}
+    with running(GuardMiddleware(Forwarder(upstream.url))) as url:
+        assert httpx.post(url + "/api/generate", json=body, trust_env=False).status_code == status
+
+
+def test_a_route_stays_closed_while_its_seed_cannot_be_checked(guarded, upstream):
+    upstream.reply = JSONResponse({"error": "busy"}, 503)
+    body = {"model": "unchecked", "messages": [{"role": "user", "content": "PRIVATE"}]}
+    assert guarded().post("/v1/messages", json=body).status_code == 503
+    assert "PRIVATE" not in str([got.body for got in upstream.got])
+    upstream.reply = {"type": "message", "content": [{"type": "text", "text": "always the same"}]}
+    assert guarded().post("/v1/messages", json=body).status_code == 200
 
 
 def test_the_draw_is_the_owners_secret(upstream, monkeypatch):

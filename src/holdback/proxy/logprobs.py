@@ -21,6 +21,8 @@ class Grant:
     """How many of the likeliest tokens to list."""
     ranks: int = 0
     """The sampled token's own value is given if it is among this many. With 0, nothing is given."""
+    temperature: float | None = None
+    """That of the request, if the server's values are taken after it."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,10 @@ class LogprobFilter:
     def _position(self, sampled: Json) -> Json:
         ranked = self._ranked(sampled)
         own = next((entry for entry in ranked if _names(entry) == _names(sampled)), None)
-        listed = [self._shown(entry) for entry in ranked[: self.grant.listed]]
+        listed = [{**_names(entry), "logprob": self._shown(entry, ranked[0])} for entry in ranked[: self.grant.listed]]
         return {
             **_names(sampled),
-            "logprob": self._blurred(own) if own else WITHHELD,
+            "logprob": self._shown(own, ranked[0]) if own else WITHHELD,
             "top_logprobs": sorted(listed, key=lambda entry: -entry["logprob"]),
         }
 
@@ -81,13 +83,23 @@ class LogprobFilter:
             entries.pop()
         return entries[: self.grant.ranks]
 
-    def _shown(self, entry: Json) -> Json:
-        return {**_names(entry), "logprob": self._blurred(entry)}
+    def _shown(self, entry: Json, likeliest: Json) -> float:
+        temperature = self.grant.temperature
+        if temperature is None:
+            return self._blurred(entry, entry["logprob"])
+        # A low temperature magnifies the logits, so the noise goes on before it. The gap to the likeliest token is
+        # the same at every temperature, so its noise is too, and asking at many does not average it away.
+        value = self._blurred(likeliest, likeliest["logprob"] * temperature)
+        if entry is not likeliest:
+            value += self._blurred(entry, (entry["logprob"] - likeliest["logprob"]) * temperature)
+        return self._rounded(value / temperature)
 
-    def _blurred(self, entry: Json) -> float:
-        value: float = entry["logprob"]
+    def _blurred(self, entry: Json, value: float) -> float:
         if self.policy.noise:
             value = Dither(self.policy.noise, self.noise_key).value(entry.get("token"), value)
+        return self._rounded(value)
+
+    def _rounded(self, value: float) -> float:
         return value if self.policy.decimals is None else round(value, self.policy.decimals)
 
 

@@ -2,29 +2,29 @@
 
 import asyncio
 import contextlib
-import functools
 import hashlib
 import os
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from urllib.parse import quote
 
 from holdback.proxy import replies
-from holdback.proxy.accounts import Accounts
 from holdback.proxy.logprobs import LogprobFilter
 from holdback.proxy.policy import GuardPolicy
 from holdback.proxy.replies import Reply, ReplyReader
-from holdback.proxy.requests import USUAL_TOKENS, Admitted, admit
+from holdback.proxy.requests import Admitted, Part, admit
 from holdback.proxy.routes import MODELS, ROUTES, Route
+from holdback.proxy.trials import Trials
+from holdback.proxy.upstream import Upstream, at_route, with_body
 from holdback.web import asgi
 from holdback.web.asgi import App, Header, Json, Message, Receive, Refusal, Scope, Send
-from holdback.web.auth import CUSTOMER
 from holdback.web.bodies import BodyReader
 
 HEALTH, LIVENESS = "/health", ("/health/live", "/")
 """Ollama's command line asks for the root before anything else."""
-_ABOUT_THE_BODY = (b"content-", b"transfer-encoding", b"accept-encoding", b"expect")
-_THREADED_BYTES, _PARTS_AT_ONCE, _HEALTH_SECONDS, _BYTES_PER_TOKEN = 2**16, 16, 10, 4
+_THREADED_BYTES = 2**16
+_PARTS_AT_ONCE = 16
+_HEALTH_SECONDS = 10
 
 
 class GuardMiddleware:
@@ -35,7 +35,8 @@ class GuardMiddleware:
         secret = os.fsencode(os.environ.get("HOLDBACK_NOISE_KEY", "")) or secrets.token_bytes(32)
         self._key = hashlib.sha256(secret).digest()
         self._bodies = BodyReader(self._policy.max_body_mib * 2**20)
-        self._accounts: Accounts | None = None
+        self._upstream = Upstream(app)
+        self._trials = Trials(self._upstream, self._policy)
         self._keyless = asyncio.Semaphore(2)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,57 +79,61 @@ class GuardMiddleware:
         return await asyncio.to_thread(read) if len(body) > _THREADED_BYTES else read()
 
     async def _get(self, scope: Scope, receive: Receive, send: Send, route: Route) -> None:
-        if route is ROUTES[MODELS]:
-            # One model comes from the list: llama.cpp has no route for it, and a caller's text stays out of the path.
-            name = asgi.route_of(scope).removeprefix(MODELS).removeprefix("/")
-            reply = Reply(scope, send, route.api, functools.partial(_models, name))
-            path = scope["path"].removesuffix(asgi.route_of(scope)) + MODELS
-            scope = {**scope, "path": path, "raw_path": path.encode()}
-        else:
-            reply = Reply(scope, send, route.api)
-        reader = ReplyReader(reply, route, LogprobFilter(self._policy, self._key))
+        # One model comes from the list: llama.cpp has no route for it, and a caller's text stays out of the path.
+        name = asgi.route_of(scope).removeprefix(MODELS).removeprefix("/")
+        reply = Reply(scope, send, route.api)
+        reader = ReplyReader(reply, route, LogprobFilter(self._policy, self._key), Part({}))
         async with self._answering(reply, receive) as listen:
-            await self._app(_with_body(scope, b""), asgi.replaying(b"", listen), reader)
+            shown = await self._model_filter(scope, route)
+            if route is ROUTES[MODELS]:
+                scope = at_route(scope, MODELS)
+                reply.finish = lambda listing: _models(name, shown(listing["data"] or []))
+            elif route.required == "models":
+                reply.finish = lambda listing: {"models": shown(listing["models"] or [])}
+            await self._app(with_body(scope, b""), asgi.replaying(b"", listen), reader)
+
+    async def _model_filter(self, scope: Scope, route: Route) -> Callable[[list[Json]], list[Json]]:
+        return list
 
     async def _post(self, scope: Scope, receive: Receive, send: Send, request: Admitted) -> None:
-        route, body, accounts = request.route, request.body, self._accounts
-        reply, logprobs = Reply(scope, send, route.api), LogprobFilter(self._policy, self._key, request.grant)
-        if accounts and body.get("stream") and route.api in ("chat", "completions"):
-            reply.shows_usage = bool(body.get("stream_options", {}).get("include_usage"))
-            body["stream_options"] = {"include_usage": True}
-        choices_each, sent = int(body.get("n", 1)), dict[ReplyReader, int]()
+        reply = Reply(scope, send, request.route.api)
+        async with self._answering(reply, receive) as listen:
+            await self._serve(scope, listen, reply, request)
+        # An inner app that counts for itself is not counted twice.
+        visit = asgi.visit_of(scope)
+        if request.route.runs_model and not visit.tokens:
+            visit.tokens = _tokens_used(reply)
 
-        def used() -> int:
-            output = choices_each * (request.max_tokens or USUAL_TOKENS) if route.length_fields else 0
-            return sum(reader.tokens_used(prompt, output) for reader, prompt in sent.items())
+    async def _serve(self, scope: Scope, listen: Receive, reply: Reply, request: Admitted) -> None:
+        if request.route.length_fields:
+            await self._trials.adapt(scope, request)
+        await self._relay(scope, listen, reply, request, request.parts(self._key, one_choice_each=False))
 
-        async def send_parts(waiting: Iterator[tuple[bytes, ReplyReader]], listen: Receive) -> None:
-            for part, reader in waiting:
-                async with accounts.turn(scope[CUSTOMER], choices_each) if accounts else contextlib.nullcontext():
+    async def _relay(self, scope: Scope, listen: Receive, reply: Reply, request: Admitted, parts: list[Part]) -> None:
+        reply.headers.update(_notices(request))
+        logprobs = LogprobFilter(self._policy, self._key, request.grant)
+        readers = iter([ReplyReader(reply, request.route, logprobs, part, request.max_tokens) for part in parts])
+
+        async def send_parts() -> None:
+            for reader in readers:
+                async with self._turn(scope):
                     if reply.ended:
                         return
-                    sent[reader] = min(len(part) // _BYTES_PER_TOKEN, USUAL_TOKENS)
+                    body = asgi.encode(reader.part.body)
+                    reader.sent = True
                     try:
-                        await self._app(_with_body(scope, part), asgi.replaying(part, listen), reader)
+                        await self._app(with_body(scope, body), asgi.replaying(body, listen), reader)
                     except Refusal as refusal:
                         reader.status = reader.status or refusal.status
                         await reply.fail(refusal)
 
-        async with (
-            self._answering(reply, receive) as listen,
-            accounts.reserving(scope[CUSTOMER], request, used) if accounts else contextlib.nullcontext(),
-        ):
-            reply.headers.update(_notices(request))
-            # With keys, each prompt of a list waits for a slot of its own.
-            parts = request.parts(self._key, split=accounts is not None)
-            readers = [ReplyReader(reply, route, logprobs, index * choices_each) for index in range(len(parts))]
-            waiting = iter(zip(parts, readers, strict=True))
-            if len(parts) == 1:
-                await send_parts(waiting, listen)
-            else:
-                await asyncio.gather(*(send_parts(waiting, listen) for _ in range(_PARTS_AT_ONCE)))
-        # An inner app that counts for itself is not counted twice.
-        asgi.visit_of(scope).tokens = asgi.visit_of(scope).tokens or used()
+        if len(parts) == 1:
+            await send_parts()
+        else:
+            await asyncio.gather(*(send_parts() for _ in range(min(len(parts), _PARTS_AT_ONCE))))
+
+    def _turn(self, scope: Scope) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
 
     @contextlib.asynccontextmanager
     async def _answering(self, reply: Reply, receive: Receive) -> AsyncIterator[Receive]:
@@ -165,28 +170,23 @@ class GuardMiddleware:
 
         try:
             async with asyncio.timeout(_HEALTH_SECONDS), self._keyless:
-                await self._app(_with_body(scope, b""), asgi.replaying(b"", receive), note)
+                await self._app(with_body(scope, b""), asgi.replaying(b"", receive), note)
         except TimeoutError:
             raise Refusal(504, "reply_too_slow", "The server behind the guard does not answer. Try again.") from None
         return start["status"], replies.passed_headers(start)
 
 
-class KeyedGuard(GuardMiddleware):
-    """Sits inside `AuthMiddleware`, and holds each key to its quota and its share of the server."""
-
-    def __init__(self, app: App, policy: GuardPolicy, accounts: Accounts) -> None:
-        super().__init__(app, policy)
-        self._accounts = accounts
+def _tokens_used(reply: Reply) -> int:
+    return sum((0 if each.part.repeats_prompt else each.tally.read or 0) + each.tally.written() for each in reply.parts)
 
 
-def _models(name: str, listing: Json) -> Json:
-    models = listing["data"] or []
+def _models(name: str, models: list[Json]) -> Json:
+    models = [{field: value for field, value in model.items() if value != {}} for model in models]
     if not name:
         return {"object": "list", "data": models}
     for model in models:
         if model.get("id") in (name, f"{name}:latest"):
-            found: Json = model
-            return found
+            return model
     raise Refusal(404, "model_not_found", f"There is no such model. See {MODELS}.", "model")
 
 
@@ -194,11 +194,3 @@ def _notices(request: Admitted) -> Iterator[Header]:
     for header, names in {b"x-holdback-dropped": request.dropped, b"x-holdback-changed": request.changed}.items():
         if names:
             yield header, ", ".join(quote(name[:60], safe="", errors="replace") for name in names).encode()
-
-
-def _with_body(scope: Scope, body: bytes) -> Scope:
-    headers = [(name, value) for name, value in scope["headers"] if not name.lower().startswith(_ABOUT_THE_BODY)]
-    if body:
-        headers += [asgi.JSON_TYPE, (b"content-length", b"%d" % len(body))]
-    # Extensions let an app answer by other means than body messages, such as naming a file.
-    return {**scope, "headers": headers, "query_string": b"", "extensions": {}}

@@ -16,6 +16,8 @@ _CONTROLLED = frozenset(
     "num_predict stop stream stream_options user reasoning_effort parallel_tool_calls".split()
 )
 """The guard's decisions rest on these, so none may pass unchecked."""
+_CUTTING_THE_HEAD = frozenset({"xtc_probability", "xtc_threshold", "samplers"})
+"""With these, even a greedy answer shows whether a token's probability is above a value of the caller's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,7 @@ class GuardPolicy(Flags):
             object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
         for name in self.allow_field:
             # Servers written in Go match field names in any case.
-            if str(name).casefold() in DANGEROUS | NESTING | _CONTROLLED:
+            if str(name).casefold() in DANGEROUS | NESTING | _CONTROLLED | _CUTTING_THE_HEAD:
                 raise InputError(f"--allow-field {name} would get round the guard", "Leave it out.")
         if unknown := set(self.close_route) - set(ROUTES):
             raise InputError(f"--close-route is {min(unknown)!r}", f"Give one of: {', '.join(ROUTES)}.")

@@ -1,13 +1,14 @@
 """Building the reply that the caller gets, field by field, from the server's. What cannot be read is not passed."""
 
-import collections
 import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 from holdback.proxy import routes
+from holdback.proxy.counting import Tally
 from holdback.proxy.logprobs import LogprobFilter
+from holdback.proxy.requests import Part
 from holdback.proxy.routes import Api, Route, Shape
 from holdback.web import asgi
 from holdback.web.asgi import STREAM_END, Header, Json, Message, Refusal, Scope, Send
@@ -25,8 +26,6 @@ _HEADERS = (
 _EVENTS, _LINES = b"text/event-stream", b"application/x-ndjson"
 _SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "message_stop")
-_READ = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "prompt_eval_count")
-_WRITTEN = ("completion_tokens", "output_tokens", "eval_count")
 
 
 class UpstreamError(Refusal):
@@ -35,10 +34,13 @@ class UpstreamError(Refusal):
     def __init__(self, status: int, reply: Any) -> None:
         error = reply.get("error", reply) if isinstance(reply, dict) else None
         error = {"message": error} if isinstance(error, str) else error
+        self.is_from_api = isinstance(reply, dict) and "error" in reply
+        """False of a web framework's answer to an unknown route."""
         self._fields = {}
         if isinstance(error, dict) and (status < 500 or status == 503):
             error = {"message": error.get("detail"), **error}
-            names = ("message", "type", "param", "code")
+            # By the last two, llama.cpp tells a client how far to cut its prompt.
+            names = ("message", "type", "param", "code", "n_prompt_tokens", "n_ctx")
             self._fields = {name: error[name] for name in names if type(error.get(name)) in (str, int)}
         plain = f"The server behind the guard answered with status {status}."
         super().__init__(status, "upstream_error", str(self._fields.get("message", plain)))
@@ -84,17 +86,24 @@ def rebuilt(value: Any, shape: Shape, logprobs: LogprobFilter) -> Any:
 
 
 class Reply:
-    """What the caller is sent, from the server's replies to the one or more parts of a request."""
+    """What the caller is sent, from the server's replies to the one or more parts of a request.
 
-    def __init__(
-        self, scope: Scope, send: Send, api: Api, finish: Callable[[Json], Json] = lambda reply: reply
-    ) -> None:
-        self._scope, self._send, self._api, self._finish = scope, send, api, finish
+    `finish` may change a whole reply, and `reword` an error. `pay` is called before more is sent, and may refuse.
+    `settle` is called before a complete reply ends, so that a caller who then asks for its usage finds it right.
+    """
+
+    def __init__(self, scope: Scope, send: Send, api: Api) -> None:
+        self._scope, self._send, self._api = scope, send, api
+        self.finish: Callable[[Json], Json] = lambda reply: reply
+        self.reword: Callable[[Refusal], Refusal] = lambda refusal: refusal
+        self.pay: Callable[[], None] = lambda: None
+        self.settle: Callable[[], None] = lambda: None
         self.headers: dict[bytes, bytes] = {}
         self.parts: list[ReplyReader] = []
         self.shows_usage = True
         self.streams = self.ended = False
         self._usage_event: Json | None = None
+        self._id: str | None = None
 
     async def start_stream(self) -> None:
         if not self.streams:
@@ -110,6 +119,10 @@ class Reply:
             if not re.fullmatch(r"[\w.]+", item["type"]):
                 raise ValueError("not an event's name")
             return b"event: %s\n" % item["type"].encode() + asgi.event(item)
+        if len(self.parts) > 1 and "id" in item:
+            # Clients that put a stream together expect one id.
+            self._id = self._id or item["id"]
+            item = item | {"id": self._id}
         if item.get("usage") and (len(self.parts) > 1 or not self.shows_usage):
             self._usage_event = item | {"choices": []}
             return asgi.event(item | {"usage": None}) if item["choices"] else b""
@@ -117,29 +130,34 @@ class Reply:
 
     async def write(self, events: bytes) -> None:
         if events and not self.ended:
+            self.pay()
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
     async def end_if_complete(self) -> None:
         if self.ended or not all(part.complete for part in self.parts):
             return
         if self.streams:
+            self.settle()
             self.ended = True
             last = STREAM_END if self._api in ("chat", "completions") else b""
             if self._usage_event and self.shows_usage:
                 last = asgi.event(self._usage_event | self._summed_usage()) + last
             await self._send({"type": "http.response.body", "body": last})
             return
+        self.pay()
+        self.settle()
         content = self.parts[0].whole
         if len(self.parts) > 1:
             choices = [choice for part in self.parts for choice in part.whole["choices"]]
             content = content | {"choices": choices} | self._summed_usage()
-        await asgi.send_json(self._send, 200, self._finish(content), self.headers.items())
+        await asgi.send_json(self._send, 200, self.finish(content), self.headers.items())
         self.ended = True
 
     async def fail(self, refusal: Refusal) -> None:
         if self.ended:
             return
         self.ended = True
+        refusal = self.reword(refusal)
         if not self.streams:
             await asgi.refuse(self._scope, self._send, refusal, self.headers.items())
             return
@@ -149,35 +167,32 @@ class Reply:
             content = content["error"] | content | {"type": "error"}
         await self._send({"type": "http.response.body", "body": self.framed(content)})
 
+    def note_failure(self) -> None:
+        """For a failure that the server reports in a reply, which passes."""
+        asgi.note_refusal(self._scope, UpstreamError(500, None))
+
     def _summed_usage(self) -> Json:
-        read, written = (sum(part.counted(names) for part in self.parts) for names in (_READ, _WRITTEN))
+        read = sum(reader.tally.read or 0 for reader in self.parts if not reader.part.repeats_prompt)
+        written = sum(reader.tally.counted or reader.tally.written() for reader in self.parts)
         return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
 
 
 class ReplyReader:
-    """The ASGI `send` that the server gets. `first_index` is the number of this part's first choice."""
+    """The ASGI `send` that the server gets for one part of a request. `limit` is the most tokens of a choice."""
 
-    def __init__(self, reply: Reply, route: Route, logprobs: LogprobFilter, first_index: int = 0) -> None:
-        self._reply, self._route, self._logprobs, self._first_index = reply, route, logprobs, first_index
+    def __init__(
+        self, reply: Reply, route: Route, logprobs: LogprobFilter, part: Part, limit: int | None = None
+    ) -> None:
+        self._reply, self._route, self._logprobs = reply, route, logprobs
         reply.parts.append(self)
+        self.part = part
+        self.tally = Tally(route.api, limit)
+        self.sent = False
         self.status, self.complete = 0, False
         self.whole: Json = {}
         self._framing, self._pending, self._data = b"", bytearray(), bytearray()
-        self._counts: collections.Counter[str] = collections.Counter()
-        self._events, self._finished = 0, False
+        self._finished = False
         self._choices_finished: dict[int, bool] = {}
-
-    def counted(self, names: tuple[str, ...]) -> int:
-        return sum(self._counts[name] for name in names)
-
-    def tokens_used(self, prompt_guess: int, output_guess: int) -> int:
-        """The server's own count, where it gave one. A stream that was cut short costs a token an event."""
-        read, written = self.counted(_READ), self.counted(_WRITTEN)
-        if self.status >= 400:
-            return 0
-        if self.complete and self._counts:
-            return read + written
-        return (read or prompt_guess) + (output_guess if self.whole else max(written, self._events))
 
     async def __call__(self, message: Message) -> None:
         if self._reply.ended or self.complete:
@@ -258,7 +273,6 @@ class ReplyReader:
 
     def _event(self, data: bytes) -> bytes:
         item = self._clean(data)
-        self._events += 1
         self._finished |= item.get("done") is True or item.get("type") in _LAST_EVENTS
         for choice in item.get("choices", ()):
             index = choice.get("index", 0)
@@ -272,13 +286,10 @@ class ReplyReader:
         if self._route.required and self._route.required not in item:
             raise unreadable()
         clean: Json = rebuilt(item, self._route.reply, self._logprobs)
-        if self._first_index:
+        if self.part.first_index:
             for choice in clean["choices"]:
-                choice["index"] = choice.get("index", 0) + self._first_index
-        holder = clean.get("response") or clean.get("message") if "type" in clean else None
-        usage = clean if self._route.api == "ollama" else (holder or clean).get("usage")
-        if usage:
-            for name in (*_READ, *_WRITTEN):
-                if type(usage.get(name)) is int:
-                    self._counts[name] = max(self._counts[name], usage[name])
+                choice["index"] = choice.get("index", 0) + self.part.first_index
+        if self._route.api == "responses" and (clean.get("response") or clean).get("status") == "failed":
+            self._reply.note_failure()
+        self.tally.add(clean, streamed=bool(self._framing))
         return clean

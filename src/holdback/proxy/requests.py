@@ -9,19 +9,33 @@ from holdback.proxy import sampling
 from holdback.proxy.logprobs import Grant
 from holdback.proxy.policy import GuardPolicy
 from holdback.proxy.routes import ByType, Route, Shape
-from holdback.proxy.schemas import choice_in
+from holdback.proxy.schemas import choice_in, loosen_tools
 from holdback.servers import fields
 from holdback.servers.fields import FIELDS
-from holdback.web.asgi import Json, Refusal, bad_field, encode
+from holdback.web.asgi import Json, Refusal, bad_field
 
 USUAL_TOKENS = 4096
-"""What a choice is taken to write if the request states no limit."""
-_OUTPUT_TOKENS, _COMPLETION_TOKENS = 131_072, 16
-_LOGPROBS_INCLUDED = "message.output_text.logprobs"
-_INCLUDABLE = (_LOGPROBS_INCLUDED, "reasoning.encrypted_content")
+"""A limit below this fits any server's context."""
+OUTPUT_TOKENS = 131_072
+"""The most that a request may ask to have written, unless the owner says otherwise."""
+COMPLETION_TOKENS = 16
+"""OpenAI's default on the completions route."""
+LOGPROBS_INCLUDED = "message.output_text.logprobs"
+_INCLUDABLE = (LOGPROBS_INCLUDED, "reasoning.encrypted_content")
 _FORMAT_PARENTS = {"responses": "text", "messages": "output_config"}
 _SHORTHANDS = ("tool_choice", "image_url")
 """Objects that may also be given as a string."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the requests that the server gets for a caller's one."""
+
+    body: Json
+    first_index: int = 0
+    """The number of its first choice in the caller's reply."""
+    repeats_prompt: bool = False
+    """Whether an earlier part has the same prompt, which the caller sent once."""
 
 
 @dataclass
@@ -55,42 +69,72 @@ class Admitted:
         stated: list[int] = [self.settings[name] for name in self.route.length_fields if name in self.settings]
         return max(stated) if stated and min(stated) > 0 else None
 
+    @property
+    def states_limit(self) -> bool:
+        """True also of one such as -1, which asks for no end."""
+        return any(name in self.settings for name in self.route.length_fields)
+
     def limit_to(self, tokens: int) -> None:
         names = [name for name in self.route.length_fields if name in self.settings]
-        if not names and self.route.api == "completions":
-            # OpenAI's default, which a limit must not raise.
-            tokens = min(tokens, _COMPLETION_TOKENS)
         for name in names or self.route.length_fields[:1]:
             if not 0 < self.settings.get(name, 0) <= tokens:
-                self.settings[name] = tokens
-                self.changed.append(name)
+                self.set(name, tokens)
+
+    def keep_default_limit(self) -> None:
+        """Before a limit is made up, which must not raise OpenAI's default."""
+        if self.route.api == "completions" and not self.states_limit:
+            self.limit_to(COMPLETION_TOKENS)
+
+    def set(self, name: str, value: Any) -> None:
+        """Changes a setting, and tells the caller."""
+        self.settings[name] = value
+        if name not in self.changed:
+            self.changed.append(name)
 
     def spell_out_limit(self) -> None:
         """Ollama ignores max_completion_tokens, so a limit that others rely on goes under the usual name too."""
         if self.max_tokens:
             self.settings.setdefault(self.route.length_fields[0], self.max_tokens)
 
-    def parts(self, key: bytes, *, split: bool) -> list[bytes]:
-        """The bodies to send. Servers seed each prompt of a list alike, so equal ones must go apart to differ."""
+    def parts(self, key: bytes, *, one_choice_each: bool) -> list[Part]:
+        """Servers seed each prompt of a list alike, so equal ones must go apart to differ."""
         prompts = self.prompts
-        if len(prompts) > 1 and not split and not self.seeded and self.body.get("temperature") != 0:
-            split = len(set(map(repr, prompts))) < len(prompts)
-        if len(prompts) == 1 or not split:
-            return [encode(self.body)]
-        seeds = (sampling.keyed_seed([self.body["seed"], index], key) for index in range(len(prompts)))
-        return [encode(self.body | {"prompt": [one], "seed": seed}) for one, seed in zip(prompts, seeds, strict=True)]
+        count = int(self.body.get("n", 1))
+        must_differ = not self.seeded and self.body.get("temperature") != 0
+        repeats = must_differ and len(prompts) > 1 and len(set(map(repr, prompts))) < len(prompts)
+        if self.choices == 1 or not (one_choice_each or repeats):
+            return [Part(self.body)]
+        parts = []
+        for index in range(0, self.choices, 1 if one_choice_each else count):
+            body = self.body | {"seed": sampling.keyed_seed([self.body["seed"], index], key)}
+            if len(prompts) > 1:
+                prompt = prompts[index // count]
+                # Ollama and `transformers serve` take only a string.
+                body["prompt"] = prompt if isinstance(prompt, str) else [prompt]
+            if one_choice_each:
+                body.pop("n", None)
+            parts.append(Part(body, index, repeats_prompt=index % count > 0))
+        return parts
 
 
 def admit(asked: Json, route: Route, policy: GuardPolicy, key: bytes) -> Admitted:
     builder = _Builder(policy)
     request = Admitted(route, builder.fields(asked, route.request, ""), builder.dropped)
+    if asked.get("tools") and request.body.get("tools") == []:
+        # Every tool was skipped, and some servers refuse an empty list.
+        del request.body["tools"]
+        if request.body.get("tool_choice") in ("auto", {"type": "auto"}):
+            del request.body["tool_choice"]
     _check_constraints(request, policy)
+    if not policy.allow_schemas and loosen_tools(request.body.get("tools", [])):
+        request.changed.append("tools")
     if not route.length_fields:
         return request
     settings = request.settings
     request.seeded = sampling.is_seeded(settings)
     settings["seed"] = sampling.replacement_seed(request.body, settings, key)
-    settings |= (coarser := sampling.rounded(settings))
+    coarser = sampling.rounded(settings) | sampling.rounded_extras(settings, policy.allow_field)
+    settings |= coarser
     request.changed += sorted(coarser)
     _limit_work(request, policy)
     _grant_logprobs(request, policy)
@@ -124,7 +168,7 @@ class _Builder:
         if isinstance(shape, list):
             if isinstance(value, dict):
                 raise bad_field(path, "a list")
-            return [self._value(item, shape[0], path) for item in value] if type(value) is list else value
+            return self._items(value, shape[0], path) if type(value) is list else value
         if callable(shape):
             try:
                 return shape(value)
@@ -145,12 +189,26 @@ class _Builder:
                 self._leave_out(name, item, path + ".")
         return {name: self._value(value[name], shape[name], f"{path}.{name}") for name in shape if name in value}
 
+    def _items(self, items: list[Any], shape: Shape, path: str) -> list[Any]:
+        kept = []
+        for item in items:
+            if isinstance(shape, ByType) and shape.skips(item):
+                self._note_dropped(f"{path}.{item['type']}")
+            else:
+                kept.append(self._value(item, shape, path))
+        return kept
+
     def _leave_out(self, name: str, value: Any, path: str) -> None:
         """What a server would act on is refused by name. The rest is dropped, and named in a header."""
-        if (known := FIELDS.get(name)) and known.effect != "safe" and not known.is_neutral(value):
+        # A custom tool's `format` is not Ollama's field of that name.
+        known = None if path.endswith("tools.") and name == "format" else FIELDS.get(name)
+        if known and known.effect != "safe" and not known.is_neutral(value):
             raise _not_allowed(path + name, f"{path}{name} is not allowed here. Leave it out.")
-        if len(self.dropped) < 16 and path + name not in self.dropped:
-            self.dropped.append(path + name)
+        self._note_dropped(path + name)
+
+    def _note_dropped(self, name: str) -> None:
+        if len(self.dropped) < 16 and name not in self.dropped:
+            self.dropped.append(name)
 
 
 def _check_constraints(request: Admitted, policy: GuardPolicy) -> None:
@@ -173,7 +231,7 @@ def _check_constraints(request: Admitted, policy: GuardPolicy) -> None:
     choice = body.get("tool_choice", "auto")
     if (choice.get("type") if isinstance(choice, dict) else choice) not in ("auto", "none"):
         # llama.cpp takes a named tool as "any of them".
-        if len(body.get("tools", ())) != 1:
+        if len(body.get("tools", ())) != 1 or body["tools"][0].get("type") == "namespace":
             raise _not_allowed("tool_choice", "A call can be forced here only with one tool. Send one, or use auto.")
         tool = body["tools"][0].get("function") or body["tools"][0]
         _require_no_choice("tool_choice", tool.get("parameters", tool.get("input_schema")))
@@ -209,13 +267,15 @@ def _bias(bias: Any, policy: GuardPolicy) -> Json:
 
 
 def _limit_work(request: Admitted, policy: GuardPolicy) -> None:
-    allowed = policy.max_output_tokens or _OUTPUT_TOKENS
+    allowed = policy.max_output_tokens or OUTPUT_TOKENS
     if request.choices > (limit := min(policy.max_choices, allowed)):
         message = f"The request asks for over {limit:,} choices, counting n for each prompt. Ask for fewer."
         raise Refusal(400, "batch_too_large", message, "n" if len(request.prompts) == 1 else "prompt")
     share = allowed // request.choices
     # vLLM refuses a limit past its context, so none is made up unless the owner set one or it is small.
-    if request.max_tokens or policy.max_output_tokens or share < USUAL_TOKENS:
+    has_number = any(request.settings.get(name, 0) > 0 for name in request.route.length_fields)
+    if has_number or policy.max_output_tokens or share < USUAL_TOKENS:
+        request.keep_default_limit()
         request.limit_to(share)
     if policy.max_output_tokens:
         request.spell_out_limit()
@@ -227,8 +287,8 @@ def _grant_logprobs(request: Admitted, policy: GuardPolicy) -> None:
     if api == "completions":
         switch, count = switch is not False, _checked("logprobs", switch or 0, fields.COUNT)
     elif api == "responses":
-        if switch := _LOGPROBS_INCLUDED in body.get("include", ()):
-            body["include"] = [name for name in body["include"] if name != _LOGPROBS_INCLUDED]
+        if switch := LOGPROBS_INCLUDED in body.get("include", ()):
+            body["include"] = [name for name in body["include"] if name != LOGPROBS_INCLUDED]
     elif not _checked("logprobs", switch, fields.SWITCH) and count:
         raise bad_field("logprobs", "true when top_logprobs is given")
     if not switch or not policy.top_logprobs:
@@ -245,7 +305,7 @@ def _grant_logprobs(request: Admitted, policy: GuardPolicy) -> None:
     # One more than is shown: see `logprobs.LogprobFilter._ranked`.
     asked = request.grant.ranks + 1
     if api == "responses":
-        body |= {"include": [*body["include"], _LOGPROBS_INCLUDED], "top_logprobs": asked}
+        body |= {"include": [*body["include"], LOGPROBS_INCLUDED], "top_logprobs": asked}
     else:
         body |= {"logprobs": asked} if api == "completions" else {"logprobs": True, "top_logprobs": asked}
 

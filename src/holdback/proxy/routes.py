@@ -4,10 +4,12 @@ A shape says what is kept of a JSON value. A dict keeps the keys that it names, 
 those or a plain string, `ByType` chooses by the value's `type`, and a function returns what to keep.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from holdback.servers.fields import REASONING_BUDGETS
 from holdback.web.asgi import Json
 
 Api = Literal["chat", "completions", "responses", "messages", "ollama"]
@@ -17,6 +19,12 @@ Api = Literal["chat", "completions", "responses", "messages", "ollama"]
 class ByType:
     shapes: Mapping[str, "Shape"]
     default: str = ""
+    skipped: str = ""
+    """A pattern of the types that are left out of their list. Any other unknown type is refused."""
+
+    def skips(self, value: Any) -> bool:
+        kind = value.get("type") if isinstance(value, dict) else None
+        return bool(self.skipped and isinstance(kind, str) and re.fullmatch(self.skipped, kind))
 
 
 Shape = Mapping[str, "Shape"] | list["Shape"] | ByType | Callable[[Any], Any]
@@ -34,6 +42,10 @@ class Route:
     length_fields: tuple[str, ...] = ()
     """Names for the most tokens to write. Every server knows the first, and only a route that samples has any."""
     embeds: bool = False
+
+    @property
+    def runs_model(self) -> bool:
+        return bool(self.length_fields) or self.embeds
 
 
 def scalar(value: Any) -> Any:
@@ -66,6 +78,11 @@ def _model_info(info: Json) -> Json:
     return {name: scalar(value) for name, value in info.items() if name.endswith((".architecture", ".context_length"))}
 
 
+def _sizing_parameters(lines: str) -> str:
+    """Of a Modelfile's parameters, those by which clients size and stop their prompts."""
+    return "\n".join(line for line in lines.splitlines() if re.match(r"(stop|num_ctx|num_predict)\s", line))
+
+
 def _failure(error: Json) -> Json:
     crashed = error.get("code") in (None, "server_error")
     return {"code": scalar(error.get("code")), "message": "The server failed." if crashed else str(error["message"])}
@@ -88,11 +105,13 @@ _EXTRAS = (
 )
 _TEMPLATE = (
     "chat_template_kwargs add_generation_prompt continue_final_message reasoning_effort reasoning_format "
-    "include_reasoning separate_reasoning stream_reasoning"
+    f"include_reasoning separate_reasoning stream_reasoning {REASONING_BUDGETS}"
 )
 _CACHE = _plain("type ttl")
 _FUNCTION = _plain("name description", parameters=opaque, strict=scalar)
-_TOOLS: Shape = [ByType({"function": _plain("", function=_FUNCTION)}, default="function")]
+_SERVER_TOOLS = r"(web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|tool_search)\w*"
+"""Tools that the server itself would run, at a cost that no quota counts. Most servers skip them, as the guard does."""
+_TOOLS: Shape = [ByType({"function": _plain("", function=_FUNCTION)}, default="function", skipped=_SERVER_TOOLS)]
 _CALLS: Shape = [_plain("index id type", function=_plain("index name", arguments=opaque))]
 _SCHEMA = _plain("name description strict", schema=opaque)
 _COMPLETING = _by_rule(
@@ -111,6 +130,7 @@ _CHAT_PART = ByType(
         "text": _plain("text", cache_control=_CACHE),
         "refusal": _plain("refusal"),
         "thinking": _plain("thinking"),
+        "tool_reference": _plain("name"),
         "image_url": {"image_url": _plain("url detail")},
         "video_url": {"video_url": _plain("url")},
         "audio_url": {"audio_url": _plain("url")},
@@ -124,7 +144,9 @@ _CHAT_MESSAGE = _plain(
 _SAID = _plain("role reasoning reasoning_content refusal", content=[_plain("type text")], tool_calls=_CALLS)
 _COMPLETED = _plain(
     "id object created model system_fingerprint service_tier",
-    choices=[_plain("index text finish_reason", message=_SAID, delta=_SAID, logprobs=logprobs)],
+    choices=[
+        _plain("index text finish_reason stop_reason matched_stop", message=_SAID, delta=_SAID, logprobs=logprobs)
+    ],
     usage=_counts,
 )
 
@@ -142,24 +164,35 @@ _RESPONSE_ITEM = ByType(
     {
         "message": _plain("id role status phase", content=[_RESPONSE_PART]),
         "reasoning": _plain("id status encrypted_content", summary=[_RESPONSE_PART], content=[_RESPONSE_PART]),
-        "function_call": _plain("id call_id name arguments status"),
+        "function_call": _plain("id call_id name namespace arguments status"),
+        "custom_tool_call": _plain("id call_id name namespace input status"),
+        "custom_tool_call_output": _plain("id call_id name status", output=[_RESPONSE_PART]),
         "function_call_output": _plain("id call_id status", output=[_RESPONSE_PART]),
         "item_reference": _plain("id"),
     },
     default="message",
+    skipped=_SERVER_TOOLS,
+)
+# A custom tool's `format` may be a grammar, so it is dropped, and the tool takes any text.
+_CALLABLE = {"function": _FUNCTION, "custom": _plain("name description")}
+_RESPONSE_TOOL = ByType(
+    {**_CALLABLE, "namespace": _plain("name description", tools=[ByType(_CALLABLE)])},
+    skipped=f"{_SERVER_TOOLS}|local_shell|shell|apply_patch|computer\\w*",
 )
 _RESPONDING = _by_rule(
     f"{_EXTRAS} {_TEMPLATE} instructions max_output_tokens max_tool_calls parallel_tool_calls previous_response_id "
     "truncation include top_logprobs",
     input=[_RESPONSE_ITEM],
-    tools=[ByType({"function": _FUNCTION})],
+    tools=[_RESPONSE_TOOL],
     tool_choice=ByType({"function": _plain("name")}),
     reasoning=_plain("effort summary"),
     text=_plain("verbosity", format=ByType({"text": {}, "json_object": {}, "json_schema": _SCHEMA})),
 )
 _OUTPUT_PART = _plain("type text refusal", annotations=_emptied, logprobs=logprobs)
 _OUTPUT_ITEM = _plain(
-    "type id role status phase call_id name arguments encrypted_content", content=[_OUTPUT_PART], summary=[_OUTPUT_PART]
+    "type id role status phase call_id name namespace arguments input encrypted_content",
+    content=[_OUTPUT_PART],
+    summary=[_OUTPUT_PART],
 )
 _RESPONSE = _plain(
     "id object created_at completed_at model status temperature top_p max_output_tokens parallel_tool_calls "
@@ -171,7 +204,7 @@ _RESPONSE = _plain(
     error=_failure,
 )
 _RESPONSE_EVENT = _plain(
-    "type sequence_number item_id output_index content_index summary_index delta arguments name refusal",
+    "type sequence_number item_id output_index content_index summary_index delta arguments input name refusal",
     response=_RESPONSE,
     item=_OUTPUT_ITEM,
     part=_OUTPUT_PART,
@@ -181,6 +214,7 @@ _RESPONSE_EVENT = _plain(
 _MEDIA_BLOCKS = {
     "text": _plain("text", cache_control=_CACHE),
     "image": _plain("", source=_plain("type media_type data url"), cache_control=_CACHE),
+    "tool_reference": _plain("tool_name name", cache_control=_CACHE),
     "document": _plain("title context", source=_plain("type media_type data url"), cache_control=_CACHE),
 }
 _BLOCK = ByType(
@@ -197,7 +231,14 @@ _MESSAGING = _by_rule(
     "chat_template_kwargs",
     system=[_BLOCK],
     messages=[_plain("role", content=[_BLOCK])],
-    tools=[ByType({"custom": _plain("name description strict", input_schema=opaque, cache_control=_CACHE)}, "custom")],
+    tools=[
+        ByType(
+            {"custom": _plain("name description strict", input_schema=opaque, cache_control=_CACHE)},
+            default="custom",
+            # Anthropic's own tools, whose schemas only its models know, have a date in their type.
+            skipped=rf"{_SERVER_TOOLS}|\w+_\d{{8}}",
+        )
+    ],
     tool_choice=_plain("type name disable_parallel_tool_use"),
     thinking=_plain("type budget_tokens display"),
     output_config=_plain("effort", format=ByType({"json_schema": _plain("", schema=opaque)})),
@@ -225,10 +266,21 @@ _OLLAMA_REPLY = _plain(
     context=[int],
     logprobs=logprobs,
 )
-_DETAILS = _plain("format family parameter_size quantization_level", families=[scalar])
+_DETAILS = _plain("format family parameter_size quantization_level context_length", families=[scalar])
 _OLLAMA_MODELS: dict[str, Shape] = {
-    "models": [_plain("name model modified_at expires_at size size_vram digest context_length", details=_DETAILS)]
+    "models": [
+        _plain(
+            "name model modified_at expires_at size size_vram digest context_length",
+            details=_DETAILS,
+            capabilities=[scalar],
+        )
+    ]
 }
+_LISTED_MODEL = _plain(
+    "id object created owned_by type display_name created_at parent max_model_len context_length context_window "
+    "max_context_length max_input_tokens max_output_tokens max_completion_tokens max_tokens",
+    meta=_plain("n_ctx n_ctx_train"),
+)
 _OLLAMA_EMBEDDING = _by_rule("model keep_alive truncate dimensions", options=_by_rule(_RUNNER))
 
 MODELS = "/v1/models"
@@ -276,9 +328,7 @@ ROUTES: dict[str, Route] = {
         required="data",
         embeds=True,
     ),
-    MODELS: Route(
-        api="chat", reply={"data": [_plain("id object created owned_by type display_name created_at")]}, required="data"
-    ),
+    MODELS: Route(api="chat", reply={"data": [_LISTED_MODEL]}, required="data"),
     "/api/chat": Route(
         api="ollama",
         request=_OLLAMA | _by_rule("", messages=[_OLLAMA_MESSAGE], tools=_TOOLS),
@@ -305,7 +355,13 @@ ROUTES: dict[str, Route] = {
     "/api/show": Route(
         api="ollama",
         request=_plain("model name"),
-        reply=_plain("modified_at", capabilities=[scalar], details=_DETAILS, model_info=_model_info),
+        reply=_plain(
+            "modified_at",
+            capabilities=[scalar],
+            details=_DETAILS,
+            model_info=_model_info,
+            parameters=_sizing_parameters,
+        ),
     ),
     "/api/tags": Route(api="ollama", reply=_OLLAMA_MODELS, required="models"),
     "/api/ps": Route(api="ollama", reply=_OLLAMA_MODELS, required="models"),

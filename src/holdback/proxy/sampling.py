@@ -7,11 +7,14 @@ the draw while anything else varies. Greedy decoding has no draw, so no caller m
 import hashlib
 import json
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 from holdback.servers.fields import SEARCHABLE
 from holdback.web.asgi import Json
 
+HOT_TOP_K = 100
+"""The most tokens among which a request that `cuts_while_hot` may sample."""
 _SEED_BITS = 31
 """What every server takes. llama.cpp reads 32 bits, and all ones as "random"."""
 _RANDOM = (None, -1)
@@ -31,9 +34,21 @@ def replacement_seed(body: Json, settings: Json, key: bytes) -> int:
     return keyed_seed({name: value for name, value in body.items() if name not in _NOT_SHAPING}, key)
 
 
+def cuts_while_hot(settings: Json) -> bool:
+    """A high temperature lifts the tail, and a cut far down it then shows an unlikely token's logit in few samples."""
+    cuts = settings.get("top_k", 0) > 0 or settings.get("top_p", 1) < 1 or settings.get("min_p", 0) > 0
+    return bool(cuts and settings.get("temperature", 1) > 1)
+
+
 def keyed_seed(content: Any, key: bytes) -> int:
     digest = hashlib.blake2b(json.dumps(content).encode(), key=key, person=b"seed", digest_size=4).digest()
     return int.from_bytes(digest) >> (32 - _SEED_BITS)
+
+
+def rounded_extras(settings: Json, allowed: Collection[str]) -> Json:
+    """The same as `rounded`, for the fields that the owner allows."""
+    reals = {name: settings[name] for name in allowed if type(settings.get(name)) is float}
+    return {name: round(value, 2) for name, value in reals.items() if round(value, 2) != value}
 
 
 def rounded(settings: Json) -> Json:

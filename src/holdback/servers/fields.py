@@ -46,7 +46,8 @@ def _is_list(value: Any, *types: type, longest: int = 2**31) -> bool:
 def _is_prompt(value: Any) -> bool:
     if type(value) is not list:
         return type(value) is str
-    return all(type(item) in (str, int) or _is_list(item, str, int) for item in value)
+    # One prompt of ids and text, or a list of prompts. Servers differ on how many prompts a mix of the two is.
+    return _is_list(value, str, int) or all(type(item) is str or _is_list(item, str, int) for item in value)
 
 
 def _is_flat(value: Any) -> bool:
@@ -54,8 +55,11 @@ def _is_flat(value: Any) -> bool:
 
 
 def _is_template_switches(value: Any) -> bool:
-    """Servers merge these into the arguments of `apply_chat_template`, where some names run a template of their own."""
-    return _is_flat(value) and not any(re.match("chat_template|tokenize|tools|return_", name) for name in value)
+    """Servers merge these into the arguments of `apply_chat_template`, where some names run a template of their own.
+
+    Others, such as Llama's `custom_tools`, take the tools out of the prompt while their schemas are still enforced.
+    """
+    return _is_flat(value) and not any(re.match("chat_template|tokenize|.*tools|return_", name) for name in value)
 
 
 def _each(names: str, field: Field) -> dict[str, Field]:
@@ -69,6 +73,9 @@ _OBJECTS = Rule("a list of objects", lambda value: _is_list(value, dict))
 _TEXTS = Rule("a list of up to 256 strings", lambda value: _is_list(value, str, longest=256))
 _IDS = Rule("a list of token ids", lambda value: _is_list(value, int) and min(value, default=0) >= 0)
 _STOPS = Rule("a string or a list of up to 256 strings", lambda value: type(value) is str or _TEXTS.fits(value))
+
+REASONING_BUDGETS = "reasoning_budget reasoning_budget_tokens thinking_budget_tokens thinking_token_budget"
+"""Each server's name for the most tokens of reasoning."""
 
 FIELDS: dict[str, Field] = {
     **_each(
@@ -85,6 +92,7 @@ FIELDS: dict[str, Field] = {
         Field("safe", SWITCH),
     ),
     **_each("max_tokens max_completion_tokens max_output_tokens top_k", Field("safe", _integer(-1))),
+    **_each(REASONING_BUDGETS, Field("safe", _integer(-1, 2**31 - 1))),
     **_each("num_predict truncate_prompt_tokens max_tool_calls dimensions", Field("safe", _integer(-2))),
     **_each("num_ctx num_keep num_batch num_gpu main_gpu num_thread repeat_last_n", Field("safe", _integer(-1, 2**20))),
     **_each("stream_options reasoning thinking text output_config", Field("safe", _OBJECT)),
@@ -137,8 +145,8 @@ FIELDS: dict[str, Field] = {
         "min_keep n_keep n_discard n_indent n_cmpl t_max_predict_ms lora chat_template template documents input_ids "
         "functions function_call prediction audio web_search_options output_format background conversation container "
         "mcp_servers priority stop_regex session_params mm_processor_kwargs media_io_kwargs kv_transfer_params "
-        "vllm_xargs custom_params thinking_token_budget thinking_budget_tokens repetition_detection "
-        "reasoning_budget adaptive_target guided_whitespace_pattern guided_decoding_backend adapter_id "
+        "vllm_xargs custom_params repetition_detection "
+        "adaptive_target guided_whitespace_pattern guided_decoding_backend adapter_id "
         "watermark task previous_input_messages images_config video_config min_dynamic_patch max_dynamic_patch "
         "use_audio_in_video doc_split_options "
         "generation_config sampling_seed sampling_params parameters extra_body",

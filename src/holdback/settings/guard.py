@@ -18,7 +18,7 @@ class GuardSettings(ListenSettings):
         (), "Let web pages of this origin call it, or `*`. Default: your server decides.", panel="Network"
     )
     keys: str | None = option(
-        None, "A TOML file of API keys and quotas. Your server's own key is then HOLDBACK_API_KEY.", panel=_KEYS
+        None, "A TOML file of API keys and quotas. Your server's own key is then HOLDBACK_UPSTREAM_KEY.", panel=_KEYS
     )
     usage: str | None = option(None, "Where spent tokens are counted. Default: the keys' file + `.usage`.", panel=_KEYS)
     requests_per_minute: int = option(600, "The rate of a key that states none.", panel=_KEYS, between=(1, 10**9))

@@ -17,6 +17,8 @@ Json = dict[str, Any]
 
 JSON_TYPE: Header = (b"content-type", b"application/json")
 STREAM_END = b"data: [DONE]\n\n"
+VISIT = "holdback.visit"
+"""Where in a request's scope its `Visit` is put."""
 
 MAX_DEPTH, MAX_CONTAINERS, MAX_VALUES = 64, 2**16, 2**19
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -56,13 +58,14 @@ class Visit:
 
     customer: str | None = None
     refusal: str | None = None
+    refusal_status: int | None = None
     param: str | None = None
     tokens: int = 0
 
 
 def visit_of(scope: Scope) -> Visit:
     """Copies of the scope share it."""
-    visit: Visit = scope.setdefault("holdback.visit", Visit())
+    visit: Visit = scope.setdefault(VISIT, Visit())
     return visit
 
 
@@ -160,7 +163,9 @@ async def send_json(send: Send, status: int, content: Json, headers: Iterable[He
 def note_refusal(scope: Scope, refusal: Refusal) -> None:
     """For the log and the metrics. The message is left out, as it may quote the request."""
     visit = visit_of(scope)
-    visit.refusal, visit.param = refusal.code, refusal.param
+    visit.refusal = refusal.code
+    visit.refusal_status = refusal.status
+    visit.param = refusal.param
 
 
 async def refuse(scope: Scope, send: Send, refusal: Refusal, headers: Iterable[Header] = ()) -> None:

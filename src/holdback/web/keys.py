@@ -7,9 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from holdback.data.formats.decoding import read_text
-from holdback.data.options import ReadOptions
-from holdback.data.reading import Reading
 from holdback.errors import InputError
 from holdback.results.common import FORMAT_VERSION, check_format
 
@@ -36,7 +33,8 @@ ANYONE = Customer("", None, None)
 class Keys:
     def __init__(self, path: Path) -> None:
         self._by_digest: dict[bytes, Customer] = {}
-        for name, entry in _read(path).items():
+        entries = _read(path)
+        for name, entry in entries.items():
             customer = _customer(path, name, entry)
             if other := self.owner_of(entry["key"].encode()):
                 cause = f"{_shown(other.name)} and {_shown(name)} in {path} have the same key"
@@ -44,6 +42,7 @@ class Keys:
             self._by_digest[hashlib.sha256(entry["key"].encode()).digest()] = customer
         if not self._by_digest:
             raise InputError(f"{path} holds no key", _LAYOUT)
+        self.assigns_adapters = any("adapters" in entry for entry in entries.values())
 
     @property
     def customers(self) -> list[Customer]:
@@ -60,9 +59,11 @@ def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _LARGEST_BYTES:
         raise InputError(f"{path} is over 4 MiB, too large for a file of keys", "Check --keys.")
     try:
-        content = tomllib.loads("".join(read_text(path, Reading(ReadOptions()))))
-    except InputError as error:
-        raise InputError(f"{path}: {error.cause}", "Save it as UTF-8 text.") from error
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror})", "Check --keys.") from error
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8, as TOML must be", "Save it as UTF-8 text.") from None
     except (ValueError, RecursionError) as error:
         place = re.search(r"\(at (line \d+)", str(error))
         raise InputError(f"{path} is not valid TOML{f' at {place[1]}' if place else ''}", _LAYOUT) from None

@@ -1,5 +1,6 @@
 """Prometheus metrics and the log of requests. Neither holds a prompt, a key or any other text of a caller's."""
 
+import collections
 import functools
 import json
 import re
@@ -13,8 +14,10 @@ from holdback.web.asgi import App, Message, Receive, Scope, Send, Visit
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _METRICS_TYPE = (b"content-type", b"text/plain; version=0.0.4; charset=utf-8")
 _METHODS = ("GET", "HEAD", "POST", "OPTIONS", "PUT", "PATCH", "DELETE")
-_REFUSAL_LINES_A_MINUTE = 120
-"""So that a flood fills no disk. The metrics count every one."""
+_CALLER_LEFT = 499
+"""nginx's status for a caller who left before the reply."""
+_LINES_A_MINUTE = 120
+"""Of refusals, and as many of failures, so that a flood fills no disk and hides no outage. The metrics count all."""
 
 
 def count_tokens(scope: Scope, tokens: int) -> None:
@@ -22,9 +25,10 @@ def count_tokens(scope: Scope, tokens: int) -> None:
 
 
 class MonitorMiddleware:
-    """Answers `GET /metrics`, and gives `log` a line of JSON for each refusal, or with `log_all` for each request.
+    """Answers `GET /metrics`, and gives `log` a line of JSON for each refusal and each failure.
 
-    A path that is not in `routes` is recorded as "other". `gauges` maps a name to its help and its reader.
+    With `log_all`, each request gets one. A path that is not in `routes` is recorded as "other". `gauges` maps a name
+    to its help and its reader.
     """
 
     def __init__(
@@ -39,7 +43,9 @@ class MonitorMiddleware:
         import prometheus_client as prometheus
 
         self._app, self._routes, self._log, self._log_all = app, {*routes, "/health", "/v1/usage"}, log, log_all
-        self._minute, self._lines, self._skipped = 0, 0, 0
+        self._minute = 0
+        self._lines: collections.Counter[str] = collections.Counter()
+        self._skipped: collections.Counter[str] = collections.Counter()
         registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         self._exposition = functools.partial(prometheus.generate_latest, registry)
@@ -60,8 +66,7 @@ class MonitorMiddleware:
         if (scope["method"], asgi.route_of(scope)) == ("GET", "/metrics"):
             await send({"type": "http.response.start", "status": 200, "headers": [_METRICS_TYPE]})
             return await send({"type": "http.response.body", "body": self._exposition()})
-        # nginx's number for a caller who left before the reply.
-        status, visit, began = 499, asgi.visit_of(scope), time.monotonic()
+        status, visit, began = _CALLER_LEFT, asgi.visit_of(scope), time.monotonic()
 
         async def noting(message: Message) -> None:
             nonlocal status
@@ -84,8 +89,8 @@ class MonitorMiddleware:
         self._tokens.inc(visit.tokens)
         if visit.refusal:
             self._refusals.labels(visit.refusal).inc()
-        refused = 400 <= status < 499 or visit.refusal == "busy"
-        if not self._log or not (self._has_room() if refused else self._log_all):
+        trouble = _trouble(visit, status)
+        if not self._log or not (self._has_room(trouble) if trouble else self._log_all):
             return
         line = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -94,18 +99,31 @@ class MonitorMiddleware:
             "method": scope["method"] if scope["method"] in _METHODS else "other",
             "route": route,
             "status": status,
+            "stream_status": visit.refusal_status if status == 200 else None,
             "code": visit.refusal,
             "field": visit.param if re.fullmatch(r"[a-z_.]{1,60}", visit.param or "") else None,
             "tokens": visit.tokens or None,
             "seconds": round(seconds, 3),
-            "refusals_not_logged": self._skipped or None,
+            "refusals_not_logged": self._skipped["refusal"] or None,
+            "failures_not_logged": self._skipped["failure"] or None,
         }
-        self._skipped = 0
+        self._skipped.clear()
         self._log(json.dumps({name: value for name, value in line.items() if value is not None}))
 
-    def _has_room(self) -> bool:
+    def _has_room(self, trouble: str) -> bool:
         if (minute := int(time.monotonic() // 60)) != self._minute:
-            self._minute, self._lines = minute, 0
-        self._lines += 1
-        self._skipped += self._lines > _REFUSAL_LINES_A_MINUTE
-        return self._lines <= _REFUSAL_LINES_A_MINUTE
+            self._minute = minute
+            self._lines.clear()
+        self._lines[trouble] += 1
+        if self._lines[trouble] > _LINES_A_MINUTE:
+            self._skipped[trouble] += 1
+            return False
+        return True
+
+
+def _trouble(visit: Visit, status: int) -> str | None:
+    """A stream that fails has begun with 200, so the status of its error counts."""
+    status = visit.refusal_status or status
+    if status < 400 or status == _CALLER_LEFT:
+        return None
+    return "refusal" if status < 500 or visit.refusal == "busy" else "failure"

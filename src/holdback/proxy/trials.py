@@ -1,0 +1,180 @@
+"""What the guard finds out about a server's sampler, by a few short requests of its own, and does about it."""
+
+import asyncio
+import dataclasses
+import math
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from holdback.proxy import counting, sampling
+from holdback.proxy.policy import GuardPolicy
+from holdback.proxy.replies import UpstreamError, unreadable
+from holdback.proxy.requests import LOGPROBS_INCLUDED, Admitted
+from holdback.proxy.upstream import Upstream
+from holdback.web import asgi
+from holdback.web.asgi import Json, Refusal, Scope
+
+_PROMPTS = ("Invent ten odd words.", "Write a line of a poem.", "Name some things at random.", "Begin a story.")
+_HOT = 2.0
+_TOKENS = 16
+_KEPT_SECONDS = 300
+"""A server may be started again with other flags."""
+_KEPT_FINDINGS = 256
+
+Trial = Callable[[Scope, Admitted], Awaitable[bool]]
+
+
+class Trials:
+    def __init__(self, upstream: Upstream, policy: GuardPolicy) -> None:
+        self._upstream, self._policy = upstream, policy
+        self._findings: dict[tuple[str, str, str], tuple[float, asyncio.Task[bool]]] = {}
+
+    async def adapt(self, scope: Scope, request: Admitted) -> None:
+        """Fits a request that samples to this server, or refuses it."""
+        await self._keep_draws_fresh(scope, request)
+        if sampling.cuts_while_hot(request.settings):
+            await self._keep_cuts_shallow(scope, request)
+        if request.grant.ranks and (self._policy.noise or self._policy.decimals is not None):
+            await self._keep_noise_whole(scope, request)
+
+    async def _keep_draws_fresh(self, scope: Scope, request: Admitted) -> None:
+        # These two APIs define no seed, so a server may ignore the guard's and use its own.
+        may_ignore_seed = request.route.api in ("messages", "responses")
+        if request.route.api == "ollama" and (await self._upstream.listing(scope)).is_from("sglang"):
+            # SGLang fails on this option.
+            del request.settings["seed"]
+            if request.seeded:
+                request.dropped.append("options.seed")
+            may_ignore_seed = True
+        has_prompt = any(request.body.get(name) for name in ("messages", "input", "prompt", "system", "instructions"))
+        draws = has_prompt and request.settings.get("temperature") != 0
+        if may_ignore_seed and draws and await self._finding(self._holds_draw, scope, request):
+            message = (
+                "The server has a fixed seed, which this route cannot change, so only temperature 0 is allowed here. "
+                "Use /v1/chat/completions, or ask the owner to start the server without a seed."
+            )
+            raise Refusal(403, "fixed_seed", message, "temperature")
+
+    async def _keep_cuts_shallow(self, scope: Scope, request: Admitted) -> None:
+        if "top_k" in request.settings:
+            is_deep = not 0 < request.settings["top_k"] <= sampling.HOT_TOP_K
+        else:
+            # The others have a lower top_k of their own, and `transformers serve` refuses the field.
+            is_deep = (await self._upstream.listing(scope)).is_from("vllm", "sglang")
+        if is_deep:
+            request.set("top_k", sampling.HOT_TOP_K)
+
+    async def _keep_noise_whole(self, scope: Scope, request: Admitted) -> None:
+        if not await self._finding(self._tempers_logprobs, scope, request):
+            return
+        if "temperature" not in request.settings:
+            # The server's own default is not known.
+            request.set("temperature", 1)
+        # At 0, servers decode greedily and give the values of a temperature of 1.
+        request.grant = dataclasses.replace(request.grant, temperature=request.settings["temperature"] or 1)
+
+    async def _finding(self, trial: Trial, scope: Scope, request: Admitted) -> bool:
+        """Requests that come together share one trial. One that ended in an error is not kept."""
+        name = trial.__name__, asgi.route_of(scope), request.body.get("model", "")[:256]
+        expires, task = self._findings.pop(name, (0.0, None))
+        failed = task is not None and task.done() and (task.cancelled() or task.exception() is not None)
+        if task is None or failed or time.monotonic() >= expires:
+            expires = time.monotonic() + _KEPT_SECONDS
+            task = asyncio.create_task(self._in_time(trial, scope, request))
+        self._findings[name] = expires, task
+        if len(self._findings) > _KEPT_FINDINGS:
+            del self._findings[next(iter(self._findings))]
+        return await asyncio.shield(task)
+
+    async def _in_time(self, trial: Trial, scope: Scope, request: Admitted) -> bool:
+        async with asyncio.timeout(self._policy.timeout):
+            return await trial(scope, request)
+
+    async def _holds_draw(self, scope: Scope, request: Admitted) -> bool:
+        """True if the server samples, and yet gives one answer to two seeds."""
+        failure: Refusal | None = None
+        answered = False
+        for prompt in _PROMPTS:
+            try:
+                first = await self._text(scope, request, prompt, _HOT)
+                if await self._text(scope, request, prompt, _HOT) != first:
+                    return False
+                # Two samples may agree by chance, so a third must agree too.
+                is_sampled = await self._text(scope, request, prompt, 0) != first
+                if is_sampled:
+                    return await self._text(scope, request, prompt, _HOT) == first
+                answered = True
+            except UpstreamError as error:
+                # llama.cpp fails on an answer that is not UTF-8, which a hot sample may be.
+                if error.status != 500:
+                    raise
+                failure = error
+        if failure and not answered:
+            raise failure
+        return False
+
+    async def _tempers_logprobs(self, scope: Scope, request: Admitted) -> bool:
+        """Whether they are taken after the temperature, as SGLang's are. Where that cannot be told, they may be."""
+        for prompt in _PROMPTS:
+            try:
+                plain = _spread(await self._sample(scope, request, prompt, 1, logprobs=True))
+                cold = _spread(await self._sample(scope, request, prompt, 0.25, logprobs=True))
+            except UpstreamError as error:
+                if error.status != 500:
+                    raise
+                continue
+            if plain:
+                # It is 4 times as wide or the same, give or take a server's jitter.
+                return cold is None or cold > 2 * plain
+        return True
+
+    async def _text(self, scope: Scope, request: Admitted, prompt: str, temperature: float) -> str:
+        return counting.text_of(await self._sample(scope, request, prompt, temperature), request.route.api)
+
+    async def _sample(
+        self, scope: Scope, request: Admitted, prompt: str, temperature: float, *, logprobs: bool = False
+    ) -> Json:
+        route = request.route
+        body: Json = {"stream": False}
+        if "model" in request.body:
+            body["model"] = request.body["model"]
+        if "messages" in route.request:
+            body["messages"] = [{"role": "user", "content": prompt}]
+        else:
+            body["input" if route.api == "responses" else "prompt"] = prompt
+        settings = body.setdefault("options", {}) if route.api == "ollama" else body
+        settings |= {"temperature": temperature, "top_p": 1, route.length_fields[0]: 1 if logprobs else _TOKENS}
+        if route.api == "messages":
+            # The owner's default may be 1, which a caller can override as well.
+            settings["top_k"] = 100
+        if "seed" in request.settings:
+            settings["seed"] = secrets.randbits(31)
+        if logprobs:
+            count = self._policy.top_logprobs + 1
+            if route.api == "completions":
+                body["logprobs"] = count
+            elif route.api == "responses":
+                body |= {"include": [LOGPROBS_INCLUDED], "top_logprobs": count}
+            else:
+                body |= {"logprobs": True, "top_logprobs": count}
+        status, reply = await self._upstream.ask(scope, asgi.route_of(scope), body)
+        if status >= 400:
+            raise UpstreamError(status, reply)
+        if status != 200 or not isinstance(reply, dict):
+            raise unreadable()
+        return reply
+
+
+def _spread(reply: Any) -> float | None:
+    """How far the likeliest token is above the third, or the second of two, at a reply's first position."""
+    if isinstance(reply, dict) and isinstance(listed := reply.get("top_logprobs"), list) and listed:
+        if isinstance(listed[0], dict) and "token" not in listed[0]:
+            values = list(listed[0].values())
+        else:
+            values = [entry.get("logprob") for entry in listed if isinstance(entry, dict)]
+        ranked = sorted((each for each in values if type(each) in (int, float) and math.isfinite(each)), reverse=True)
+        return float(ranked[0] - ranked[:3][-1]) if len(ranked) > 1 else None
+    parts = reply.values() if isinstance(reply, dict) else reply if isinstance(reply, list) else ()
+    return next((spread for spread in map(_spread, parts) if spread is not None), None)
