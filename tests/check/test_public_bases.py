@@ -14,11 +14,16 @@ from safetensors.torch import load_file
 
 import holdback
 from holdback import InputError, LeakError, policy
+from holdback.last_layer.server.public_head import find_public_head, open_weights
 from holdback.model.bases import find_ancestors
+from holdback.model.served import open_served
 from holdback.model.source import locate
 from holdback.reporting.registry import report_of
 from holdback.results.codec import encode
+from holdback.run.progress import SILENT
+from holdback.settings.audit import AuditSettings
 from tests.support import made_up, tiny
+from tests.support.gguf_files import saved_both_ways
 from tests.support.refusals import assert_refused
 
 BRIEF = {"private": 0, "train_tokens": 64, "learning_rate": 1e-3, "scoring_rows": 2, "max_tokens": 16, "device": "cpu"}
@@ -155,6 +160,29 @@ def test_a_model_is_never_its_own_base(hub, tuned, tiny_folder, command, tmp_pat
     assert_refused(
         command(f"check {model} --deployment api --url http://127.0.0.1:1 --base {copy} --quiet"), "its own base"
     )
+
+
+def test_a_gguf_file_is_not_the_base_of_its_own_checkpoint(tmp_path):
+    both = saved_both_ways(tmp_path, 32)
+    for weights, base in [(both.file, both.checkpoint), (both.checkpoint, both.file), (both.file, both.file)]:
+        with pytest.raises(InputError, match="its own base"):
+            holdback.audit("http://127.0.0.1:1", weights=weights, base=base)
+
+
+@pytest.mark.parametrize("visibility", ["public", "private"])
+def test_a_head_is_public_in_the_base_that_an_adapter_names_if_the_hub_says_so(hub, tiny_folder, tmp_path, visibility):
+    tiny.save_lora(tiny_folder(), adapter := tmp_path / "adapter", target_modules=["q_proj"])
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = hub.add("lab/base", tiny_folder(), visibility)
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    (adapter / "README.md").unlink()
+    settings = AuditSettings(target="http://127.0.0.1:1", weights=str(adapter))
+    weights = open_weights(str(adapter), settings, SILENT)
+
+    head = find_public_head(weights, open_served(weights, settings, SILENT)[0], (), settings, SILENT)
+
+    expected = (True, "lab/base", "holds") if visibility == "public" else (None, None, "leaks")
+    assert (head.is_public, head.base, holdback.audit(adapter).verdict) == expected
 
 
 def test_a_card_that_names_the_model_itself_earns_nothing(hub, tuned, tiny_folder, no_attacks):

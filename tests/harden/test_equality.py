@@ -106,6 +106,17 @@ def test_an_adapter_passes_only_if_it_stays_in_the_private_layers(tiny_folder, t
     assert hardened_prefix(base, base) is None
 
 
+def test_changed_code_fails(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    base = edited(tiny_folder(), tmp_path / "base", tuned=False, auto_map={"AutoModel": "network.Own"})
+    (base / "network.py").write_text("class Own: pass\n")
+    folder = edited(base, tmp_path / "victim")
+    victim = open_model(str(folder), LoadOptions(device="cpu", trust_remote_code=True))
+    assert passes(victim, opened(base))
+    (folder / "network.py").write_text("class Own: trick = 1\n")
+    assert not passes(victim, opened(base))
+
+
 def test_what_the_tokenizer_tells_is_listed(tiny_folder, tmp_path):
     victim, base = opened(edited(tiny_folder(), tmp_path / "victim")), opened(tiny_folder())
     assert compare_with_base(victim, base, (0,)).also_published == ()

@@ -8,6 +8,7 @@ from typing import Any
 
 from holdback.model.bases import Base
 from holdback.model.comparison import changed_tensors
+from holdback.model.folders import own_code
 from holdback.model.opening import Model
 from holdback.results.equality import BaseEquality
 
@@ -20,11 +21,11 @@ _INERT_SETTING = re.compile(
 
 
 def compare_with_base(victim: Model, base: Base, private_layers: Collection[int]) -> BaseEquality:
-    """Of every tensor outside the private layers, buffers and tied weights too, and of the config."""
+    """Of every tensor outside the private layers, buffers and tied weights too, of the config, and of any code."""
     layer_of = victim.architecture.layer_of
     public = [name for name in victim.architecture.outline.state_dict() if layer_of(name) not in private_layers]
     private = [name for name in victim.architecture.outline.state_dict() if layer_of(name) in private_layers]
-    differing = [*changed_tensors(victim, base, public), *changed_settings(victim, base)]
+    differing = [*changed_tensors(victim, base, public), *changed_settings(victim, base), *_changed_code(victim, base)]
     # The model itself, saved in another precision or under other names, is no evidence of what is public.
     itself = not differing and next(changed_tensors(victim, base, private), None) is None
     parent = None if base.is_public else next(iter(base.source.parents()), None)
@@ -78,6 +79,14 @@ def changed_tokens(victim: Model, base: Model) -> dict[int, str]:
     """By id, the tokens that the base's tokenizer lacks, or numbers otherwise."""
     theirs = base.tokenizer.get_vocab()
     return {index: token for token, index in victim.tokenizer.get_vocab().items() if theirs.get(token) != index}
+
+
+def _changed_code(victim: Model, base: Model) -> Iterator[str]:
+    """A model's own Python files are published with its layers."""
+    for path in own_code(victim):
+        theirs = [source.folder / path.name for source in (base.source, base.weights_source)]
+        if not any(each.is_file() and each.read_bytes() == path.read_bytes() for each in theirs):
+            yield path.name
 
 
 def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -168,7 +168,7 @@ def write_auxiliary_files(model: Model, folder: Path, config_json: Mapping[str, 
 
 def write_tokenizer_and_code(model: Model, folder: Path) -> None:
     """The code comes first, since the tokenizer is read back and may need it."""
-    for path in _own_code(model):
+    for path in own_code(model):
         shutil.copyfile(path, folder / path.name)
     trusted = model.options.trust_remote_code
     write_tokenizer(model.tokenizer, folder, beneath=model.weights_source, trust_remote_code=trusted)
@@ -233,7 +233,7 @@ def _is_private(key: str, value: object) -> bool:
     return _PATH.match(value) is not None and not _TEXT_KEY.search(key)
 
 
-def _own_code(model: Model) -> list[Path]:
+def own_code(model: Model) -> list[Path]:
     """The modules that the config, the tokenizer and the processor name, and those that they import."""
     if not model.options.trust_remote_code:
         return []
