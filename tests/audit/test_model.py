@@ -227,8 +227,8 @@ def test_pythia_leaks_up_to_a_rotation(device, tmp_path):
 def test_a_head_that_the_public_base_has_is_no_loss(tiny_folder, tmp_path, command):
     tiny.save_lora(tiny_folder(), tmp_path / "adapter", target_modules=["q_proj"])
     tuned = saved(tmp_path, change=lambda network: network.model.layers[1].mlp.up_proj.weight.mul_(1.1))
-    for line in ("audit adapter", f"audit {tuned} --base {tiny_folder()}"):
-        done = command(line)
+    for model in ("adapter", tuned):
+        done = command(f"audit {model} --base {tiny_folder()}")
         assert done.code == 0
         assert "no loss" in done.out
     assert holdback.audit(tuned).verdict == "leaks"
