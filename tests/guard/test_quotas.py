@@ -107,7 +107,14 @@ def test_a_picture_is_not_charged_by_its_bytes(start, upstream):
 
 @pytest.mark.parametrize(
     ("quota", "context", "limit"),
-    [(10**6, None, None), (20_000, 8192, None), (20_000, None, 19_968), (5000, 8192, 4968), (100, 8192, 68)],
+    [
+        (10**6, None, None),
+        (20_000, 8192, None),
+        (20_000, None, 19_968),
+        (8200, 8192, None),
+        (5000, 8192, 4968),
+        (100, 8192, 68),
+    ],
 )
 def test_a_request_with_no_limit_gets_one_unless_its_key_can_pay_for_any_answer(start, upstream, quota, context, limit):
     """32 tokens are set aside for the prompt."""

@@ -126,6 +126,7 @@ def test_settings_are_rounded_and_the_caller_told(guarded, upstream, asked, sent
         ("llamacpp", {"temperature": 1, "top_k": 5000}, 5000),
         ("llamacpp", {"temperature": 2, "min_p": 0.01}, None),
         ("vllm", {"temperature": 2, "min_p": 0.01}, 100),
+        ("holdback", {"temperature": 2, "top_p": 0.99}, 100),
         ("vllm", {"temperature": 2}, None),
     ],
 )

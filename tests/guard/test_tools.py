@@ -108,24 +108,40 @@ def test_an_odd_tool_does_not_crash_the_guard(guarded, tools):
                 assert guarded().post(route, json={"tools": listed, "tool_choice": choice}).status_code != 500
 
 
+ARGUMENT_NAMES = WITHOUT_DEFS.replace(
+    "{{ tool.function.parameters.properties | tojson }}",
+    "{% for name in tool.function.parameters.properties %}{{ name }}{% endfor %}",
+)
+TOOL_NAMES = WITHOUT_DEFS.replace("{{ tool.function.parameters.properties | tojson }}", "")
+NO_TOOLS = WITHOUT_DEFS[WITHOUT_DEFS.index("{%- for message") :]
+
+
 @needs_llama_cpp
-def test_an_enum_that_the_template_hides_no_longer_compares_tokens(tmp_path, guarded):
+@pytest.mark.parametrize(
+    ("template", "under_defs", "in_prompt"),
+    [(WITHOUT_DEFS, True, True), (ARGUMENT_NAMES, False, True), (TOOL_NAMES, False, True), (NO_TOOLS, False, False)],
+    ids=["no $defs", "no enums", "no arguments", "no tools"],
+)
+def test_an_enum_that_the_template_hides_is_not_enforced(tmp_path, guarded, template, under_defs, in_prompt):
     def call(url, names):
-        schema = {"type": "object", "properties": {"x": {"$ref": "#/$defs/x"}}, "required": ["x"]}
-        function = {"name": "f", "description": "", "parameters": schema | {"$defs": {"x": {"enum": names}}}}
+        """Whether the call's argument is from the enum, and the prompt's length."""
+        schema = {"type": "object", "properties": {"x": {"type": "string", "enum": names}}, "required": ["x"]}
+        if under_defs:
+            schema |= {"properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": schema["properties"]}
+        function = {"name": "f", "description": "", "parameters": schema}
         body = {"messages": [{"role": "user", "content": "a"}], "tools": [{"type": "function", "function": function}]}
-        events = guarded().post(url + CHAT, json=body | streamed).text.splitlines()
+        body |= {"temperature": 0, "max_tokens": 60, "parallel_tool_calls": False}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        events = guarded().post(url + CHAT, json=body, headers={"connection": "close"}).text.splitlines()
         chunks = [json.loads(line.removeprefix("data: ")) for line in events if '"choices"' in line]
         calls = [call for chunk in chunks for each in chunk["choices"] for call in each["delta"].get("tool_calls", [])]
         written = "".join(call["function"].get("arguments", "") for call in calls)
         return any(name in written for name in names), chunks[-1]["usage"]["prompt_tokens"]
 
-    streamed = {"temperature": 0, "max_tokens": 60, "stream": True, "stream_options": {"include_usage": True}}
-    streamed |= {"parallel_tool_calls": False}
     pairs = [["qwrt", "zxcv"], ["qwrtplkm", "zxcvmnbh"]]
-    served = write_tool_caller(tmp_path / "caller.gguf", WITHOUT_DEFS)
+    served = write_tool_caller(tmp_path / "caller.gguf", template)
     with llama_server(served, "--ctx-size", "1024") as url, guard_before(url) as guard:
         bare, through = ([call(address, names) for names in pairs] for address in (url, guard))
     assert bare[0] == bare[1] == (True, bare[0][1])
     assert [obeyed for obeyed, _ in through] == [False, False]
-    assert through[0][1] < through[1][1]
+    assert (through[0][1] < through[1][1]) == in_prompt

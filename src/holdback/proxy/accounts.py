@@ -100,8 +100,7 @@ class Accounts:
                 counted = await self._counted(account, request, scope, upstream)
             prompt = counted or prompt
             if is_open:
-                share = max(1, (self._left(customer) - prompt) // request.choices)
-                answer = request.choices * _limit_to_share(request, share, longest, has_context=bool(context))
+                answer = request.choices * _limit_to_quota(request, self._left(customer), prompt, context)
             request.spell_out_limit()
             self._usage.charge(customer, prompt + answer)
             if counted:
@@ -178,12 +177,18 @@ def _needs_count(request: Admitted, bound: int, left: int) -> bool:
     return left < bound + (least_answer if request.max_tokens else bound)
 
 
-def _limit_to_share(request: Admitted, share: int, longest: int, *, has_context: bool) -> int:
+def _limit_to_quota(request: Admitted, left: int, prompt: int, context: int | None) -> int:
     """Gives a request with no limit one, unless its key can pay for the longest answer. Returns a choice's charge."""
-    if share >= longest and not request.states_limit:
+    share = max(1, (left - prompt) // request.choices)
+    longest = OUTPUT_TOKENS // request.choices
+    # A context holds the prompt too.
+    can_pay = left >= request.choices * context if context else share >= longest
+    if can_pay and not request.states_limit:
         # The server's own default stands, and a longer answer is paid for as it comes.
-        return min(longest, USUAL_TOKENS)
-    if has_context or share < USUAL_TOKENS:
+        return min(share, USUAL_TOKENS)
+    if context and context > prompt:
+        longest = context - prompt
+    if context or share < USUAL_TOKENS:
         request.keep_default_limit()
     request.limit_to(min(share, longest))
     return request.max_tokens or share

@@ -70,6 +70,11 @@ class Admitted:
         return max(stated) if stated and min(stated) > 0 else None
 
     @property
+    def forces_call(self) -> bool:
+        choice = self.body.get("tool_choice", "auto")
+        return (choice.get("type") if isinstance(choice, dict) else choice) not in ("auto", "none")
+
+    @property
     def states_limit(self) -> bool:
         """True also of one such as -1, which asks for no end."""
         return any(name in self.settings for name in self.route.length_fields)
@@ -228,8 +233,7 @@ def _check_constraints(request: Admitted, policy: GuardPolicy) -> None:
     schemas = [wanted] if name == "format" else [wanted.get("schema"), (wanted.get("json_schema") or {}).get("schema")]
     for schema in schemas:
         _require_no_choice(name, None if schema in ("", "json") else schema)
-    choice = body.get("tool_choice", "auto")
-    if (choice.get("type") if isinstance(choice, dict) else choice) not in ("auto", "none"):
+    if request.forces_call:
         # llama.cpp takes a named tool as "any of them".
         if len(body.get("tools", ())) != 1 or body["tools"][0].get("type") == "namespace":
             raise _not_allowed("tool_choice", "A call can be forced here only with one tool. Send one, or use auto.")

@@ -6,6 +6,7 @@ two logits of one hidden state. A schema that only fixes the layout forces its t
 A tool's schema is enforced too, and a chat template shows only part of it in the prompt.
 """
 
+import enum
 import json
 import re
 from typing import Any
@@ -19,6 +20,17 @@ _HARMLESS = frozenset(
 _SCALARS = ("null", "boolean", "integer", "number", "string")
 # Any other reference could point at an unread part, such as `default`, or make the server fetch an address.
 _REFERENCE = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?")
+
+
+class Shown(enum.IntEnum):
+    """How much of a tool a chat template puts in the prompt. Each level includes those below, and most show all."""
+
+    NOTHING = 0
+    NAME = 1
+    ARGUMENTS = 2
+    """Their names."""
+    ENUMS = 3
+    """Of the arguments that are strings."""
 
 
 def choice_in(schema: Any) -> str | None:
@@ -60,7 +72,7 @@ def _own_choice(keyword: str, value: Any, schema: Json) -> str | None:
     return None
 
 
-def loosen_tools(tools: list[Json]) -> bool:
+def loosen_tools(tools: list[Json], shown: Shown = Shown.ENUMS) -> bool:
     """Moves the choices that a template may not show from each tool's schema into its description, in place.
 
     The model still reads them, and the server no longer enforces them. Returns whether there were any.
@@ -70,11 +82,11 @@ def loosen_tools(tools: list[Json]) -> bool:
         if not isinstance(tool, dict):
             continue
         if tool.get("type") == "namespace" and isinstance(tool.get("tools"), list):
-            changed |= loosen_tools(tool["tools"])
+            changed |= loosen_tools(tool["tools"], shown)
         function = tool.get("function") or tool
         name = "input_schema" if "input_schema" in function else "parameters"
         schema = function.get(name)
-        enforced = _enforced_arguments(schema)
+        enforced = _enforced_arguments(schema, shown)
         if enforced != schema:
             moved = json.dumps(_difference(schema, enforced), ensure_ascii=False, separators=(",", ":"))
             description = f"{function.get('description') or ''}\nThe arguments must also fit this JSON schema: {moved}"
@@ -84,14 +96,14 @@ def loosen_tools(tools: list[Json]) -> bool:
     return changed
 
 
-def _enforced_arguments(schema: Any) -> Any:
-    """Templates show the arguments' names, and the `enum` of one that is a string. So those choices stay."""
-    if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
+def _enforced_arguments(schema: Any, shown: Shown) -> Any:
+    if shown < Shown.ARGUMENTS or not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):
         return _without_choices(schema)
     arguments = {}
     for name, argument in schema["properties"].items():
         arguments[name] = _without_choices(argument)
-        if isinstance(argument, dict) and argument.get("type") == "string" and _is_texts(argument.get("enum")):
+        is_string = isinstance(argument, dict) and argument.get("type") == "string"
+        if shown == Shown.ENUMS and is_string and _is_texts(argument.get("enum")):
             arguments[name] = _in_order_of(argument, arguments[name] | {"enum": argument["enum"]})
     rest = _without_choices({keyword: value for keyword, value in schema.items() if keyword != "properties"})
     return _in_order_of(schema, rest | {"properties": arguments})
@@ -127,8 +139,8 @@ def _difference(schema: Any, enforced: Any) -> Any:
         return schema
     lost = {keyword: value for keyword, value in schema.items() if enforced.get(keyword) != value}
     if isinstance(lost.get("properties"), dict):
-        kept = enforced["properties"]
-        lost["properties"] = {name: part for name, part in lost["properties"].items() if kept[name] != part}
+        kept = enforced.get("properties", {})
+        lost["properties"] = {name: part for name, part in lost["properties"].items() if kept.get(name) != part}
     return lost
 
 

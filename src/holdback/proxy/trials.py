@@ -1,4 +1,4 @@
-"""What the guard finds out about a server's sampler, by a few short requests of its own, and does about it."""
+"""What the guard finds out about a server by a few short requests of its own, and what it does about that."""
 
 import asyncio
 import dataclasses
@@ -6,36 +6,41 @@ import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from holdback.proxy import counting, sampling
 from holdback.proxy.policy import GuardPolicy
 from holdback.proxy.replies import UpstreamError, unreadable
 from holdback.proxy.requests import LOGPROBS_INCLUDED, Admitted
+from holdback.proxy.schemas import Shown, loosen_tools
 from holdback.proxy.upstream import Upstream
 from holdback.web import asgi
 from holdback.web.asgi import Json, Refusal, Scope
 
 _PROMPTS = ("Invent ten odd words.", "Write a line of a poem.", "Name some things at random.", "Begin a story.")
+_LONG_NAME = "a1_b2_c3_d4_e5"
 _HOT = 2.0
 _TOKENS = 16
 _KEPT_SECONDS = 300
 """A server may be started again with other flags."""
 _KEPT_FINDINGS = 256
 
-Trial = Callable[[Scope, Admitted], Awaitable[bool]]
+Finding = TypeVar("Finding")
+Trial = Callable[[Scope, Admitted], Awaitable[Finding]]
 
 
 class Trials:
     def __init__(self, upstream: Upstream, policy: GuardPolicy) -> None:
         self._upstream, self._policy = upstream, policy
-        self._findings: dict[tuple[str, str, str], tuple[float, asyncio.Task[bool]]] = {}
+        self._findings: dict[tuple[str, str, str], tuple[float, asyncio.Task[Any]]] = {}
 
     async def adapt(self, scope: Scope, request: Admitted) -> None:
         """Fits a request that samples to this server, or refuses it."""
         await self._keep_draws_fresh(scope, request)
         if sampling.cuts_while_hot(request.settings):
             await self._keep_cuts_shallow(scope, request)
+        if request.body.get("tools") and not request.forces_call and not self._policy.allow_schemas:
+            await self._keep_choices_in_prompt(scope, request)
         if request.grant.ranks and (self._policy.noise or self._policy.decimals is not None):
             await self._keep_noise_whole(scope, request)
 
@@ -62,9 +67,21 @@ class Trials:
             is_deep = not 0 < request.settings["top_k"] <= sampling.HOT_TOP_K
         else:
             # The others have a lower top_k of their own, and `transformers serve` refuses the field.
-            is_deep = (await self._upstream.listing(scope)).is_from("vllm", "sglang")
+            is_deep = (await self._upstream.listing(scope)).is_from("vllm", "sglang", "holdback")
         if is_deep:
             request.set("top_k", sampling.HOT_TOP_K)
+
+    async def _keep_choices_in_prompt(self, scope: Scope, request: Admitted) -> None:
+        """llama.cpp enforces the tools of a call that is not forced, whatever its template shows of them."""
+        if not (await self._upstream.listing(scope)).is_from("llamacpp"):
+            return
+        shown = await self._finding(self._shown_of_tools, scope, request)
+        if shown == Shown.NOTHING:
+            del request.body["tools"]
+            request.body.pop("tool_choice", None)
+            request.dropped.append("tools")
+        elif loosen_tools(request.body["tools"], shown) and "tools" not in request.changed:
+            request.changed.append("tools")
 
     async def _keep_noise_whole(self, scope: Scope, request: Admitted) -> None:
         if not await self._finding(self._tempers_logprobs, scope, request):
@@ -75,7 +92,7 @@ class Trials:
         # At 0, servers decode greedily and give the values of a temperature of 1.
         request.grant = dataclasses.replace(request.grant, temperature=request.settings["temperature"] or 1)
 
-    async def _finding(self, trial: Trial, scope: Scope, request: Admitted) -> bool:
+    async def _finding(self, trial: Trial[Finding], scope: Scope, request: Admitted) -> Finding:
         """Requests that come together share one trial. One that ended in an error is not kept."""
         name = trial.__name__, asgi.route_of(scope), request.body.get("model", "")[:256]
         expires, task = self._findings.pop(name, (0.0, None))
@@ -86,9 +103,10 @@ class Trials:
         self._findings[name] = expires, task
         if len(self._findings) > _KEPT_FINDINGS:
             del self._findings[next(iter(self._findings))]
-        return await asyncio.shield(task)
+        finding: Finding = await asyncio.shield(task)
+        return finding
 
-    async def _in_time(self, trial: Trial, scope: Scope, request: Admitted) -> bool:
+    async def _in_time(self, trial: Trial[Finding], scope: Scope, request: Admitted) -> Finding:
         async with asyncio.timeout(self._policy.timeout):
             return await trial(scope, request)
 
@@ -129,6 +147,35 @@ class Trials:
                 # It is 4 times as wide or the same, give or take a server's jitter.
                 return cold is None or cold > 2 * plain
         return True
+
+    async def _shown_of_tools(self, scope: Scope, request: Admitted) -> Shown:
+        """A part is shown if the prompt grows with it."""
+        short = await self._prompt_with_tool(scope, request)
+        if await self._prompt_with_tool(scope, request, name=_LONG_NAME) == short:
+            return Shown.NOTHING
+        if await self._prompt_with_tool(scope, request, argument=_LONG_NAME) == short:
+            return Shown.NAME
+        if await self._prompt_with_tool(scope, request, option=_LONG_NAME) == short:
+            return Shown.ARGUMENTS
+        return Shown.ENUMS
+
+    async def _prompt_with_tool(
+        self, scope: Scope, request: Admitted, *, name: str = "f", argument: str = "x", option: str = "a"
+    ) -> int:
+        """The tokens of such a prompt, by llama.cpp's route for counting, which samples nothing."""
+        schema = {"type": "object", "properties": {argument: {"type": "string", "enum": [option, "b"]}}}
+        body = {
+            "messages": [{"role": "user", "content": _PROMPTS[0]}],
+            "tools": [{"name": name, "description": "A tool.", "input_schema": schema}],
+        }
+        if "model" in request.body:
+            body["model"] = request.body["model"]
+        status, reply = await self._upstream.ask(scope, "/v1/messages/count_tokens", body)
+        if status >= 400:
+            raise UpstreamError(status, reply)
+        if not isinstance(reply, dict) or type(reply.get("input_tokens")) is not int:
+            raise unreadable()
+        return int(reply["input_tokens"])
 
     async def _text(self, scope: Scope, request: Admitted, prompt: str, temperature: float) -> str:
         return counting.text_of(await self._sample(scope, request, prompt, temperature), request.route.api)
