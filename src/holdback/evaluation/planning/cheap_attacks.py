@@ -155,7 +155,7 @@ class AttackScorer:
         """They will stand side by side, so they all get the same rows."""
         for rows in self._looks_for(attempts):
             results = self._results(attempts, rows)
-            if not any(self._is_vague(each) for each in results.values()):
+            if not self._needs_more_rows(list(results.values())):
                 break
         return results
 
@@ -235,6 +235,17 @@ class AttackScorer:
             loss_recovery_stderr=gain.stderr if gain else None,
             trained_layers=attempt.trained_layers,
         )
+
+    def _needs_more_rows(self, attacks: Sequence[PlanAttack]) -> bool:
+        """An attack that is weaker than a clear leak with no query decides nothing, however vague it is."""
+        clear_leaks = [
+            each.recovery
+            for each in attacks
+            if not each.query_tokens and each.recovery and each.stderr is not None
+            if each.recovery - 3 * each.stderr > self.epsilon
+        ]
+        floor = max(clear_leaks, default=-np.inf)
+        return any(self._is_vague(each) and (each.recovery or 0) >= floor for each in attacks)
 
     def _is_vague(self, attack: PlanAttack) -> bool:
         if attack.recovery is None or attack.stderr is None:
