@@ -45,6 +45,7 @@ def test_harden_check_split_serve_load_and_tune(command, trained, tmp_path):
 def test_one_changed_value_sends_check_to_the_attacks(hardened, trained, tmp_path, monkeypatch):
     model = shutil.copytree(hardened[0] / "model", tmp_path / "model")
     flags = {"deployment": "hosted", "private": "0-1", "data": trained.data, "device": "cpu", "budget": 500}
+    flags["base"] = trained.base
     assert holdback.check(model, **flags).verdict == "holds"
 
     tensors = load_file(shard := next(model.glob("*.safetensors")))

@@ -131,7 +131,7 @@ def test_a_base_that_the_files_name_is_not_wished_away(trained, tmp_path):
     (folder / "README.md").write_text(f"---\nbase_model: {trained.base}\n---\n")
     result = plan(folder, trained, no_base=True)
     assert result.base_status == "named"
-    assert "public base that was not used" in report_plan(result).headline
+    assert "has a base that was not used" in report_plan(result).headline
 
 
 def test_every_base_of_a_merge_is_tried(fine_tune, trained, tiny_folder):
