@@ -12,7 +12,7 @@ from holdback.servers.sampler_probe import SamplerSearch
 from tests.deployment import deployed
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.ollama_server import needs_ollama, ollama_server
-from tests.support.surveys import findings, generating, open_channels
+from tests.support.surveys import generating, open_channels
 from tests.support.transformers_server import transformers_server
 from tests.support.vllm_server import needs_vllm, vllm_server
 
@@ -64,11 +64,13 @@ def test_the_sampler_of_llama_cpp_gives_the_logit_of_any_rank(model):
 
 
 @needs_llama_cpp
-def test_llama_cpp_with_a_fixed_seed_leaks_where_the_guard_cannot_replace_it(model):
+def test_llama_cpp_with_a_fixed_seed_leaks_only_without_the_guard(model):
+    """Anthropic's route takes no seed, so the guard closes it to sampling."""
     with llama_server(model.file, "--seed", "5") as url, guarded(url) as shut:
-        result = holdback.audit(shut, route=("/v1/completions", "/v1/messages"), rate=1e6)
-    assert (result.verdict, open_channels(result, "/v1/completions")) == ("leaks", set())
-    assert "--close-route" in findings(result)["sampler"].fix
+        bare = holdback.audit(url, route="/v1/messages", rate=1e6)
+        result = holdback.audit(shut, rate=1e6)
+    assert "sampler" in open_channels(bare)
+    assert (result.verdict, open_channels(result)) == ("holds", set())
 
 
 @needs_ollama
