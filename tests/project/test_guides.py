@@ -14,6 +14,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub as hub
 import pytest
@@ -122,8 +123,25 @@ def test_the_readme_begins_as_the_first_guide_does_and_has_no_other_commands_tha
     assert [words for words in README_COMMANDS if words not in GUIDE_COMMANDS] == []
 
 
+def printed_but_in_no_guide(plan):
+    printed = [line for each in plan["recommendations"] for line in (each["command"], *each["then"])]
+    assert printed
+    return [line for line in printed if shlex.split(line) not in GUIDE_COMMANDS]
+
+
+def test_offline_the_readmes_first_command_plans_and_advises_no_split(command, offline, tmp_path):
+    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
+    done = command(f"{shlex.join(README_COMMANDS[0][1:])} {SHORTENED['plan']} --json")
+    assert done.code == 0, done.err
+    plan = json.loads(done.out)
+    assert [each["deployment"] for each in plan["recommendations"]] == ["api", "api", "whole"]
+    assert printed_but_in_no_guide(plan) == []
+
+
 @needs_openssl
-def test_ship_a_fine_tune(follow):
+def test_ship_a_fine_tune(follow, monkeypatch):
+    # A split needs the hub's word that the base is public. Its files still come from the cache.
+    monkeypatch.setattr(hub, "model_info", lambda name, **_: SimpleNamespace(private=name != BASE))
     plan, unhardened, hardened, second_plan, halves = follow("ship-a-fine-tune.md")
     advice = {each["need"]: each for each in plan["recommendations"]}
     assert {need: each["deployment"] for need, each in advice.items()} == {
@@ -131,8 +149,7 @@ def test_ship_a_fine_tune(follow):
         "tuning": "split",
         "premises": "whole",
     }
-    printed = [line for each in advice.values() for line in (each["command"], *each["then"])]
-    assert [line for line in printed if shlex.split(line) not in GUIDE_COMMANDS] == []
+    assert printed_but_in_no_guide(plan) == []
     assert (plan["relative"], unhardened["verdict"]) == (BASE, "leaks")
     assert hardened["base_loss"] > hardened["curve"][0]["loss"] > hardened["tuned_loss"]
     assert hardened["tuned_loss"] < hardened["base_loss"] - 1
