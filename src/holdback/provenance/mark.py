@@ -1,22 +1,25 @@
 """Writing one customer's marked copy of a model."""
 
+import datetime
 import math
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from holdback.data import check_sources
 from holdback.defences.mark_evidence import SAMPLED_WEIGHTS, MarkTest, sampled_rows, weight_term, z_scores
 from holdback.defences.marks import CALIBRATION_TOKENS, VERSION, Calibration, Pattern, Secret, calibrate
-from holdback.defences.weight_marks import MarkedTensors, Matrix, layer_matrices
+from holdback.defences.stamps import STAMP_SIZE, StampedTensors, has_stamp
+from holdback.defences.weight_marks import MarkedTensors, layer_matrices
 from holdback.errors import InputError
 from holdback.inputs import read_corpus, read_options
 from holdback.model.batches import Row
 from holdback.model.folders import refuse_to_overwrite, stream, write_model
 from holdback.model.opening import Model, open_model
 from holdback.model.options import LoadOptions, dtype_name
+from holdback.model.saved import SavedModel
 from holdback.model.scoring import score_models
 from holdback.model.stitching import StitchedModel
 from holdback.model.tensors import TensorFiles, Tensors
@@ -24,10 +27,14 @@ from holdback.model.weights import Checkpoint
 from holdback.results.common import Versions
 from holdback.results.mark import MarkResult
 from holdback.results.storage import read_result
+from holdback.run.cache import Cache
+from holdback.run.disk import bytes_in, require_room
+from holdback.run.files import cannot_write
 from holdback.run.run import Run
 from holdback.settings.trace import MarkSettings
 
 _FOLDER = "model"
+_REVISION = 2
 _CARD = "A causal language model. Load it with `transformers.AutoModelForCausalLM`."
 _FIRST_STRENGTH = 0.005
 _SPENT = 0.75
@@ -39,82 +46,156 @@ _LEAST_KEPT = 0.25
 
 
 def mark_model(settings: MarkSettings, run: Run) -> MarkResult:
+    """The copy is made and tested in the run's private state, and becomes `model/` only once its result is written."""
     assert settings.customer
     secret, target = Secret.from_environment(), run.folder("mark") / _FOLDER
-    refuse_to_overwrite(target)
+    earlier = _result_beside(target) if target.is_dir() else None
+    if earlier is None or earlier.settings != settings:
+        refuse_to_overwrite(target)
     check_sources(settings.data, read_options(settings))
     run.progress.note(f"Opening {settings.model}")
     # Rounding in bfloat16 would cost about as much KL as the mark does.
     options = replace(LoadOptions.of(settings, stream=True), dtype=settings.dtype.replace("auto", "float32"))
-    model, pattern = open_model(settings.model, options), Pattern(secret, settings.customer)
-    _refuse_marked(model)
-    if not (matrices := layer_matrices(model.weights)):
-        raise InputError(f"The layers of {settings.model} have no matrix that can carry a mark", "Give another model.")
+    model = open_model(settings.model, options)
+    _refuse_marked(model, secret)
+    marker = _Marker(model, secret, settings.customer)
+
+    state = run.cache("mark")
+    if earlier is None:
+        result = _make_copy(settings, marker, run, state)
+        run.write_result(result)
+        try:
+            (state.path / _FOLDER).rename(target)
+        except OSError as error:
+            raise cannot_write(target, error) from error
+    else:
+        if not marker.has_made(target, earlier):
+            refuse_to_overwrite(target)
+        result = earlier
+    state.drop()
+    return result
+
+
+class _Marker:
+    """One model and one customer's pattern."""
+
+    def __init__(self, model: Model, secret: Secret, customer: str) -> None:
+        self.model, self.customer = model, customer
+        self._secret = secret
+        self.pattern = Pattern(secret, customer)
+        self.matrices = layer_matrices(model.weights)
+        self.count = sum(math.prod(matrix.shape) for matrix in self.matrices)
+        if not self.matrices:
+            raise InputError(
+                f"The layers of {model.source.name} have no matrix that can carry a mark", "Give another model."
+            )
+
+    def tensors(self, strength: float) -> Tensors:
+        marked = MarkedTensors(self.model.weights, self.pattern, strength)
+        if strength * math.sqrt(self.count) < STAMP_SIZE:
+            # The stamp would spend more of so small a budget than the mark does.
+            return marked
+        return StampedTensors(marked, self.model.weights, self._secret)
+
+    def divergence(self, strength: float, rows: Sequence[Row]) -> float:
+        model = self.model
+        clean = StitchedModel.whole(model.weights)
+        layers = Checkpoint(model.architecture, self.tensors(strength))
+        marked = clean.replacing(range(model.architecture.depth), layers)
+        scores = score_models([marked], rows, model.parts, reference=clean)[marked]
+        return max(float(scores.divergence.sum()), 0) / sum(len(row) - 1 for row in rows)
+
+    def z(self, written: Tensors) -> float:
+        original = self.model.weights.files
+        terms = (
+            weight_term(matrix, rows, original[matrix.on_disk], written[matrix.on_disk])
+            for matrix, rows in sampled_rows(self._secret, self.matrices, SAMPLED_WEIGHTS).items()
+        )
+        return z_scores([MarkTest("weights", None, tuple(terms))], self.pattern)[0]
+
+    def has_made(self, folder: Path, result: MarkResult) -> bool:
+        """Whether the folder holds the copy that this result records, of these weights and under this secret."""
+        written = _tensors_in(folder)
+        if result.model.fingerprint != self.model.summary.fingerprint:
+            return False
+        if set(written.names) != set(self.model.weights.files.names):
+            return False
+        if any(written[matrix.on_disk].shape != matrix.shape for matrix in self.matrices):
+            return False
+        return math.isclose(self.z(written), result.z, rel_tol=1e-3)
+
+
+def _make_copy(settings: MarkSettings, marker: _Marker, run: Run, state: Cache) -> MarkResult:
+    model, copy = marker.model, state.path / _FOLDER
     corpus = read_corpus(settings, model, rows=CALIBRATION_TOKENS, token_limit=CALIBRATION_TOKENS)
     rows = [example.ids for example in corpus.examples]
+    shutil.rmtree(copy, ignore_errors=True)
+    precision = model.weights.files[marker.matrices[0].on_disk].dtype
+    require_room(state.path, model.architecture.parameters * precision.itemsize - bytes_in(state.path))
 
     def find_strength() -> Calibration:
         run.progress.note(f"Finding the strength that a KL of {settings.kl:g} allows")
-        return calibrate(lambda each: _divergence(model, pattern, each, rows), _FIRST_STRENGTH, _SPENT * settings.kl)
+        return calibrate(lambda each: marker.divergence(each, rows), _FIRST_STRENGTH, _SPENT * settings.kl)
 
-    cache = run.cache("mark").keyed(VERSION, model.summary, corpus.digest, settings.kl, pattern.identity)
+    cache = state.keyed(VERSION, _REVISION, model.summary, corpus.digest, settings.kl, marker.pattern.identity)
     found = cache.once("strength", Calibration, find_strength)
-    run.progress.note(f"Writing {target}")
+    run.progress.note(f"Writing {run.folder('mark') / _FOLDER}")
     # A base's path on the owner's machine is not the customer's business.
     bases = [name for name in model.source.bases() if not os.path.exists(name) and name.count("/") < 2]  # noqa: PTH110
-    marked = MarkedTensors(model.weights, pattern, found.strength)
-    write_model(model, target, stream(marked), card=_CARD, bases=bases, shard_bytes=settings.shard_mib * 2**20)
-    z = _z(model.weights.files, TensorFiles(sorted(target.glob("*.safetensors"))), matrices, secret, pattern)
-    cache.drop()
-    count = sum(math.prod(matrix.shape) for matrix in matrices)
-    if z < max(_LEAST_Z, _LEAST_KEPT * math.sqrt(min(count, SAMPLED_WEIGHTS))):
-        shutil.rmtree(target)
-        precision = dtype_name(marked[matrices[0].on_disk].dtype)
+    tensors = stream(marker.tensors(found.strength))
+    write_model(model, copy, tensors, card=_CARD, bases=bases, shard_bytes=settings.shard_mib * 2**20)
+    z = marker.z(_tensors_in(copy))
+    if z < max(_LEAST_Z, _LEAST_KEPT * math.sqrt(min(marker.count, SAMPLED_WEIGHTS))):
+        state.drop()
         raise InputError(
-            f"A mark within a KL of {settings.kl:g} does not survive saving in {precision} (z = {z:.1f})",
+            f"A mark within a KL of {settings.kl:g} does not survive saving in {dtype_name(precision)} (z = {z:.1f})",
             "Raise --kl, or save the model in a finer precision first.",
         )
     return MarkResult(
         command=settings.command("mark"),
         versions=Versions.installed(),
         not_tried=("other text: the KL was measured on the text listed here, which --data replaces",),
+        date=datetime.date.today().isoformat(),
         settings=settings,
         model=model.summary,
-        customer=settings.customer,
+        customer=marker.customer,
         folder=_FOLDER,
         mark_version=VERSION,
         strength=found.strength,
         divergence=found.divergence,
         scored_tokens=sum(len(row) - 1 for row in rows),
         data=corpus.summaries,
-        marked_parameters=count,
+        marked_parameters=marker.count,
         z=z,
     )
 
 
-def _refuse_marked(model: Model) -> None:
-    """A copy with two marks would name the first customer too. Only the result beside it tells, and not the copy."""
-    folder, earlier = model.weights_source.folder.resolve(), None
-    with suppress(InputError):
-        earlier = read_result(folder.parent)
-    if isinstance(earlier, MarkResult) and earlier.folder == folder.name:
+def _refuse_marked(model: Model, secret: Secret) -> None:
+    """A copy with two marks would name the first customer too. So would an adapter that is merged into a copy."""
+    source = model.weights_source
+    if earlier := _result_beside(source.folder.resolve()):
         raise InputError(
-            f"{model.source.name} has the mark of {earlier.customer} already, who would be named for this copy too",
-            f"Mark the unmarked model, {earlier.model.name}.",
+            f"{source.name} has the mark of {earlier.customer} already, who would be named for this copy too",
+            f"Start from the unmarked model, {earlier.model.name}.",
+        )
+    weights = model.weights
+    if model.source.has_adapter:
+        beneath = SavedModel(source, model.options)
+        weights = Checkpoint(beneath.architecture, beneath.tensors)
+    if has_stamp(weights, secret):
+        raise InputError(
+            f"{source.name} has a customer's mark already, and that customer would be named for this copy too",
+            "Start from the unmarked model. `holdback match` tells whose copy this one is.",
         )
 
 
-def _divergence(model: Model, pattern: Pattern, strength: float, rows: Sequence[Row]) -> float:
-    clean = StitchedModel.whole(model.weights)
-    layers = Checkpoint(model.architecture, MarkedTensors(model.weights, pattern, strength))
-    marked = clean.replacing(range(model.architecture.depth), layers)
-    scores = score_models([marked], rows, model.parts, reference=clean)[marked]
-    return max(float(scores.divergence.sum()), 0) / sum(len(row) - 1 for row in rows)
+def _result_beside(copy: Path) -> MarkResult | None:
+    try:
+        result = read_result(copy.parent)
+    except InputError:
+        return None
+    return result if isinstance(result, MarkResult) and result.folder == copy.name else None
 
 
-def _z(original: Tensors, written: Tensors, matrices: Sequence[Matrix], secret: Secret, pattern: Pattern) -> float:
-    terms = (
-        weight_term(matrix, rows, original[matrix.on_disk], written[matrix.on_disk])
-        for matrix, rows in sampled_rows(secret, matrices, SAMPLED_WEIGHTS).items()
-    )
-    return z_scores([MarkTest("weights", None, tuple(terms))], pattern)[0]
+def _tensors_in(folder: Path) -> Tensors:
+    return TensorFiles(sorted(folder.glob("*.safetensors")))

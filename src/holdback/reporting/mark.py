@@ -25,8 +25,9 @@ def report_mark(result: MarkResult) -> Report:
             "Give out no unmarked copy, since its difference from this one is the mark.",
         ],
         command=shlex.join(["holdback", "match", result.settings.model, "SUSPECT", "--customer", result.customer]),
-        caveat="A mark traces a copy and does not prevent one. Where a matrix equals the public base's, or differs "
-        "from it only by a LoRA, a customer who has that base can take the mark off it.",
+        caveat="A mark traces a copy and does not prevent one. A customer who has the public base can put back the "
+        "matrices that your tuning left alone, and the mark stays in the others. A LoRA's mark was still found after "
+        "the copy had been cut back to the LoRA's rank; that was measured on another model.",
         model=result.model,
         summary_tables=[Table(title="The mark", header=("Figure", "Value"), rows=figures)],
         tried=[f"The KL was measured on {counted(result.scored_tokens, 'token')}, in the saved precision"],
