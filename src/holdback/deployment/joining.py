@@ -8,6 +8,7 @@ from holdback.model import folders
 from holdback.model.tensors import TensorFiles
 from holdback.results.common import Versions
 from holdback.results.deployment import JoinResult
+from holdback.run.disk import require_room
 from holdback.run.files import ignore_in_git
 from holdback.run.run import Run
 from holdback.settings.split import JoinSettings
@@ -26,6 +27,7 @@ def join_bundles(settings: JoinSettings, run: Run) -> JoinResult:
         )
     ours, theirs = private.tensors, public.tensors
     later = sorted({*theirs.names} - {*ours.names})
+    require_room(out, sum(ours[name].nbytes for name in ours.names) + sum(theirs[name].nbytes for name in later))
     with folders.appearing_whole(target, mode=0o700) as folder:
         ignore_in_git(folder)
         tensors = itertools.chain(folders.stream(ours), folders.stream(theirs, later))

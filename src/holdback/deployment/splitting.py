@@ -33,6 +33,7 @@ from holdback.results.deployment import OwnSetting, SplitResult
 from holdback.results.equality import BaseEquality
 from holdback.results.layers import layer_ranges
 from holdback.results.storage import read_result
+from holdback.run.disk import require_room
 from holdback.run.files import ignore_in_git, write_text
 from holdback.run.progress import Progress
 from holdback.run.run import Run
@@ -97,6 +98,8 @@ def split_model(settings: SplitSettings, run: Run) -> SplitResult:
             withhold_own_settings(folder, base.public)
         return TensorFiles(shards)
 
+    unwritten = [*(() if kept_private else sides.private), *(() if kept_public else sides.public)]
+    require_room(out, sum(model.weights.files[name].nbytes for name in unwritten))
     secret = kept_private.manifest.secret if kept_private else secrets.token_hex(32)
     if kept_private is None:
         with folders.appearing_whole(out / "private", mode=0o700) as folder:

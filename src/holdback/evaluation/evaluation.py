@@ -27,6 +27,7 @@ from holdback.results.common import worst
 from holdback.results.equality import BaseEquality
 from holdback.results.layers import layer_ranges, name_layers
 from holdback.run.cache import digest
+from holdback.run.disk import bytes_in, require_room
 from holdback.run.progress import duration
 
 # A baseline's random weights are its own, as another person's would be.
@@ -161,11 +162,14 @@ class Evaluation:
             (self._cache / "checkpoints").drop()
 
     def announce(self, releases: Sequence[Release], attacks: Sequence[Attack], *, at_most: bool) -> None:
-        """Say what the run will cost, before the queries are drawn."""
+        """Say what the run will cost, or refuse it if the disk cannot hold it, before the queries are drawn."""
         testbed = self._testbed
         baselines = 6.0 * testbed.victim.architecture.parameters * (2 * len(testbed.bases.usable) or 1)
-        flops = baselines + sum(self._flops_per_token(attack, release) for release in releases for attack in attacks)
-        testbed.progress.note(forecast(testbed, self._source.sampler, self.method, flops).sentence(at_most=at_most))
+        training = sum(self._flops_per_token(attack, release) for release in releases for attack in attacks)
+        expected = forecast(testbed, self._source.sampler, self.method, baselines + training)
+        if training:
+            require_room(testbed.cache.path, expected.disk - bytes_in(testbed.cache.path), "lower --budget")
+        testbed.progress.note(expected.sentence(at_most=at_most))
 
     def trial(self, release: Release, attacks: Sequence[Attack], *, stop_at_leak: bool = False) -> Trial:
         testbed, began = self._testbed, time.monotonic()

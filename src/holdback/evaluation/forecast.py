@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from holdback.evaluation.testbed import Testbed
 from holdback.model.options import free_bytes
 from holdback.results.verify import Method
+from holdback.run.disk import disk_size
 from holdback.run.progress import duration
+from holdback.training.checkpoints import CHECKPOINT_BYTES
 from holdback.training.queries import TextSampler
 
 _SEARCH_AND_SCORING = 1.5
@@ -23,7 +25,7 @@ class Forecast:
         phase, peak = max(self.memory.items(), key=lambda item: item[1])
         text = (
             f"Estimate: {'up to' if at_most else 'about'} {duration(self.seconds)} without benchmarks, "
-            f"{peak / 2**30:.1f} GiB of memory per process while {phase}, and {self.disk / 2**30:.1f} GiB of disk."
+            f"{peak / 2**30:.1f} GiB of memory per process while {phase}, and {disk_size(self.disk)} of disk."
         )
         fix = "--recompute, a lower --micro-batch-tokens, or torchrun" if phase == "training" else "--dtype bfloat16"
         return text + f" Only {self.free / 2**30:.1f} GiB is free: try {fix}." * (peak > self.free)
@@ -37,8 +39,7 @@ def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_t
     whole = architecture.parameters * architecture.dtype.itemsize
     places = (settings.outputs == "logits") * (1 + bool(settings.defence)) + (settings.deployment == "split")
     disk = places * method.query_tokens * architecture.width * architecture.dtype.itemsize
-    # The old checkpoint stays until the new one is whole.
-    disk += 2 * 12 * architecture.parameters
+    disk += CHECKPOINT_BYTES * architecture.parameters
     kept = testbed.inspector.has_work(None) * (len(testbed.attacks) + 1) * method.seeds
     disk += kept * (4 * architecture.parameters + whole * settings.save_replicas)
     memory = memory_by_phase(testbed, sampler, method)

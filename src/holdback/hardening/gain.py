@@ -55,6 +55,9 @@ class HeldOutScorer:
     def score(self, name: str, weights: Weights) -> HeldOutScores:
         return self._cache.once(name, HeldOutScores, lambda: self._score(weights))
 
+    def has_scored(self, name: str) -> bool:
+        return self._cache.read(name, HeldOutScores) is not None
+
     @torch.no_grad()
     def _score(self, weights: Weights) -> HeldOutScores:
         architecture, sums = weights.architecture, torch.zeros(4, len(self.examples), dtype=torch.float64)

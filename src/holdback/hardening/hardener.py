@@ -1,7 +1,6 @@
 """One run of `harden`, from the two models to the written folder."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,24 +9,26 @@ from holdback.data import check_sources
 from holdback.defences.hardened import compare_with_base
 from holdback.errors import InputError, RunError
 from holdback.evaluation.lm_eval import RowScores, Suite
-from holdback.hardening.gain import SAME_MODEL, Gain, HeldOutScorer, benchmark_gains
+from holdback.hardening.forecast import Forecast
+from holdback.hardening.gain import SAME_MODEL, Gain, HeldOutScorer, HeldOutScores, benchmark_gains
 from holdback.hardening.models import ModelPair
-from holdback.hardening.prefixes import PrefixTrainer, Texts, size, step_tokens
+from holdback.hardening.prefixes import SCORING, PrefixTrainer, Texts, size
+from holdback.hardening.search import curve_prefixes, shortest_prefix
 from holdback.inputs import read_options
-from holdback.model.architecture import Architecture
 from holdback.model.assembly import assemble
 from holdback.model.folders import refuse_to_overwrite
 from holdback.model.internals import quiet
 from holdback.model.matmul import fast_matmul
 from holdback.model.opening import Model, open_model
-from holdback.model.options import choose_device, free_bytes, has_native_bfloat16
+from holdback.model.options import choose_device, has_native_bfloat16
 from holdback.model.stitching import StitchedModel
-from holdback.model.weights import Checkpoint
+from holdback.model.weights import Checkpoint, Weights
 from holdback.results.common import Versions
 from holdback.results.harden import BenchmarkGain, HardenResult, PrefixGain
 from holdback.results.layers import name_layers, parse_layers
+from holdback.run.countdown import Countdown
+from holdback.run.disk import bytes_in
 from holdback.run.process_group import ProcessGroup
-from holdback.run.progress import duration
 from holdback.run.run import Run
 from holdback.settings.harden import HardenSettings
 from holdback.training.fidelity import FidelityScorer
@@ -43,19 +44,6 @@ def harden_model(settings: HardenSettings, run: Run) -> HardenResult:
     check_sources(settings.data, read_options(settings))
     with run.distributed(choose_device(settings.device)) as world:
         return _Hardening(settings, run, world).result()
-
-
-def shortest_prefix(depth: int, meets: Callable[[int], bool]) -> int | None:
-    """From a quarter of the layers, double until one meets the target and then bisect. One layer is left to publish."""
-    fails, count = 0, max(1, depth // 4)
-    while not meets(count):
-        if count >= depth - 1:
-            return None
-        fails, count = count, min(2 * count, depth - 1)
-    while count - fails > 1:
-        middle = (fails + count) // 2
-        fails, count = (fails, middle) if meets(middle) else (middle, count)
-    return count
 
 
 class _Hardening:
@@ -80,8 +68,8 @@ class _Hardening:
         lowered = self._cache.once("bfloat16", bool, self._suits_bfloat16)
         head = settings.precision == "auto" and has_native_bfloat16(world.device)
         self._hardware = Hardware(world, lowered, settings.recompute, settings.micro_batch_tokens, head)
-        run.progress.note(_estimate(pair.base.architecture, settings, texts.tokens, self._fixed, self._hardware))
-        self._trainer = PrefixTrainer(settings, pair, texts, self._hardware, self._cache, run.progress)
+        self._countdown = self._announce()
+        self._trainer = PrefixTrainer(settings, pair, texts, self._hardware, self._cache, run.progress, self._countdown)
         teacher = (pair.tuned.weights, pair.teacher_head) if pair.tuned else None
         self._scorer = HeldOutScorer(self._trainer.held_out, teacher, world, self._cache / "scores")
         self._gain = self._measure_gain()
@@ -91,7 +79,7 @@ class _Hardening:
         settings, pair, gain, texts = self._settings, self._pair, self._gain, self._texts
         count = self._fixed or shortest_prefix(self._depth, lambda n: (self._train(n).gain_kept or 0) >= settings.keep)
         chosen = self._train(count) if count else None
-        for layers in (2**power for power in range((self._depth - 1).bit_length() * settings.curve)):
+        for layers in curve_prefixes(self._depth) if settings.curve else ():
             self._train(layers)
         counts = {*self._trained, *(max(1, self._depth * quarters // 4) for quarters in (1, 2, 3))}
         untrained = [] if settings.from_base else [self._untrained(layers)[0] for layers in sorted(counts)]
@@ -143,14 +131,32 @@ class _Hardening:
         rows = [example.ids[:128] for example in self._texts.training[:4]]
         return FidelityScorer(model, rows, self._world).bfloat16_divergence() < _HARMLESS_ROUNDING
 
+    def _announce(self) -> Countdown:
+        """Say what the run will take, or refuse it if the disk cannot hold it."""
+        forecast = Forecast(self._settings, self._pair, self._texts, self._hardware, self._fixed)
+        if not self._target.exists():
+            forecast.require_room(self._target.parent, bytes_in(self._cache.path))
+        self._progress.note(forecast.sentence(self._target.parent))
+        return Countdown(forecast.longest.work, self._progress, at_most=self._fixed is None)
+
+    def _score(self, name: str, weights: Weights) -> HeldOutScores:
+        tokens = size(self._scorer.examples)
+        if self._scorer.has_scored(name):
+            self._countdown.skip(SCORING, tokens)
+            return self._scorer.score(name, weights)
+        with self._countdown.timing(SCORING) as advance:
+            scores = self._scorer.score(name, weights)
+            advance(tokens)
+        return scores
+
     def _measure_gain(self) -> Gain:
         pair, scorer = self._pair, self._scorer
         self._progress.note(f"Scoring {len(scorer.examples):,} held-out rows")
-        base = scorer.score("base", pair.base.weights)
-        tuned = scorer.score("tuned", pair.tuned.weights) if pair.tuned else None
+        base = self._score("base", pair.base.weights)
+        tuned = self._score("tuned", pair.tuned.weights) if pair.tuned else None
         if tuned is None and self._fixed is None:
             # The search needs a gain to keep a share of.
-            tuned = scorer.score("every-layer", self._trainer.prefix(self._depth))
+            tuned = self._score("every-layer", self._trainer.prefix(self._depth))
             if sum(tuned.answers.loss) >= sum(base.answers.loss):
                 raise RunError(
                     "Training every layer on this data does not lower the held-out loss, so there is no gain to keep",
@@ -159,7 +165,7 @@ class _Hardening:
         return Gain(scorer.examples, base, tuned, sampled=not self._settings.data)
 
     def _untrained(self, count: int) -> tuple[PrefixGain, float]:
-        scores = self._scorer.score(f"{count}-untrained", self._trainer.start(count))
+        scores = self._score(f"{count}-untrained", self._trainer.start(count))
         return self._gain.of_prefix(count, scores), self._gain.divergence(scores)
 
     def _train(self, count: int) -> PrefixGain:
@@ -168,7 +174,7 @@ class _Hardening:
             start = math.inf if self._settings.from_base else self._untrained(count)[1]
             for train in (True, False)[start < SAME_MODEL :]:
                 weights = self._trainer.prefix(count, train=train)
-                scores = self._scorer.score(f"{count}-{'trained' if train else 'rounded'}", weights)
+                scores = self._score(f"{count}-{'trained' if train else 'rounded'}", weights)
                 if self._gain.divergence(scores) <= start:
                     break
             self._trained[count] = (point := self._gain.of_prefix(count, scores), weights)
@@ -221,26 +227,3 @@ def _prefix_length(private: str, depth: int) -> int:
             f"Give a prefix, such as --private 0-{max(layers, default=1)}, or leave it out to search for one.",
         )
     return len(layers)
-
-
-def _estimate(model: Architecture, settings: HardenSettings, tokens: int, fixed: int | None, hardware: Hardware) -> str:
-    count = fixed or model.depth - (not settings.from_base)
-    trained, doublings = sum(model.layer_parameters[:count]), math.ceil(math.log2(model.depth))
-    runs = (1 if fixed else doublings + settings.from_base) + settings.curve * doublings
-    # Every layer passes the gradient down, and only the prefix takes one for its weights.
-    per_token = (6 if hardware.recomputes else 4) * model.parameters + 2 * trained
-    passes = settings.epochs * (runs + (0 if settings.learning_rate else 0.25))
-    seconds = hardware.seconds_for(tokens * (passes * per_token + 2 * model.parameters))
-    memory = hardware.training_bytes(model, step_tokens(settings, tokens), trained)
-    if not settings.from_base:
-        # Each process samples text from a whole fine-tune.
-        memory = max(memory, model.parameters * (2 if hardware.bfloat16 else model.dtype.itemsize))
-    # The teacher's states, two checkpoints while one is saved, each prefix, and the model.
-    disk = tokens * model.width * model.dtype.itemsize + (24 + 4 * runs) * trained + 4 * model.parameters
-    text = (
-        f"Estimate: {'about' if fixed else 'up to'} {duration(seconds)} without benchmarks, "
-        f"{memory / 2**30:.1f} GiB of memory per process, and {disk / 2**30:.1f} GiB of disk."
-    )
-    if memory > (free := free_bytes(hardware.world.device)):
-        text += f" Only {free / 2**30:.1f} GiB is free: try --private, --recompute or torchrun."
-    return text

@@ -14,6 +14,7 @@ from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Checkpoint, Weights
 from holdback.run.cache import Cache
+from holdback.run.countdown import Countdown
 from holdback.run.progress import Progress
 from holdback.run.tensor_files import write_tensors
 from holdback.settings.harden import TRAIN_TOKENS, HardenSettings
@@ -26,9 +27,11 @@ from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss
 
 _MIN_ROWS, _MAX_ROWS = 8, 1_000_000
-_SAMPLED_ROW_TOKENS = 128
+SAMPLED_ROW_TOKENS = 128
 _FIRST_RATE = 3e-4
 _PROBE_SHARE, _MIN_PROBE_STEPS, _CHECK_STEPS = 1 / 16, 8, 3
+SAMPLING, TEACHING, TRAINING, SCORING = "sampling", "teaching", "training", "scoring"
+"""The kinds of work in a run's forecast."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,20 @@ def step_tokens(settings: HardenSettings, tokens: int) -> int:
     return settings.batch_tokens or min(2**16, max(512, tokens // 512))
 
 
+def probe_tokens(settings: HardenSettings, tokens: int) -> float:
+    """About how many one short run of the search for a learning rate goes through."""
+    step = step_tokens(settings, tokens)
+    trained = max(_MIN_PROBE_STEPS * step, _PROBE_SHARE * settings.epochs * tokens)
+    return min(tokens, trained + _CHECK_STEPS * step / 2)
+
+
+def sampler_of(
+    settings: HardenSettings, pair: ModelPair, hardware: Hardware, prompts: Sequence[Example], tokens: int
+) -> TextSampler:
+    longest = pair.base.row_limit(settings.max_tokens)
+    return TextSampler(pair.given, prompts, tokens, longest, settings.seed, as_answers=True, bfloat16=hardware.bfloat16)
+
+
 class PrefixTrainer:
     """Each piece of work is done when it is first needed, and kept in `cache`."""
 
@@ -86,7 +103,9 @@ class PrefixTrainer:
         hardware: Hardware,
         cache: Cache,
         progress: Progress,
+        countdown: Countdown,
     ) -> None:
+        self._countdown = countdown
         self._settings, self._pair, self._texts, self._hardware = settings, pair, texts, hardware
         self._cache, self._progress, self._world = cache, progress, hardware.world
         self._batch_tokens = step_tokens(settings, texts.tokens)
@@ -95,7 +114,7 @@ class PrefixTrainer:
     def held_out(self) -> Sequence[Example]:
         """Without data of the user's, the built-in rows give only the prompts."""
         rows = self._texts.held_out
-        return rows if self._settings.data else self._sample("held-out", rows, len(rows) * _SAMPLED_ROW_TOKENS)
+        return rows if self._settings.data else self._sample("held-out", rows, len(rows) * SAMPLED_ROW_TOKENS)
 
     @property
     def learning_rate(self) -> float | None:
@@ -113,6 +132,8 @@ class PrefixTrainer:
             if self._world.is_main:
                 write_tensors(path, self._pair.as_stored(self.start(count), count, trained))
             (self._cache / "checkpoints").drop()
+        elif train:
+            self._countdown.skip(TRAINING, self._settings.epochs * self._texts.tokens)
         return self._pair.with_prefix(path)
 
     def forget_teacher(self) -> None:
@@ -150,9 +171,13 @@ class PrefixTrainer:
     def _run(self, count: int, steps: Sequence[Step], rate: float, label: str, folder: Path | None) -> Trainee:
         trainee = Trainee.of(StitchedModel.whole(self.start(count)), range(count), self._hardware)
         trainer = Trainer(trainee, self._objective, steps, Schedule(rate), folder)
-        with self._progress.bar(label, len(steps)) as advance:
+        tokens = [sum(len(self._objective.rows[row]) for row in step) for step in steps]
+        self._countdown.skip(TRAINING, sum(tokens[: trainer.done]))
+        with self._progress.bar(label, len(steps)) as advance, self._countdown.timing(TRAINING) as count_down:
             advance(trainer.done)
-            trainer.run_to(len(steps), advance)
+            for number in range(trainer.done, len(steps)):
+                trainer.run_to(number + 1, advance)
+                count_down(tokens[number])
         return trainee
 
     def _steps(self, rows: range, name: str) -> list[Step]:
@@ -166,35 +191,32 @@ class PrefixTrainer:
             return NextTokenLoss([each.ids for each in examples], [each.answer_start for each in examples])
         examples += self._sample("training", texts.training, texts.tokens - size(examples))
         rows = [example.ids for example in examples]
+        self._countdown.finish(SAMPLING)
         states = RowStates(self._cache.path / "teacher", rows)
         missing = [block for block in self._world.share_of(states.blocks) if not states.has(block)]
-        with self._progress.bar("Running the fine-tune over the text", len(missing)) as advance:
+        with (
+            self._progress.bar("Running the fine-tune over the text", len(missing)) as advance,
+            self._countdown.timing(TEACHING) as count_down,
+        ):
             for block in missing:
                 some = rows[block.start : block.stop]
                 states.write(block, capture_states(tuned.weights, tuned.parts, some, ["head"])["head"])
                 advance(1)
+                count_down(self._world.size * sum(map(len, some)))
         self._world.barrier()
+        self._countdown.finish(TEACHING)
         return DistillationLoss(rows, self._pair.teacher_head, states)
 
     def _sample(self, name: str, prompts: Sequence[Example], tokens: int) -> list[Example]:
         if tokens < 2:
             return []
-        settings, pair, avoid = (
-            self._settings,
-            self._pair,
-            {row.ids for row in self.held_out} if name == "training" else (),
-        )
-        sampler = TextSampler(
-            pair.given,
-            prompts,
-            tokens,
-            pair.base.row_limit(settings.max_tokens),
-            settings.seed,
-            as_answers=True,
-            bfloat16=self._hardware.bfloat16,
-        )
+        pair = self._pair
+        avoid = {row.ids for row in self.held_out} if name == "training" else set()
+        sampler = sampler_of(self._settings, pair, self._hardware, prompts, tokens)
+        with self._countdown.timing(SAMPLING) as count_down:
+            sampled = sampler.sample(self._cache / "samples" / name, self._world, self._progress, avoid, count_down)
         usable = []
-        for example in sampler.sample(self._cache / "samples" / name, self._world, self._progress, avoid):
+        for example in sampled:
             end = next((at for at, token in enumerate(example.ids) if pair.is_lost(token)), len(example.ids))
             if end > max(1, example.answer_start):
                 usable.append(Example(example.ids[:end], example.answer_start))

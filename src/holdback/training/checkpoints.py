@@ -13,6 +13,8 @@ from holdback.run.tensor_files import open_tensors, write_tensors
 
 LEAST_SECONDS_BETWEEN = 60.0
 MOST_TIME_SHARE = 0.05
+CHECKPOINT_BYTES = 24
+"""For each trained parameter: its value and two moments, twice, since the old save stays until the new is whole."""
 
 
 class Checkpoints:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -49,18 +50,39 @@ class TextSampler:
     bfloat16: bool = False
 
     def sample(
-        self, cache: Cache, world: ProcessGroup, progress: Progress, avoid: Collection[Row] = ()
+        self,
+        cache: Cache,
+        world: ProcessGroup,
+        progress: Progress,
+        avoid: Collection[Row] = (),
+        after_batch: Advance = lambda _: None,
     ) -> list[Example]:
-        """It resumes from `cache`, and gives the same rows with any number of processes."""
+        """It resumes from `cache`, and gives the same rows with any number of processes.
+
+        `after_batch` gets the tokens that all processes have drawn in one turn.
+        """
+        rows = self._rows(cache, world, after_batch)
         with progress.bar(f"Sampling {self.tokens:,} tokens from the model", self.tokens) as advance:
-            drawn = within(self.tokens, (each for each in self._rows(cache, world) if each.ids not in avoid), advance)
+            drawn = within(self.tokens, (each for each in rows if each.ids not in avoid), advance)
         vars(self).pop("_network", None)
         return drawn
 
     @property
     def peak_bytes(self) -> int:
         """The whole model, and the keys and values of one batch."""
-        return self.model.architecture.parameters * self._dtype.itemsize + self._batch_rows * self._row_bytes
+        return self.model.architecture.parameters * self._dtype.itemsize + self.batch_rows * self._row_bytes
+
+    @property
+    def expected_steps(self) -> int:
+        """Of decoding, each for a batch. A batch runs its whole length, however early its answers end."""
+        kept = []
+        for example in self.examples:
+            answer = self._length
+            if self.as_answers and example.answer_start:
+                answer = min(answer, len(example.ids) - example.answer_start)
+            kept.append(min(len(_prompt(example)) + answer, self._limit))
+        rows = self.tokens * len(kept) / sum(kept)
+        return math.ceil(rows / self.batch_rows) * self._length
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -80,7 +102,7 @@ class TextSampler:
         return 2 * architecture.depth * architecture.width * self._limit * self._dtype.itemsize
 
     @property
-    def _batch_rows(self) -> int:
+    def batch_rows(self) -> int:
         return min(_MAX_PROMPTS, 1 + self.tokens // (4 * self._length), max(1, KV_CACHE_BYTES // self._row_bytes))
 
     @functools.cached_property
@@ -98,20 +120,25 @@ class TextSampler:
             parameter.data = parameter.data.to(torch.bfloat16)
         return part
 
-    def _rows(self, cache: Cache, world: ProcessGroup) -> Iterator[Example]:
+    def _rows(self, cache: Cache, world: ProcessGroup, after_batch: Advance) -> Iterator[Example]:
         for first in itertools.count(0, world.size):
             if cache.read(name := str(first + world.rank), _Pairs) is None:
                 cache.write(name, self._draw(first + world.rank))
             world.barrier()
-            for number in range(first, first + world.size):
-                yield from (Example((*q, *answer), len(q)) for q, answer in cache.read(str(number), _Pairs) or ())
+            drawn = [
+                Example((*prompt, *answer), len(prompt))
+                for number in range(first, first + world.size)
+                for prompt, answer in cache.read(str(number), _Pairs) or ()
+            ]
+            after_batch(sum(len(example.ids) for example in drawn))
+            yield from drawn
 
     def _draw(self, number: int) -> list[tuple[Row, Row]]:
         chooser = random.Random(f"{self.seed} {number}")
-        first, end = number * self._batch_rows, self.model.tokenizer.eos_token_id
+        first, end = number * self.batch_rows, self.model.tokenizer.eos_token_id
         # Whole prompts asked again teach little, so two batches in three begin from a few tokens of any row.
         whole = (self.as_answers and first < len(self.examples)) or number % 3 == 0
-        examples = [self.examples[index % len(self.examples)] for index in range(first, first + self._batch_rows)]
+        examples = [self.examples[index % len(self.examples)] for index in range(first, first + self.batch_rows)]
         prompts = [(_prompt(e) if whole else _snippet(e, chooser))[: self._limit - self._length] for e in examples]
         answers = sample_continuations(self._network, prompts, self._length, chooser.getrandbits(63))
         if self.as_answers:

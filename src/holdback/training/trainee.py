@@ -22,6 +22,7 @@ from holdback.run.process_group import ProcessGroup
 Outcome = TypeVar("Outcome")
 _SHARE_OF_PEAK = 0.35
 """What training reached of the bare rate of matrix products, on small models and a CPU."""
+_TIMED_SECONDS = 0.05
 _NUMBERS_PER_STATE = 30
 """What a layer keeps for its gradient, per token and unit of width."""
 
@@ -43,17 +44,18 @@ class Hardware:
         """Otherwise the backward pass would keep a bfloat16 copy of every layer, whole, on each process."""
         return self.recompute or (self.bfloat16 and self.world.size > 1)
 
-    def seconds_for(self, flops: float) -> float:
+    def seconds_for(self, flops: float, share_of_peak: float = _SHARE_OF_PEAK) -> float:
         """An estimate for all processes together, from a timed matrix product."""
         side = 768 if self.world.device.type == "cpu" else 4096
         matrix = torch.ones(side, side, device=self.world.device).to(torch.bfloat16 if self.bfloat16 else torch.float32)
 
-        def seconds() -> float:
-            began = time.perf_counter()
+        float(matmul(matrix, matrix)[0, 0])
+        # The mean over a while, since the quickest product would hide whatever else the machine is doing.
+        began, products = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - began) < _TIMED_SECONDS or not products:
             float(matmul(matrix, matrix)[0, 0])
-            return time.perf_counter() - began
-
-        return min(seconds() for _ in range(3)) * flops / (2 * side**3 * _SHARE_OF_PEAK * self.world.size)
+            products += 1
+        return seconds * flops / (products * 2 * side**3 * share_of_peak * self.world.size)
 
     def training_bytes(self, architecture: Architecture, step_tokens: int, trained: int) -> float:
         """An estimate for one process, where `trained` parameters have a gradient and two moments."""

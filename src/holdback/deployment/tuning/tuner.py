@@ -31,10 +31,12 @@ from holdback.results.common import Versions
 from holdback.results.deployment import TuneResult
 from holdback.results.storage import RESULT_FILE, read_result
 from holdback.run.cache import digest
+from holdback.run.disk import bytes_in, require_room
 from holdback.run.process_group import ProcessGroup
 from holdback.run.progress import Progress
 from holdback.run.run import Run
 from holdback.settings.tune import TuneSettings
+from holdback.training.checkpoints import CHECKPOINT_BYTES
 from holdback.training.objectives import NextTokenLoss, Objective
 from holdback.training.row_states import RowStates
 from holdback.training.schedule import Schedule, steps_by_tokens
@@ -88,11 +90,15 @@ def _tune(settings: TuneSettings, run: Run, world: ProcessGroup, target: Path) -
     saves = run.cache("training")
     # States that a server sent are kept apart from the owner's own, which a seal vouches for.
     name = digest(public.manifest.split_id, corpus.digest, private is None)
-    store = RowStates(Path(settings.states or run.cache("states").path).expanduser() / name, rows)
+    states = Path(settings.states or run.cache("states").path).expanduser() / name
+    store = RowStates(states, rows)
     objective = FromStoredStates(NextTokenLoss(rows, [example.answer_start for example in corpus.examples]), store)
     network, wrapper = build()
     hardware = Hardware(world, settings.precision == "bfloat16", settings.recompute, settings.micro_batch_tokens)
     trainee = Trainee(weights.architecture, network, hardware)
+    state_bytes = sum(map(len, rows)) * weights.architecture.width * weights.architecture.dtype.itemsize
+    trained = sum(parameter.numel() for parameter in trainee.trained.values())
+    _require_room(settings, states, state_bytes, saves.path, CHECKPOINT_BYTES * trained)
     # One process asks, so that the quota is checked once and pays once.
     fetched = world.broadcast(fetch_missing(store, rows, connect, progress) if world.is_main else None)
 
@@ -110,7 +116,7 @@ def _tune(settings: TuneSettings, run: Run, world: ProcessGroup, target: Path) -
             model=dataclasses.replace(public.manifest.model, device=world.device.type, dtype=settings.precision),
             private_layers=public.manifest.private_layers,
             tuned=dataclasses.replace(describe(folder), folder=target.name),
-            trained_parameters=sum(parameter.numel() for parameter in trainee.trained.values()),
+            trained_parameters=trained,
             learning_rate=rate,
             training_rows=len(training),
             training_tokens=sum(len(rows[row]) for row in training),
@@ -131,6 +137,16 @@ def _tune(settings: TuneSettings, run: Run, world: ProcessGroup, target: Path) -
             run.cache("tuned").write(target.name, _Finished(result(partial), checksum(partial / MANIFEST_FILE)))
     saves.drop()
     return result(target)
+
+
+def _require_room(settings: TuneSettings, states: Path, state_bytes: int, saves: Path, save_bytes: int) -> None:
+    """Before any of the quota is spent."""
+    for_states, for_saves = state_bytes - bytes_in(states), save_bytes - bytes_in(saves)
+    if settings.states:
+        require_room(states, for_states, "lower --rows", flag="--states")
+        require_room(saves, for_saves)
+    else:
+        require_room(saves, for_states + for_saves, "lower --rows")
 
 
 def _finished_before(settings: TuneSettings, run: Run, target: Path) -> TuneResult:

@@ -1,0 +1,137 @@
+"""What `harden` says that it will take, against what it then does. And runs that cannot fit on the disk."""
+
+import re
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+import holdback
+from holdback import InputError
+from holdback.hardening import forecast, hardener
+from holdback.model import matmul
+from holdback.run.countdown import Countdown, Work
+from holdback.run.disk import bytes_in
+from holdback.settings.trace import SECRET_VARIABLE
+from holdback.training import checkpoints
+from holdback.training.trainee import Hardware
+from holdback.training.trainer import Trainer
+
+
+@pytest.fixture
+def forecasts(monkeypatch):
+    made = []
+    monkeypatch.setattr(hardener, "Forecast", lambda *given: made.append(forecast.Forecast(*given)) or made[-1])
+    return made
+
+
+@pytest.fixture
+def free_disk(monkeypatch):
+    """Sets the bytes that every disk seems to have left."""
+    return lambda free: monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"private": "0-1", "learning_rate": None, "train_tokens": 1500},
+        {"private": "0", "data": (), "train_tokens": 600, "scoring_rows": 4},
+        {"keep": 1, "train_tokens": 600},
+    ],
+    ids=["searched rate", "sampled text", "searched prefix"],
+)
+def test_the_forecast_counts_the_arithmetic_and_the_tokens_of_the_whole_run(
+    harden, forecasts, monkeypatch, tmp_path, flags
+):
+    # With a second for each operation and no other cost, the forecast is a count of operations.
+    monkeypatch.setattr(Hardware, "seconds_for", lambda _, flops, share: flops)
+    monkeypatch.setattr(forecast, "_LEAST_DECODED_ROWS", 1)
+    monkeypatch.setattr(forecast, "_LOGIT_FLOPS", 0)
+    monkeypatch.setattr(forecast, "_ADAMW_FLOPS", 0)
+    # The counter does not see oneDNN's products.
+    monkeypatch.setattr(matmul, "_AVAILABLE", False)
+    countdowns = []
+    monkeypatch.setattr(
+        hardener, "Countdown", lambda *given, **named: countdowns.append(Countdown(*given, **named)) or countdowns[0]
+    )
+    with FlopCounterMode(display=False) as counter:
+        harden(tmp_path, **flags)
+    forecast_flops = forecasts[0].longest.seconds
+    assert 1 / 1.6 < counter.get_total_flops() / forecast_flops < 1.6
+    planned = Counter({kind: work.tokens for kind, work in forecasts[0].longest.work.items()})
+    for kind in ("training", "scoring"):
+        assert countdowns[0].tallies[kind].done_tokens == pytest.approx(planned[kind], rel=0.4), kind
+
+
+def test_the_forecast_of_disk_is_near_the_peak(harden, forecasts, monkeypatch, tmp_path):
+    monkeypatch.setattr(checkpoints, "LEAST_SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(checkpoints, "MOST_TIME_SHARE", 1e9)
+    sizes, write = [], checkpoints.write_tensors
+
+    def write_and_measure(*given, **named):
+        write(*given, **named)
+        sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()))
+
+    monkeypatch.setattr(checkpoints, "write_tensors", write_and_measure)
+    harden(tmp_path, private="0-1", train_tokens=1500)
+    assert max(sizes) == pytest.approx(forecasts[0].longest.disk, rel=0.2)
+
+
+def test_the_time_left_follows_the_pace_of_the_steps():
+    now, notes = [0.0], []
+    work = {"sampling": Work(tokens=100, seconds=10), "training": Work(tokens=1000, seconds=50)}
+    countdown = Countdown(work, SimpleNamespace(note=notes.append), at_most=False, clock=lambda: now[0])
+
+    def run(kind, steps, seconds):
+        with countdown.timing(kind) as advance:
+            for _ in range(steps):
+                now[0] += seconds
+                advance(10)
+
+    run("sampling", 10, 1)
+    assert (countdown.seconds_left(), notes) == (50, [])
+    # Training is four times as slow as was forecast, and an earlier run has done half of it.
+    countdown.skip("training", 500)
+    run("training", 30, 2)
+    assert countdown.seconds_left() == pytest.approx(40)
+    assert notes == ["Estimate, from the steps so far: about 2 min left in all"]
+
+
+def test_a_run_of_terabytes_is_refused_before_it_samples(command, trained, tmp_path):
+    done = command(f"harden {trained.victim} --base {trained.base} --train-tokens 100000000000 --out out")
+    assert done.code == 2
+    assert re.search(r"needs about [\d,]{6}\.\d GiB of disk.*lower --train-tokens", done.err)
+    assert "Sampling" not in done.err
+    assert bytes_in(tmp_path / "out") < 100_000
+
+
+def test_a_stopped_run_needs_room_only_for_what_it_has_not_written(harden, forecasts, free_disk, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "run_to", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            harden(tmp_path / "stopped", private="0")
+    free_disk(forecasts[0].longest.disk - 200_000)
+    with pytest.raises(InputError, match="of disk"):
+        harden(tmp_path / "new", private="0")
+    assert harden(tmp_path / "stopped", private="0").private_layers == (0,)
+
+
+@pytest.mark.parametrize("name", ["mark", "split", "join", "tune", "verify"])
+def test_other_commands_refuse_what_cannot_fit_before_they_work(name, trained, free_disk, monkeypatch, tmp_path):
+    monkeypatch.setenv(SECRET_VARIABLE, "a secret of some length")
+    halves, out = tmp_path / "halves", tmp_path / "out"
+    if name in ("join", "tune"):
+        holdback.split(trained.base, private="0", no_base=True, accept_leak=True, out=halves)
+    runs = {
+        "mark": lambda: holdback.mark(trained.victim, customer="ann", out=out),
+        "split": lambda: holdback.split(trained.base, private="0", no_base=True, accept_leak=True, out=out),
+        "verify": lambda: holdback.verify(trained.victim, private="0", data=trained.data, scoring_rows=8, out=out),
+        "join": lambda: holdback.join(halves / "public", halves / "private", out=out),
+        "tune": lambda: holdback.tune(halves / "public", private_bundle=halves / "private", data=trained.data, out=out),
+    }
+    free_disk(100_000)
+    with pytest.raises(InputError, match=r"needs about [\d.]+ MiB of disk .* 0.1 MiB is free"):
+        runs[name]()
+    assert not list(out.rglob("*.safetensors"))
