@@ -152,3 +152,11 @@ def test_a_lora_that_is_cut_back_to_its_rank_is_still_traced_as_mark_says(traine
             own.copy_(public + left[:, :4] * scales[:4] @ right[:4])
 
     assert found(tmp_path / "adapter", changed(tmp_path / "out" / "model", cut_back)) == ["ann"]
+
+
+def test_an_adapter_whose_own_base_is_gone_is_applied_to_the_one_given(trained, command, tmp_path):
+    shutil.copytree(trained.base, tmp_path / "gone")
+    tiny.save_lora(tmp_path / "gone", tmp_path / "adapter")
+    (tmp_path / "gone").rename(tmp_path / "base")
+    done = command(f"mark adapter --base base --customer ann --data {trained.data} --out out")
+    assert (done.code, "holdback match adapter SUSPECT --base base --customer ann" in done.out) == (0, True)

@@ -12,6 +12,7 @@ def mark(
     *,
     out: PathLike,
     customer: str | None = None,
+    base: PathLike | None = None,
     kl: float = MARK_KL,
     seed: int = 0,
     data: PathLike | Sequence[PathLike] = (),

@@ -15,6 +15,8 @@ def report_mark(result: MarkResult) -> Report:
         ("Marked weights", f"{result.marked_parameters:,} of {result.model.parameters:,}"),
         ("z of the written files", f"{result.z:,.0f}; 6 is p = 1e-9"),
     ]
+    settings = result.settings
+    base = ["--base", settings.base] if settings.base else []
     return Report(
         title="Mark",
         subject=result.model.name,
@@ -24,7 +26,7 @@ def report_mark(result: MarkResult) -> Report:
             f"Keep the unmarked model, {SECRET_VARIABLE} and the customer's name: finding the mark takes all three.",
             "Give out no unmarked copy, since its difference from this one is the mark.",
         ],
-        command=shlex.join(["holdback", "match", result.settings.model, "SUSPECT", "--customer", result.customer]),
+        command=shlex.join(["holdback", "match", settings.model, "SUSPECT", *base, "--customer", result.customer]),
         caveat="A mark traces a copy and does not prevent one. A customer who has the public base can put back the "
         "matrices that your tuning left alone, and the mark stays in the others. A LoRA's mark was still found after "
         "the copy had been cut back to the LoRA's rank; that was measured on another model.",

@@ -37,6 +37,7 @@ def check_customer(name: object) -> None:
 class MarkSettings(ShardFlag, LoadSettings, DataSettings):
     model: str = argument(MODEL_HELP)
     customer: str | None = option(None, "Who gets this copy. Keep the name: `match` needs it, letter for letter.")
+    base: str | None = option(None, "What an adapter is applied to, if the base that it names cannot be used.")
     kl: float = option(MARK_KL, "The most that the mark may cost: KL from the unmarked model, per token.", positive=1)
     max_tokens: int = with_default(DataSettings, "max_tokens", ROW_TOKENS)
 

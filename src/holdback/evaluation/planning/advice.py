@@ -40,7 +40,7 @@ def _for_answers(plan: PlanResult) -> Recommendation:
 def _for_premises(plan: PlanResult) -> Recommendation:
     settings = plan.settings
     out = _folder(settings, f"for-{EXAMPLE_CUSTOMER}")
-    flags = _flags(settings, LoadSettings, DataSettings)
+    flags = _flags(settings, LoadSettings, DataSettings) | {"base": settings.bases[:1]}
     return Recommendation(
         need="premises",
         ground="needs-all-weights",
