@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.audit_states import GOAL, error_of, solve, states_of
 from benchmarks.common import parser, step, timed
-from holdback.geometry.held_out import HeldOut
-from holdback.geometry.whitening import SAMPLES_PER_DIMENSION, whiten
+from holdback.auditing.geometry.equations import SAMPLES_PER_DIMENSION, whiten
+from holdback.auditing.geometry.held_out import HeldOut
 
 
 def rotation(model, device):

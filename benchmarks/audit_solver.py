@@ -9,12 +9,12 @@ from scipy.linalg import cho_factor, cho_solve
 
 from benchmarks.audit_states import error_of, solve, states_of
 from benchmarks.common import PYTHIA_14M, parser, step, timed
-from holdback.geometry.costs import rotation_samples
-from holdback.geometry.direct import design_matrix, form_of
-from holdback.geometry.held_out import HeldOut
-from holdback.geometry.matmul import evaluate, weighted_outer
-from holdback.geometry.samples import Samples
-from holdback.geometry.whitening import whiten
+from holdback.auditing.geometry.arrays import Samples
+from holdback.auditing.geometry.costs import rotation_samples
+from holdback.auditing.geometry.direct import design_matrix, form_of
+from holdback.auditing.geometry.equations import whiten
+from holdback.auditing.geometry.held_out import HeldOut
+from holdback.auditing.geometry.kaczmarz import evaluate, weighted_outer
 from holdback.papers.toys import OneLayer, rms_normalised
 
 WIDTHS = (64, 128, 256, 512)

@@ -11,8 +11,8 @@ import numpy as np
 
 
 def solve(folder, tolerance):
-    from holdback.geometry import ellipsoid
-    from holdback.geometry.samples import Samples
+    from holdback.auditing.geometry import ellipsoid
+    from holdback.auditing.geometry.arrays import Samples
 
     options = getattr(ellipsoid, "SolverOptions", None) or ellipsoid.Method
     start = time.process_time()

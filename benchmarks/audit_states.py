@@ -3,16 +3,14 @@
 import time
 
 from benchmarks.common import WORK, timed
-from holdback.geometry.alignment import align_orthogonal
-from holdback.geometry.ellipsoid import SolverOptions, fit_ellipsoid
-from holdback.last_layer.black_box import BlackBox
-from holdback.last_layer.probing import probe_rank
-from holdback.last_layer.rotation import collect, lasting_basis
-from holdback.last_layer.truth import true_rows
-from holdback.model.last_layer import read_last_layer
+from holdback.auditing.geometry.alignment import align_orthogonal
+from holdback.auditing.geometry.ellipsoid import SolverOptions, fit_ellipsoid
+from holdback.auditing.local.black_box import BlackBox, collect, lasting_basis, probe_rank
+from holdback.auditing.local.truth import true_rows
+from holdback.auditing.true_layer import read_last_layer
+from holdback.core.option_groups import LoadOptions
+from holdback.core.progress import SILENT, Progress
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
-from holdback.run.progress import SILENT, Progress
 
 GOAL = 1e-2
 

@@ -9,7 +9,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from holdback.run.files import write_text
+from holdback.core.files import write_text
 
 WORK = Path("holdback-runs/benchmarks")
 RELEASE = "41c2ec6"

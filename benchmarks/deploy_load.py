@@ -20,9 +20,9 @@ import torch
 
 import holdback
 from benchmarks.common import SMOLLM2, parser, release_source, step
-from holdback.deployment import wire
-from holdback.deployment.bundles import read_manifest
-from holdback.deployment.halves.transcripts import transcribe
+from holdback.ship.bundles import read_manifest
+from holdback.ship.halves.caches import transcribe
+from holdback.ship.serve import wire
 from tests.guard.servers import commanded
 
 KEYS = [f"benchmark-key-{number:04}" for number in range(16)]
@@ -44,11 +44,11 @@ class Server:
         prompt = 9 + number % 16
         whole = transcribe(random_ids(1, prompt + 48), torch.ones(1, prompt + 48), torch.arange(prompt + 48)[None])
         parts = [(prompt, 0), *((at + 1, at) for at in range(prompt, prompt + 48))]
-        bodies = (wire.encode_request(wire.Request.continuing(whole[:, :stop], start)) for stop, start in parts)
+        bodies = (wire.encode_request(wire.StatesRequest.continuing(whole[:, :stop], start)) for stop, start in parts)
         return [self.request(key, body, conversation=f"c{number}") for body in bodies]
 
     def rows(self, key, rows, length):
-        return [self.request(key, wire.encode_request(wire.Request(transcribe(random_ids(rows, length)))))]
+        return [self.request(key, wire.encode_request(wire.StatesRequest(transcribe(random_ids(rows, length)))))]
 
     def completion(self, key, **fields):
         return [self.request(key, json.dumps({"temperature": 1, **fields}).encode(), "/v1/completions")]

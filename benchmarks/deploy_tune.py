@@ -9,14 +9,14 @@ from pathlib import Path
 
 import holdback
 from benchmarks.common import parser, step
+from holdback.core.option_groups import LoadOptions
+from holdback.core.process_group import ProcessGroup
+from holdback.core.progress import SILENT
 from holdback.data import load_corpus
-from holdback.deployment.tuning.tuner import train
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.stitching import StitchedModel
-from holdback.run.process_group import ProcessGroup
-from holdback.run.progress import SILENT
-from holdback.settings.tune import TuneSettings
+from holdback.ship.tune.options import TuneOptions
+from holdback.ship.tune.run import train
 from holdback.training.objectives import NextTokenLoss
 from holdback.training.trainee import Hardware, Trainee
 
@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 def whole(flags, rate):
     model = open_model(MODEL, LoadOptions(device=flags["device"], dtype="float32"))
-    settings = TuneSettings(public="none", url="none", **flags)
+    settings = TuneOptions.of(dict(public="none", url="none", **flags))
     examples = load_corpus(
         settings.data, model.tokenizer, rows=settings.rows, max_tokens=settings.max_tokens, seed=settings.seed
     ).examples

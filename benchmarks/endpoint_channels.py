@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.common import parser, step
 from benchmarks.endpoint_models import SMOLLM2_BASE, gguf_of
-from holdback.servers.channels import read_tokens
-from holdback.servers.extractors import ShortlistExtractor
-from holdback.servers.steering_probes import LIFT
+from holdback.auditing.server.channels import read_tokens
+from holdback.auditing.server.extractors import ShortlistExtractor
+from holdback.auditing.server.steering_probes import LIFT
 from tests.support.llama_server import llama_server
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import hosted

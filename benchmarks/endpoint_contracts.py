@@ -10,11 +10,11 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from holdback.servers.address import parse_address
-from holdback.servers.dialects.openai import CHAT, COMPLETIONS
-from holdback.servers.dialects.sglang import Sglang
-from holdback.servers.dialects.vllm import Vllm
-from holdback.servers.surface_probes import spelled_fields
+from holdback.auditing.server.surface_probes import spelled_fields
+from holdback.dialects.openai import CHAT, COMPLETIONS
+from holdback.dialects.sglang import Sglang
+from holdback.dialects.transport import parse_address
+from holdback.dialects.vllm import Vllm
 
 ADDRESS = parse_address("http://127.0.0.1", authorized=False)
 MODELS = {

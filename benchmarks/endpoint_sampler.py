@@ -20,10 +20,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import holdback
 from benchmarks.common import SMOLLM2, parser, step
 from benchmarks.endpoint_models import gguf_of
-from holdback.deployment.serve import app
-from holdback.servers.failures import Failed
-from holdback.servers.sampler_probe import HALVINGS, SamplerSearch
-from holdback.servers.session import Server
+from holdback.auditing.server.sampler_probe import HALVINGS, SamplerSearch
+from holdback.auditing.server.session import Server
+from holdback.dialects.replies import Failed
+from holdback.ship.serve import app
 from tests.deployment.deployed import served
 from tests.support.gguf_files import saved_both_ways, tiny_llama
 from tests.support.llama_server import llama_server

@@ -11,10 +11,10 @@ import httpx
 import psutil
 
 import holdback
-import holdback.last_layer.server.audit
+import holdback.auditing.server.run
 from benchmarks.common import parser, step
 from benchmarks.endpoint_models import SMOLLM2_BASE, UNLIMITED, gguf_of
-from holdback.servers.transport import Transport
+from holdback.dialects.transport import Transport
 from tests.support.llama_server import llama_server
 
 SAMPLE_STRIDE = 12
@@ -47,12 +47,12 @@ def measure(kind):
         return exchange(transport, route, body, risky=risky, meanwhile=timed)
 
     # Reading the weights is no part of keeping the server busy, so it is done first.
-    served = holdback.last_layer.server.audit.open_served(str(path), mock.Mock(tokenizer=None), mock.Mock())
+    served = holdback.auditing.server.run.open_served(str(path), mock.Mock(tokenizer=None), mock.Mock())
     with (
         llama_server(path) as url,
         httpx.Client(base_url=url, trust_env=False, timeout=120) as client,
         mock.patch.object(Transport, "exchange", noting),
-        mock.patch.object(holdback.last_layer.server.audit, "open_served", return_value=served),
+        mock.patch.object(holdback.auditing.server.run, "open_served", return_value=served),
     ):
         audit, result = busy_share(lambda: holdback.audit(url, weights=path, rate=UNLIMITED), overlaps)
         sample = [(route, body) for route, body in sent if body][::SAMPLE_STRIDE]

@@ -15,10 +15,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.common import PYTHIA_14M, parser
+from holdback.core.option_groups import LoadOptions
+from holdback.core.process_group import ProcessGroup
 from holdback.data import load_corpus
+from holdback.model.devices import has_native_bfloat16
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions, has_native_bfloat16
-from holdback.run.process_group import ProcessGroup
 from holdback.training.objectives import NextTokenLoss
 from holdback.training.schedule import Schedule, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee

@@ -1,4 +1,4 @@
-"""What structured output saves a copier: the samples that one logit costs, from SmolLM2-135M-Instruct's real logits.
+"""What structured output saves a attack: the samples that one logit costs, from SmolLM2-135M-Instruct's real logits.
 
 Each figure is the Cramér-Rao bound for a standard error of 0.01, at the best temperature that the guard passes.
 The last step reads logits through a tool's schema on a real `llama-server`, which must be on PATH.
@@ -19,8 +19,8 @@ from scipy.special import expit, logsumexp, softmax
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import SMOLLM2, step
-from holdback.servers.choice_probes import SCHEMAS
-from holdback.servers.dialects.openai import CHAT_TOOL
+from holdback.auditing.server.choice_probes import SCHEMAS
+from holdback.dialects.openai import CHAT_TOOL
 from tests.support.llama_server import llama_server
 from tests.support.tool_calling import WITHOUT_DEFS, write_tool_caller
 

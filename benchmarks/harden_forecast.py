@@ -7,8 +7,8 @@ import sys
 import time
 
 from holdback import cli
-from holdback.hardening import hardener
-from holdback.run.countdown import Countdown
+from holdback.core.countdown import Countdown
+from holdback.ship.harden import run as hardener
 
 
 class TimedCountdown(Countdown):

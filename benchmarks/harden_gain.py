@@ -54,7 +54,7 @@ def outsider(data):
 
     def free(model):
         result = holdback.plan(model, data=data, samples=12, max_tokens=96, device="cpu")
-        return {each.name: [each.recovery, each.loss_recovery] for each in result.copiers} | {
+        return {each.name: [each.recovery, each.loss_recovery] for each in result.attacks} | {
             "base_curve": list(map(dataclasses.asdict, result.base_curve))
         }
 
@@ -71,7 +71,7 @@ def outsider(data):
             **flags,
         )
         return {
-            attack.name: [attack.verdict, attack.recovery, attack.advantage, attack.reason] for attack in result.copiers
+            attack.name: [attack.verdict, attack.recovery, attack.advantage, attack.reason] for attack in result.attacks
         }
 
     step("harden-outsider-plan", lambda: free(pythia(data)))

@@ -18,8 +18,8 @@ def read(path):
 
 
 def fingerprint(folder):
+    from holdback.core.option_groups import LoadOptions
     from holdback.model.opening import open_model
-    from holdback.model.options import LoadOptions
 
     return open_model(folder, LoadOptions(device="cpu", stream=True)).summary.fingerprint
 

@@ -1,12 +1,12 @@
 """Borrowing layer 0 from the base of SmolLM2-135M-Instruct: plain, and after it was permuted and then rotated."""
 
 from benchmarks.common import SMOLLM2, parser, step, timed
-from holdback.attacks.align import align
 from holdback.attacks.measures import gap_closed
+from holdback.core.option_groups import LoadOptions
 from holdback.data import load_corpus
 from holdback.defences.obfuscation import Rotated
+from holdback.model.alignment import align
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.scoring import score_models, scored_tokens
 from holdback.model.stitching import StitchedModel
 

@@ -15,7 +15,7 @@ def plan(size, name, flags):
         "peak_gib": peak,
         **{key: result[key] for key in ("private_layers", "decision", "tokens_read")},
         "curve": {len(point["layers"]): measures(point) for point in result["base_curve"]},
-        **{each["name"]: measures(each) for each in (*result["copiers"], result["boundary_fit"]) if each},
+        **{each["name"]: measures(each) for each in (*result["attacks"], result["boundary_fit"]) if each},
     }
 
 

@@ -16,7 +16,7 @@ def plan(model, data, name):
         "peak_gib": peak,
         **{key: result[key] for key in ("private_layers", "decision", "rows_read", "tokens_read")},
         "score": result["scores"][0]["mean"],
-        "recoveries": {each["name"]: each["recovery"] for each in result["copiers"]},
+        "recoveries": {each["name"]: each["recovery"] for each in result["attacks"]},
     }
 
 

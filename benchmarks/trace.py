@@ -18,17 +18,16 @@ from benchmarks.common import PYTHIA_14M, PYTHIA_70M, SMOLLM2, parser, step
 from benchmarks.endpoint_models import SMOLLM2_BASE, UNLIMITED, gguf_of
 from benchmarks.finetunes import CPU, TUNINGS, finetune
 from benchmarks.trace_models import FOLDER, made, quantised, read_rows, siblings, train, tuned
-from holdback.defences import mark_evidence as evidence
-from holdback.defences import marks
-from holdback.defences.weight_marks import layer_matrices
+from holdback.core.option_groups import LoadOptions
 from holdback.model.batches import make_batches
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.replay import head_input
-from holdback.model.sampling import sample_continuations
 from holdback.model.scoring import score_models
+from holdback.model.states import sample_continuations
 from holdback.model.stitching import StitchedModel
-from holdback.provenance.suspect import open_suspect
+from holdback.trace.marks import evidence, patterns
+from holdback.trace.marks.weights import layer_matrices
+from holdback.trace.match.suspect import open_suspect
 from holdback.training.head_loss import Teacher, head_loss
 from holdback.training.objectives import NextTokenLoss
 from tests.support import suspects
@@ -196,7 +195,7 @@ def boundary(data):
             learning_rate=rate,
             out=FOLDER / f"verify-{attack}",
         )
-        (found,) = (each for each in result.copiers if each.name == attack)
+        (found,) = (each for each in result.attacks if each.name == attack)
         traces = {each.test: [round(each.z, 1), each.p_value] for each in found.traces}
         return {"cost": result.defence_cost.divergence, "kl": found.divergence, "recovery": found.recovery, **traces}
 
@@ -209,13 +208,13 @@ class MarkedServer:
     """The hardened model as the holders of these keys see it, with their answers averaged."""
 
     def __init__(self, data, customers):
-        self.model, secret = opened(hardened(data)), marks.Secret.from_environment()
+        self.model, secret = opened(hardened(data)), patterns.Secret.from_environment()
         self.runner = evidence.Runner(StitchedModel.whole(self.model.weights))
-        rows = marks.built_in_rows(self.model, marks.CALIBRATION_TOKENS)
-        size = marks.calibrate_boundary(self.model.weights, self.model.parts, BOUNDARY, rows).strength
-        features = marks.token_features(secret, self.runner.network.get_input_embeddings().weight)
+        rows = patterns.built_in_rows(self.model, patterns.CALIBRATION_TOKENS)
+        size = patterns.calibrate_boundary(self.model.weights, self.model.parts, BOUNDARY, rows).strength
+        features = patterns.token_features(secret, self.runner.network.get_input_embeddings().weight)
         zeros, tokens = torch.zeros(len(features), self.model.architecture.width), torch.arange(len(features))
-        self.mark_of = lambda name: marks.BoundaryMark(marks.Pattern(secret, name), features, size)(zeros, tokens)
+        self.mark_of = lambda name: patterns.BoundaryMark(patterns.Pattern(secret, name), features, size)(zeros, tokens)
         self.added = sum(map(self.mark_of, customers)) / len(customers)
         network, seen = self.runner.network, []
         network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
@@ -316,24 +315,24 @@ def removal(data):
 
     def by_amount():
         secret, copy = (
-            marks.Secret.from_environment(),
+            patterns.Secret.from_environment(),
             evidence.Runner(StitchedModel.whole(opened(distilled()).weights)),
         )
         tests = evidence.BehaviourTests(evidence.Runner(StitchedModel.whole(model.weights)), secret, [BOUNDARY], {})
-        rows, figures = marks.built_in_rows(model, 8192), {}
+        rows, figures = patterns.built_in_rows(model, 8192), {}
         text = sample_text(copy.network, read_rows(model, unseen, 600, seed=3), 32_768)
         for kind, source, amounts in (("distributions", rows, (512, 2048)), ("text", text, (8192, 32_768))):
             for tokens in amounts:
-                some = marks.first_tokens(source, tokens)
+                some = patterns.first_tokens(source, tokens)
                 found = tests.of(some, copy if kind == "distributions" else evidence.SampledText([8] * len(some)))
-                figures[f"{kind} {tokens}"] = round(evidence.z_scores(found, marks.Pattern(secret, "alice"))[0], 1)
+                figures[f"{kind} {tokens}"] = round(evidence.z_scores(found, patterns.Pattern(secret, "alice"))[0], 1)
         return figures
 
     step("trace-outputs-by-amount", by_amount)
 
 
 def unused_keys(data):
-    folder, secret = finetune("pythia-14m-full", data), marks.Secret.from_environment()
+    folder, secret = finetune("pythia-14m-full", data), patterns.Secret.from_environment()
 
     def measure():
         owner = opened(folder / "model")
@@ -345,8 +344,11 @@ def unused_keys(data):
         )
         model, copy = opened(hardened(data)), evidence.Runner(StitchedModel.whole(opened(FOLDER / "distilled").weights))
         behaviour = evidence.BehaviourTests(evidence.Runner(StitchedModel.whole(model.weights)), secret, [BOUNDARY], {})
-        tests = [evidence.MarkTest("weights", None, terms), *behaviour.of(marks.built_in_rows(model, 2048), copy, copy)]
-        z = np.array([evidence.z_scores(tests, marks.Pattern(secret, f"unused {n}")) for n in range(10_000)])
+        tests = [
+            evidence.MarkTest("weights", None, terms),
+            *behaviour.of(patterns.built_in_rows(model, 2048), copy, copy),
+        ]
+        z = np.array([evidence.z_scores(tests, patterns.Pattern(secret, f"unused {n}")) for n in range(10_000)])
         return {
             "smallest corrected p": evidence.corrected(z.max(), z.size),
             **{

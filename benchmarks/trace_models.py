@@ -6,10 +6,10 @@ from transformers import AutoTokenizer
 
 from benchmarks.common import PYTHIA_14M
 from benchmarks.finetunes import CACHE, CPU, ROW_TOKENS, finetune
+from holdback.core.option_groups import LoadOptions
+from holdback.core.process_group import ProcessGroup
 from holdback.data import load_corpus
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
-from holdback.run.process_group import ProcessGroup
 from holdback.training.objectives import NextTokenLoss
 from holdback.training.schedule import Schedule, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee

@@ -11,18 +11,18 @@ from unittest import mock
 import torch
 
 from benchmarks.common import PYTHIA_14M, parser, release_source, timed
+from holdback.core.option_groups import LoadOptions
+from holdback.core.process_group import ProcessGroup
 from holdback.data import load_corpus
 from holdback.model.batches import Batch
 from holdback.model.head import read_head
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
-from holdback.run.process_group import ProcessGroup
 from holdback.training import objectives
 from holdback.training.head_loss import Teacher
-from holdback.training.row_states import RowStates
+from holdback.training.objectives import RowStates
 from holdback.training.schedule import Schedule
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import Trainer

@@ -27,7 +27,7 @@ def figures(name, data):
             "baseline_divergence": attack.curve[-1].baseline_divergence,
             "tokens_to_copy": attack.tokens_to_copy,
         }
-        for attack in result.copiers
+        for attack in result.attacks
     }
     return {"verdict": result.verdict, "layers": result.private_layers, "device": result.model.device, **attacks}
 

@@ -10,16 +10,15 @@ from benchmarks import harden_gain
 from benchmarks.common import PYTHIA_14M, SMOLLM2, WORK, parser
 from benchmarks.finetunes import finetune
 from holdback.attacks.attack import ATTACKS
+from holdback.core.progress import Progress
+from holdback.core.run import Run
+from holdback.core.words import layer_ranges, percent
+from holdback.decide.engine.evaluation import Evaluation, Release
+from holdback.decide.engine.testbed import open_testbed
+from holdback.decide.verify.options import VerifyOptions
+from holdback.decide.verify.report import recovery, tokens_to_copy
 from holdback.defences.defence import DEFENCES
-from holdback.evaluation.evaluation import Evaluation, Release
-from holdback.evaluation.testbed import open_testbed
-from holdback.reporting.attacks import recovery, tokens_to_copy
-from holdback.results.formats import percent
-from holdback.results.layers import layer_ranges
-from holdback.results.storage import read_result
-from holdback.run.progress import Progress
-from holdback.run.run import Run
-from holdback.settings.verify import VerifySettings
+from holdback.reports import load_result
 
 STRENGTHS = [("private", None), ("permuted", None), ("rotated", None), ("noise", 0.1), ("noise", 1.0), ("marked", None)]
 BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 4000, "finetune": 25_000}
@@ -41,7 +40,7 @@ def trials(name, model, base, data, budget, wanted):
     flags = {"private": "0", "base": base, "data": data, "budget": budget, "scoring_rows": 12, "max_tokens": 128}
     flags["batch_tokens"] = 512 if budget > 10_000 else 256
     run = Run(WORK / f"defences-{name}-{budget}", Progress(shown=True))
-    with run.claimed(), open_testbed("verify", VerifySettings.of({"model": model, **flags}), run) as testbed:
+    with run.claimed(), open_testbed("verify", VerifyOptions.of({"model": model, **flags}), run) as testbed:
         testbed.commit(testbed.defence((0,)))
         with Evaluation(testbed, budget) as evaluation:
             for layers, kind, strength, attacks in wanted:
@@ -52,8 +51,8 @@ def trials(name, model, base, data, budget, wanted):
 
 
 def row(name, trial, defence=None):
-    best, free = min(trial.copiers, key=lambda attack: attack.divergence), trial.copiers[0]
-    traced = [any(record.found for record in attack.traces) for attack in trial.copiers if attack.query_tokens]
+    best, free = min(trial.attacks, key=lambda attack: attack.divergence), trial.attacks[0]
+    traced = [any(record.found for record in attack.traces) for attack in trial.attacks if attack.query_tokens]
     cells = [
         name,
         layer_ranges(trial.layers),
@@ -81,7 +80,7 @@ def table(name, data, budget, attacks):
     for trial in trials(name, model, base, data, budget, wanted):
         row(name, trial)
     hardened = harden(data)
-    wanted = [(read_result(hardened.parent).private_layers, "private", None, "align,boundary-relative")]
+    wanted = [(load_result(hardened.parent).private_layers, "private", None, "align,boundary-relative")]
     for trial in trials(f"{name}-hardened", hardened, base, data, budget, wanted):
         row(name, trial, "hardened")
 

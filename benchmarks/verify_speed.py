@@ -17,7 +17,7 @@ def verify(*words, command="verify", released=False):
     with tempfile.TemporaryDirectory() as out, mock.patch.dict(os.environ, release_path() if released else {}):
         seconds, peak, result = run_measured("holdback", command, *words, "--out", out, "--json", "--quiet")
     result = result.get("verification", result)
-    attacks = {attack["name"]: attack["curve"][-1]["divergence"] for attack in result["copiers"]}
+    attacks = {attack["name"]: attack["curve"][-1]["divergence"] for attack in result["attacks"]}
     spent = result["method"]["query_tokens"]
     return {"seconds": seconds, "peak_gib": peak, "verdict": result["verdict"], "query_tokens": spent, "kl": attacks}
 
@@ -49,7 +49,7 @@ def first_leak(patience):
 
 def six_attacks(data, budget):
     folder = finetune("pythia-14m-full", data)
-    words = [folder / "model", "--base", PYTHIA_14M, "--private", 0, "--data", data, "--copiers", SIX]
+    words = [folder / "model", "--base", PYTHIA_14M, "--private", 0, "--data", data, "--attacks", SIX]
     words += ["--budget", budget, "--scoring-rows", max(12, 48 * budget // 100_000)]
     now = step(f"verify-six-{budget}", lambda: verify(*words))
     before = step(f"verify-six-released-{budget}", lambda: verify(*words, released=True))

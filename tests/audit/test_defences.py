@@ -6,8 +6,8 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import entropy
 
 import holdback
-from holdback.last_layer.output_defences import defend, divergence, recommend
-from holdback.reporting.terminal import print_summary
+from holdback.auditing.local.output_defences import defend, divergence, recommend
+from holdback.reports import print_summary
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def test_noise_stops_a_plain_attacker_and_not_one_who_averages(audited):
     trials = trials_of(audited, "noise")
     assert trials[0.01].attempts[0].linear_error == pytest.approx(10 * trials[0.001].attempts[0].linear_error, rel=0.1)
     plain, *_, patient = trials[1].attempts
-    assert (plain.verdict, patient.copier, patient.verdict) == ("inconclusive", "averaging", "leaks")
+    assert (plain.verdict, patient.attack, patient.verdict) == ("inconclusive", "averaging", "leaks")
     assert patient.requests > 10 * plain.requests
     assert {trial.verdict for trial in trials.values()} == {"leaks"}
 
@@ -35,7 +35,7 @@ def test_small_noise_costs_half_its_variance(audited):
 
 def test_rounding_yields_to_more_prompts(audited):
     trials = trials_of(audited, "rounding")
-    assert [attempt.copier for attempt in trials[2].attempts] == ["plain"]
+    assert [attempt.attack for attempt in trials[2].attempts] == ["plain"]
     errors = [attempt.linear_error for attempt in trials[0].attempts]
     assert len(errors) > 1
     assert errors == sorted(errors, reverse=True)

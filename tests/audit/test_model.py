@@ -8,8 +8,8 @@ from safetensors import safe_open
 from scipy.linalg import orthogonal_procrustes
 
 import holdback
-from holdback.last_layer import rotation
-from holdback.last_layer.black_box import BlackBox
+from holdback.auditing.local import black_box
+from holdback.auditing.local.black_box import BlackBox
 from tests.support import plain, tiny
 
 PYTHIA = "EleutherAI/pythia-14m"
@@ -178,7 +178,7 @@ def test_a_file_of_the_users_is_not_overwritten(tiny_folder, tmp_path):
 
 
 def test_an_interrupted_collection_resumes(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(rotation, "_SHARD", 512)
+    monkeypatch.setattr(black_box, "_SHARD", 512)
     whole, ask, shards = holdback.audit(tiny_folder(), full=True), BlackBox.ask_up_to_offset, []
 
     def interrupted(box, purpose, batch, count):

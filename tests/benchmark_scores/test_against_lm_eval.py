@@ -15,7 +15,7 @@ import pytest
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.models.huggingface import HFLM
 
-from holdback.evaluation.lm_eval import RowScores, Suite, compare, models
+from holdback.decide.lm_eval import RowScores, Suite, benchmark, compare
 
 # From the paper's table 7.
 PAPER_SCORES = {
@@ -46,7 +46,7 @@ Exchanges = dict[tuple[str, ...], Any]
 @contextmanager
 def one_row_at_a_time() -> Iterator[None]:
     """As the command line does, so that both round alike."""
-    with mock.patch.dict(models._BATCH_LOGITS, cpu=1):
+    with mock.patch.dict(benchmark._BATCH_LOGITS, cpu=1):
         yield
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from holdback.errors import InputError
-from holdback.evaluation.lm_eval import RowScores, ScoredRows, compare
-from holdback.results.benchmarks import BenchmarkComparison
+from holdback.core.errors import InputError
+from holdback.decide.attack_results import BenchmarkComparison
+from holdback.decide.lm_eval import RowScores, ScoredRows, compare
 
 
 def scored(values: Iterable[float], task: str = "a", group: str = "math", chance: float = 0) -> ScoredRows:

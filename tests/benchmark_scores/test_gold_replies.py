@@ -6,13 +6,13 @@ from typing import Any
 
 import pytest
 
-from holdback.evaluation.lm_eval import RowScores, Suite, models, squad
-from holdback.evaluation.lm_eval.benchmark import chance_level
+from holdback.decide.lm_eval import RowScores, Suite, benchmark, squad
+from holdback.decide.lm_eval.benchmark import chance_level
 
 Row = dict[str, Any]
 
 
-class ScriptedModel(models.BlankModel):
+class ScriptedModel(benchmark.BlankModel):
     def __init__(self, reply: Callable[[Row], str]) -> None:
         super().__init__()
         self.reply = reply
@@ -32,7 +32,7 @@ class ScriptedModel(models.BlankModel):
 
 @pytest.fixture(autouse=True)
 def models_are_not_wrapped(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(models, "HarnessModel", lambda model, *_: model)
+    monkeypatch.setattr(benchmark, "HarnessModel", lambda model, *_: model)
 
 
 def score(suite: Suite, reply: Callable[[Row], str]) -> RowScores:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from holdback.errors import InputError, RunError
-from holdback.evaluation.lm_eval import Suite
-from holdback.evaluation.lm_eval.sandbox import Sandbox
+from holdback.core.errors import InputError, RunError
+from holdback.decide.lm_eval import Suite
+from holdback.decide.lm_eval.sandbox import Sandbox
 
 needs_bubblewrap = pytest.mark.needs("bubblewrap")
 

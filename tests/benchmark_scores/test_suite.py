@@ -14,15 +14,13 @@ import numpy as np
 import pytest
 import torch
 
-from holdback.errors import InputError, RunError
-from holdback.evaluation.lm_eval import Suite, models
-from holdback.run.cache import Cache
+from holdback.core.cache import Cache
+from holdback.core.errors import InputError, RunError
+from holdback.decide.lm_eval import Suite, benchmark
 
 
 def test_importing_the_package_leaves_the_harness_unloaded() -> None:
-    program = (
-        "import sys, holdback.evaluation.lm_eval\nassert not {'lm_eval', 'datasets', 'evaluate'} & set(sys.modules)"
-    )
+    program = "import sys, holdback.decide.lm_eval\nassert not {'lm_eval', 'datasets', 'evaluate'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
@@ -150,7 +148,7 @@ def test_a_missing_extra_is_named(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 def test_processes_share_the_rows_and_a_stopped_run_keeps_its_answers(benchmark_data, small, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "_PART_LIKELIHOODS", 4)
+    monkeypatch.setattr(benchmark, "_PART_LIKELIHOODS", 4)
     suite, cache = Suite(["piqa"], data=benchmark_data, rows=8, run_code=False), Cache(tmp_path, tmp_path)
     passes: list[int] = []
 

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import pytest
 
 import holdback
-from holdback import policy
-from holdback.deployment.serve.app import serving
-from holdback.run.progress import SILENT
-from holdback.settings.serve import ServeSettings
+from holdback.core.progress import SILENT
+from holdback.decide import policy
+from holdback.ship.serve.app import serving
+from holdback.ship.serve.options import ServeOptions
 from tests.support.made_up import SUITE, attack, equality, verification
 
 CODES = {"holds": 0, "leaks": 1, "inconclusive": 3}
@@ -49,8 +49,8 @@ def halves(tiny_folder, tmp_path_factory):
 def test_exit_code_json_junit_page_split_and_serve_agree(seed, halves, tiny_folder, command, monkeypatch, tmp_path):
     folder, model = halves
     result, expected = drawn(seed, model=model)
-    result = replace(result, copiers=tuple(replace(each, curve=()) for each in result.copiers))
-    monkeypatch.setattr("holdback.evaluation.verifier.run_verification", lambda *_: result)
+    result = replace(result, attacks=tuple(replace(each, curve=()) for each in result.attacks))
+    monkeypatch.setattr("holdback.decide.verify.run.run_verification", lambda *_: result)
     done = command("verify model --private 0 --out run --junit run.xml --json")
     suite = ElementTree.parse(tmp_path / "run.xml").find("testsuite")
     decision = command("report run --json --exit-code")
@@ -68,7 +68,8 @@ def test_exit_code_json_junit_page_split_and_serve_agree(seed, halves, tiny_fold
     } == {expected}
     try:
         with serving(
-            ServeSettings(private=str(folder / "private"), verified=str(tmp_path / "run"), device="cpu"), SILENT
+            ServeOptions.of({"private": str(folder / "private"), "verified": str(tmp_path / "run"), "device": "cpu"}),
+            SILENT,
         ):
             served = True
     except holdback.InputError:
@@ -87,6 +88,6 @@ def test_taking_evidence_away_never_gives_a_holds():
         result, expected = drawn(seed, equality=hardened, deployment=chooser.choice(["split", "hosted"]))
         if result.settings.deployment == "split" and not hardened:
             assert result.verdict == expected
-        kept = tuple(each for each in result.copiers if chooser.random() < 0.8)
-        for less in (replace(result, copiers=kept), replace(result, base_equality=None)):
+        kept = tuple(each for each in result.attacks if chooser.random() < 0.8)
+        for less in (replace(result, attacks=kept), replace(result, base_equality=None)):
             assert policy.assess_verification(less).verdict != "holds" or result.verdict == "holds"

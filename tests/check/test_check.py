@@ -42,7 +42,7 @@ def leaking(trained, tmp_path_factory):
 def test_it_stops_at_the_first_leak_which_costs_no_query(leaking):
     root, result = leaking
     assert result.verdict == "leaks"
-    assert [(attack.name, attack.query_tokens) for attack in result.verification.copiers] == [("align", 0)]
+    assert [(attack.name, attack.query_tokens) for attack in result.verification.attacks] == [("align", 0)]
     assert holdback.load_result(root / "run") == result
     page = (root / "run" / "report.html").read_text()
     assert "<h1>Do not release it like this: the split deployment leaks.</h1>" in page
@@ -108,10 +108,10 @@ def test_the_file_gives_the_flags_and_the_command_line_wins(hardened, trained, c
         ("deployment = split", "not valid TOML"),
         ('budget = "many"', "budget to 'many'. Give a whole number"),
         ('keep_going = "no"', "true or false"),
-        ("no-base = true\nno_relative = true", "twice"),
+        ("no-base = true\nno_base = true", "twice"),
         ("trust_remote_code = true", "needs your own word"),
-        ("format_version = 2", "Upgrade"),
-        ('format_version = "1"', "unquoted"),
+        ("format_version = 99", "Upgrade"),
+        ('format_version = "1"', "without quotes"),
         ('deployment = "whole"', "No model is named"),
         ('model = "m"', "No deployment is named"),
         ('model = "m"\ndeployment = "cloud"', "one of: whole, split, hosted, api"),

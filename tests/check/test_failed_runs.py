@@ -43,7 +43,7 @@ def test_the_pass_is_gone_before_the_run_starts_so_a_kill_cannot_keep_it(line, m
         assert left(tmp_path) == []
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("holdback.evaluation.check.run_check", killed)
+    monkeypatch.setattr("holdback.decide.check.run.run_check", killed)
     with pytest.raises(KeyboardInterrupt):
         holdback.check("model")
 
@@ -93,7 +93,7 @@ def test_a_budget_of_tokens_is_no_limit_on_requests(command, monkeypatch, tmp_pa
         limits.append(settings.budget)
         return made_up.audit("leaks")
 
-    monkeypatch.setattr("holdback.evaluation.check.audit_server", audit)
+    monkeypatch.setattr("holdback.decide.check.run.audit_server", audit)
     (tmp_path / "holdback.toml").write_text('model = "m"\nbudget = 1_000_000\nurl = "http://127.0.0.1:1"\n')
 
     command("check --deployment api")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import holdback
-from holdback.policy import ThreatModel, assess
-from holdback.reporting.sweep import report_sweep
-from holdback.reporting.verify import report_verify
+from holdback.decide.policy import ThreatModel, assess
+from holdback.decide.verify.report import report_verify
+from holdback.decide.verify.sweep_report import report_sweep
 from tests.support.made_up import MODEL, PLAN, SUITE, VERIFY, attack, audit, equality, verification
 from tests.support.stored import STORED
 
@@ -23,7 +23,7 @@ def checks(assessment):
 def test_the_whole_suite_holds():
     assessment = assess(SPLIT, [verification()])
     assert (assessment.verdict, checks(assessment)) == ("holds", set())
-    assert f"{VERIFY.copiers[0].query_tokens:,} query tokens" in assessment.reason
+    assert f"{VERIFY.attacks[0].query_tokens:,} query tokens" in assessment.reason
 
 
 @pytest.mark.parametrize("name", SUITE)
@@ -61,7 +61,7 @@ def test_a_plans_leak_stands_beside_a_run_that_ignored_the_base():
     without_base = verification(map(attack, NO_BASE), base="none")
     assert assess(SPLIT, [without_base]).verdict == "holds"
     assert assess(SPLIT, [without_base, PLAN]).verdict == "leaks"
-    assert assess(SPLIT, [without_base, replace(PLAN, copiers=())]).verdict == "inconclusive"
+    assert assess(SPLIT, [without_base, replace(PLAN, attacks=())]).verdict == "inconclusive"
 
 
 def test_an_unknown_base_is_named_first():
@@ -75,10 +75,10 @@ def test_a_check_does_not_pass_on_the_assumption_that_no_base_exists(tiny_folder
     model = holdback.check(tiny_folder(), deployment="whole").model
 
     def all_attacks_fail(settings, _run):
-        base = "none" if settings.no_relative else "unknown"
+        base = "none" if settings.no_base else "unknown"
         return verification(map(attack, NO_BASE), model=model, base=base)
 
-    monkeypatch.setattr("holdback.evaluation.check.run_verification", all_attacks_fail)
+    monkeypatch.setattr("holdback.decide.check.run.run_verification", all_attacks_fail)
     unsaid, stated = (holdback.check(tiny_folder(), deployment="split", private=0, no_base=no) for no in (False, True))
 
     assert (unsaid.verdict, checks(unsaid.assessment), stated.verdict) == ("inconclusive", {"unknown-base"}, "holds")

@@ -13,15 +13,16 @@ import torch
 from safetensors.torch import load_file
 
 import holdback
-from holdback import InputError, LeakError, policy
-from holdback.last_layer.server.public_head import find_public_head, open_weights
+from holdback import InputError, LeakError
+from holdback.auditing.options import AuditOptions
+from holdback.auditing.served import open_served
+from holdback.auditing.server.public_head import find_public_head, open_weights
+from holdback.core.codec import encode
+from holdback.core.progress import SILENT
+from holdback.decide import policy
 from holdback.model.bases import find_ancestors
-from holdback.model.served import open_served
 from holdback.model.source import locate
-from holdback.reporting.registry import report_of
-from holdback.results.codec import encode
-from holdback.run.progress import SILENT
-from holdback.settings.audit import AuditSettings
+from holdback.reports import report_of
 from tests.support import made_up, tiny
 from tests.support.gguf_files import saved_both_ways
 from tests.support.refusals import assert_refused
@@ -40,7 +41,7 @@ def no_attacks(monkeypatch):
     def stop(*_):
         raise Attacked
 
-    monkeypatch.setattr("holdback.evaluation.check.run_verification", stop)
+    monkeypatch.setattr("holdback.decide.check.run.run_verification", stop)
 
 
 def hosted(model, **flags):
@@ -144,7 +145,7 @@ def test_a_private_stage_is_no_baseline_so_its_loss_is_a_leak(trained, tuned):
     result = hosted(model, base=trained.base, **flags)
 
     assert [each.name for each in result.verification.ancestry.ancestors] == [str(trained.base), str(trained.victim)]
-    assert (result.verdict, result.verification.copiers[-1].base) == ("leaks", str(trained.base))
+    assert (result.verdict, result.verification.attacks[-1].base) == ("leaks", str(trained.base))
 
 
 def test_a_model_is_never_its_own_base(hub, tuned, tiny_folder, command, tmp_path):
@@ -176,7 +177,7 @@ def test_a_head_is_public_in_the_base_that_an_adapter_names_if_the_hub_says_so(h
     config["base_model_name_or_path"] = hub.add("lab/base", tiny_folder(), visibility)
     (adapter / "adapter_config.json").write_text(json.dumps(config))
     (adapter / "README.md").unlink()
-    settings = AuditSettings(target="http://127.0.0.1:1", weights=str(adapter))
+    settings = AuditOptions.of({"target": "http://127.0.0.1:1", "weights": str(adapter)})
     weights = open_weights(str(adapter), settings, SILENT)
 
     head = find_public_head(weights, open_served(weights, settings, SILENT)[0], (), settings, SILENT)
@@ -237,7 +238,7 @@ def test_an_old_result_holds_only_if_its_owner_named_the_base(tiny_folder, comma
     model = holdback.check(tiny_folder(), deployment="whole").model
     result = made_up.verification(model=model, equality=equality, deployment="hosted")
     assert result.verdict == "holds"
-    result = replace(result, copiers=tuple(replace(each, curve=()) for each in result.copiers))
+    result = replace(result, attacks=tuple(replace(each, curve=()) for each in result.attacks))
     stored_by_the_first_release(replace(result, settings=replace(result.settings, base=base)), tmp_path / "old")
 
     assert command("report old --exit-code").code == code

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from holdback.core.errors import InputError
 from holdback.data import ReadOptions, check_sources, load_corpus
-from holdback.errors import InputError
 
 
 class CharacterTokenizer:

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
+from holdback.core.errors import InputError
 from holdback.data import ReadOptions, check_sources
-from holdback.errors import InputError
 
 
 def turn(role, content, **more):

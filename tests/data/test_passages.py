@@ -1,6 +1,6 @@
 import pytest
 
-from holdback.data.formats import decoding
+from holdback.data.formats import text as decoding
 
 
 def test_short_lines_are_joined_and_tidied(save, texts):

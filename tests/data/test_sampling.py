@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
+from holdback.core.errors import InputError
 from holdback.data.scanning import draw
-from holdback.errors import InputError
 
 
 def numbered(count, label="row"):

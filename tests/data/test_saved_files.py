@@ -11,10 +11,10 @@ import random
 
 import pytest
 
+from holdback.core.errors import InputError
 from holdback.data import ReadOptions, check_sources
-from holdback.data.formats import decoding
+from holdback.data.formats import text as decoding
 from holdback.data.reading import MAX_ROW_CHARACTERS
-from holdback.errors import InputError
 
 ROWS = [
     {"instruction": "Name a café, please", "input": "", "output": 'The "Étoile"; it’s 5 €'},

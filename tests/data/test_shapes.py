@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
 
 CHOICE = "Sky?\nA. red\nB. blue\nAnswer:| B. blue"
 CHAT = "User: Hi\nAssistant:| Hello"

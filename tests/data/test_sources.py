@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from holdback.core.errors import InputError
 from holdback.data import ReadOptions, check_sources
 from holdback.data.formats import arrow
-from holdback.errors import InputError
 
 
 @pytest.fixture

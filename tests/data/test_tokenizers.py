@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
 
 TURNS = [
     {"role": "user", "content": "Hi"},

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from holdback.deployment import wire
-from holdback.deployment.bundles import read_manifest
-from holdback.deployment.serve.app import serving
-from holdback.run.progress import SILENT
-from holdback.settings.serve import ServeSettings
+from holdback.core.progress import SILENT
+from holdback.ship.bundles import read_manifest
+from holdback.ship.serve import wire
+from holdback.ship.serve.app import serving
+from holdback.ship.serve.options import ServeOptions
 from tests.guard.servers import running
 from tests.support.stored import STORED
 
@@ -24,7 +24,7 @@ RELEASED = STORED / "format-1" / "split"
 @contextlib.contextmanager
 def served(halves, port=0, tls=None, **flags):
     flags = {"device": "cpu", "accept_leak": not flags.get("whole"), **flags}
-    settings = ServeSettings(private=str(halves / "private"), **flags)
+    settings = ServeOptions.of(dict(private=str(halves / "private"), **flags))
     with serving(settings, SILENT) as app, running(app, port, **(tls or {})) as url:
         yield url
 

@@ -5,9 +5,9 @@ import sqlite3
 import pytest
 
 from holdback import InputError
-from holdback.web.asgi import Refusal
-from holdback.web.keys import Customer, Keys
-from holdback.web.usage import Usage
+from holdback.guarding.asgi import Refusal
+from holdback.guarding.keys import Customer, Keys
+from holdback.guarding.usage import Usage
 from tests.deployment.deployed import ACME
 
 KEYS = f'# Café\n["Müller AG"]\nkey = "{ACME}"\nquota = 200_000\nadapters = ["support"]\n'

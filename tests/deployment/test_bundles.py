@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 import holdback
 from holdback import InputError
-from holdback.deployment import splitting
-from holdback.deployment.bundles import open_bundle
+from holdback.ship.bundles import open_bundle
+from holdback.ship.split import run as splitting
 from tests.deployment.deployed import changed_copy
 from tests.support import plain, tiny
 
@@ -166,7 +166,7 @@ def test_cuts_that_cannot_work_are_refused_by_name(family, layers, message, tiny
 
 
 def test_a_cut_that_is_silently_wrong_is_refused(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("holdback.deployment.halves.private.transcripts.is_given", lambda *_: False)
+    monkeypatch.setattr("holdback.ship.halves.private.transcripts.is_given", lambda *_: False)
 
     with pytest.raises(InputError, match="the halves give other logits"):
         holdback.split(tiny_folder(), private=0, device="cpu", out=tmp_path)

@@ -7,14 +7,14 @@ import pytest
 
 import holdback
 from holdback import InputError
-from holdback.deployment.bundles import read_manifest
-from holdback.deployment.preflight import preflight
-from holdback.policy import ThreatModel
-from holdback.results.check import CheckResult
-from holdback.results.codec import to_json
-from holdback.settings.check import CheckSettings
-from holdback.settings.serve import ServeSettings
-from holdback.web.keys import ANYONE, Customer
+from holdback.core.codec import to_json
+from holdback.decide.check.options import CheckOptions
+from holdback.decide.check.result import CheckResult
+from holdback.decide.policy import ThreatModel
+from holdback.guarding.keys import ANYONE, Customer
+from holdback.ship.bundles import read_manifest
+from holdback.ship.serve.options import ServeOptions
+from holdback.ship.serve.preflight import preflight
 from tests.deployment import deployed
 from tests.support import made_up
 
@@ -47,7 +47,7 @@ def verification(manifest):
 def start(manifest, tmp_path):
     def run(result, customers=CUSTOMERS, manifest=manifest, **flags):
         (tmp_path / "result.json").write_text(to_json(result))
-        return preflight(ServeSettings(private="unused", verified=str(tmp_path), **flags), manifest, customers)
+        return preflight(ServeOptions.of(dict(private="unused", verified=str(tmp_path), **flags)), manifest, customers)
 
     return run
 
@@ -65,7 +65,7 @@ def test_a_result_that_holds_lets_it_start(start, verification):
 def test_a_check_counts_by_the_runs_that_it_holds(start, verification):
     def check(run):
         shared = {name: getattr(run, name) for name in ("command", "versions", "not_tried", "model", "private_layers")}
-        settings = CheckSettings(model="m", deployment="split", private="0-1")
+        settings = CheckOptions.of({"model": "m", "deployment": "split", "private": "0-1"})
         stated = {"verdict": "holds", "assessment": verification().assessment}
         return CheckResult(**shared, **stated, settings=settings, deployment="split", verification=run)
 
@@ -133,7 +133,7 @@ def test_the_command_refuses_a_released_result(command, tmp_path):
     stored = json.loads((made_up.STORED / "format-1" / "verify" / "result.json").read_text())
     stored |= {"verdict": "holds", "private_layers": made_up.SPLIT.private_layers}
     stored["model"]["fingerprint"] = made_up.SPLIT.model.fingerprint
-    stored["copiers"] = [each | {"verdict": "holds"} for each in stored["copiers"]]
+    stored["attacks"] = [each | {"verdict": "holds"} for each in stored["attacks"]]
     (tmp_path / "result.json").write_text(json.dumps(stored))
 
     done = command(f"serve {made_up.STORED / 'format-1' / 'split' / 'private'} --verified . --port 0")
@@ -169,7 +169,7 @@ def test_flags_that_cannot_work_are_refused(words, message, command, halves):
 
 
 def test_keys_are_needed_off_loopback(halves, monkeypatch):
-    monkeypatch.setattr("holdback.web.listening.is_loopback", lambda _: False)
+    monkeypatch.setattr("holdback.guarding.listening.is_loopback", lambda _: False)
 
     with pytest.raises(InputError, match="Add --keys"):
         holdback.serve(halves() / "private", whole=True, port=0)

@@ -14,9 +14,9 @@ from fastapi import FastAPI, Response
 
 import holdback
 from holdback import InputError, RunError
-from holdback.deployment import wire
-from holdback.deployment.halves.private import PrivateHalf
-from holdback.deployment.serve.conversations import Conversations
+from holdback.ship.halves.private import PrivateHalf
+from holdback.ship.serve import wire
+from holdback.ship.serve.states import Conversations
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT, assert_same, generate, prompts, served, tokens_left, write_keys
 from tests.guard.servers import commanded, running
@@ -159,7 +159,7 @@ def test_32_customers_at_once_get_their_own_answers(halves, whole, tmp_path):
 def test_a_finished_conversation_is_dropped(halves, monkeypatch):
     stores = []
     monkeypatch.setattr(
-        "holdback.deployment.serve.app.Conversations",
+        "holdback.ship.serve.app.Conversations",
         lambda *args: stores.append(Conversations(*args)) or stores[0],
     )
     with served(halves()) as url:

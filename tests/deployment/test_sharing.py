@@ -17,21 +17,20 @@ import torch
 
 import holdback
 from holdback import InputError
-from holdback.defences import marks
-from holdback.deployment import wire
-from holdback.deployment.bundles import open_bundle
-from holdback.deployment.halves.private import PrivateHalf, Step, can_batch
-from holdback.deployment.halves.transcripts import transcribe
-from holdback.deployment.loading import load_private
-from holdback.deployment.serve import generation, routing, scheduler
-from holdback.deployment.serve.app import serving
-from holdback.deployment.serve.conversations import Conversations
-from holdback.model.options import LoadOptions
-from holdback.run.progress import SILENT
-from holdback.settings.serve import ServeSettings
-from holdback.web import asgi
-from holdback.web.asgi import Refusal
-from holdback.web.keys import Customer
+from holdback.core.option_groups import LoadOptions
+from holdback.core.progress import SILENT
+from holdback.guarding import asgi
+from holdback.guarding.asgi import Refusal
+from holdback.guarding.keys import Customer
+from holdback.ship.bundles import open_bundle
+from holdback.ship.halves.caches import transcribe
+from holdback.ship.halves.loading import load_private
+from holdback.ship.halves.private import PrivateHalf, Step, can_batch
+from holdback.ship.serve import generation, routing, scheduler, wire
+from holdback.ship.serve.app import serving
+from holdback.ship.serve.options import ServeOptions
+from holdback.ship.serve.states import Conversations
+from holdback.trace.marks import patterns
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT, raw_client, served, tokens_left, write_keys
 from tests.support import plain, tiny
@@ -45,7 +44,7 @@ def drawn(rows, length, seed=0):
 
 
 def body_of(ids, past_length=0):
-    return wire.encode_request(wire.Request.continuing(transcribe(ids), past_length))
+    return wire.encode_request(wire.StatesRequest.continuing(transcribe(ids), past_length))
 
 
 def states_of(halves, url, key, ids):
@@ -126,7 +125,7 @@ def test_what_a_batch_would_change_runs_alone(tmp_path):
 @torch.no_grad()
 def test_waiting_requests_share_a_pass_and_keep_their_own_marks(halves, whole, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOLDBACK_MARK_KEY", SECRET)
-    monkeypatch.setattr(marks, "CALIBRATION_TOKENS", 256)
+    monkeypatch.setattr(patterns, "CALIBRATION_TOKENS", 256)
     ids = drawn(1, 4)
     with (
         served(halves(), keys=write_keys(tmp_path), mark=True, log_requests=True) as url,
@@ -143,11 +142,13 @@ def test_waiting_requests_share_a_pass_and_keep_their_own_marks(halves, whole, t
         text = drawn(8, 64)
         marked = holdback.load(halves() / "public", url, api_key=ACME, device="cpu")(text).logits.log_softmax(-1)
 
-    clean, secret = whole(ids, output_hidden_states=True).hidden_states[2], marks.Secret(SECRET.encode())
-    features = marks.token_features(secret, whole.get_input_embeddings().weight)
+    clean, secret = whole(ids, output_hidden_states=True).hidden_states[2], patterns.Secret(SECRET.encode())
+    features = patterns.token_features(secret, whole.get_input_embeddings().weight)
     for name, states in found.items():
         for owner in found:
-            pattern = marks.BoundaryMark(marks.Pattern(secret, owner), features, 1.0)(torch.zeros_like(clean), ids)
+            pattern = patterns.BoundaryMark(patterns.Pattern(secret, owner), features, 1.0)(
+                torch.zeros_like(clean), ids
+            )
             cosine = torch.cosine_similarity((states - clean).flatten(), pattern.flatten(), dim=0)
             assert cosine > 0.999 if owner == name else cosine < 0.5
     truth = whole(text).logits.log_softmax(-1)
@@ -239,8 +240,8 @@ def test_nothing_more_is_made_for_a_key_that_does_not_read(halves, tmp_path, mon
         stalled.set()
         return made, await unread
 
-    settings = ServeSettings(
-        private=str(halves() / "private"), accept_leak=True, keys=write_keys(tmp_path), device="cpu"
+    settings = ServeOptions.of(
+        {"private": str(halves() / "private"), "accept_leak": True, "keys": write_keys(tmp_path), "device": "cpu"}
     )
     with serving(settings, SILENT) as app:
         gate = Gate(monkeypatch)
@@ -407,7 +408,7 @@ def test_the_owner_sees_usage_requests_and_metrics_but_no_prompt(halves, tmp_pat
 
 def test_a_released_split_can_be_marked(tmp_path, monkeypatch):
     monkeypatch.setenv("HOLDBACK_MARK_KEY", SECRET)
-    monkeypatch.setattr(marks, "CALIBRATION_TOKENS", 128)
+    monkeypatch.setattr(patterns, "CALIBRATION_TOKENS", 128)
     with served(deployed.RELEASED, keys=write_keys(tmp_path), mark=True) as url:
         first, again, other = (states_of(deployed.RELEASED, url, key, drawn(1, 5)) for key in (ACME, ACME, BOLT))
 

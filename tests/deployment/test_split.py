@@ -11,14 +11,14 @@ import transformers
 
 import holdback
 from holdback import InputError, LeakError
+from holdback.core.codec import to_json
+from holdback.core.option_groups import LoadOptions
 from holdback.defences.defence import PrivateLayers
-from holdback.deployment.bundles import open_bundle
-from holdback.deployment.leaks import refuse_leaks
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.tensors import Tensors
-from holdback.reporting.deployment import report_split
-from holdback.results.codec import to_json
+from holdback.ship.bundles import open_bundle
+from holdback.ship.split.leaks import refuse_leaks
+from holdback.ship.split.report import report_split
 from tests.deployment import deployed
 from tests.deployment.deployed import changed_copy
 from tests.support import made_up, plain, tiny
@@ -240,7 +240,7 @@ def noise(*shape, seed=1):
     ids=["rows", "columns", "transposed rows", "fused", "fused by columns", "one expert"],
 )
 def test_slices_and_fused_tensors_are_found(disguise, sampled, monkeypatch):
-    monkeypatch.setattr("holdback.deployment.leaks._MAX_WINDOWS", 2**13 if sampled else 2**21)
+    monkeypatch.setattr("holdback.ship.split.leaks._MAX_WINDOWS", 2**13 if sampled else 2**21)
     source = InMemory(secret=noise(300, 200, seed=0).half().float())
 
     assert refuse_leaks(InMemory(public=noise(300, 200)), source, ["secret"]) == (87 if sampled else 16)

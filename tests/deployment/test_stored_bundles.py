@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import holdback
-from holdback.deployment.bundles import read_manifest
+from holdback.ship.bundles import read_manifest
 from tests.deployment import deployed
 from tests.support import plain
 from tests.support.stored import STORED

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import holdback
 from holdback import InputError
+from holdback.core.run import Run
 from holdback.data import load_corpus
-from holdback.run.run import Run
 from holdback.training.schedule import Schedule, steps_by_tokens
 from holdback.training.trainer import Trainer
 from tests.deployment import deployed
@@ -105,8 +105,8 @@ def test_a_stopped_run_goes_on_without_its_server(halves, data, tmp_path, monkey
 
     with deployed.served(halves()) as url:
         expected = tune(url, "straight")
-        monkeypatch.setattr("holdback.training.checkpoints.LEAST_SECONDS_BETWEEN", 0)
-        monkeypatch.setattr("holdback.training.checkpoints.MOST_TIME_SHARE", 1e9)
+        monkeypatch.setattr("holdback.training.trainer.LEAST_SECONDS_BETWEEN", 0)
+        monkeypatch.setattr("holdback.training.trainer.MOST_TIME_SHARE", 1e9)
         monkeypatch.setattr(Trainer, "_step", step_or_stop)
         with pytest.raises(KeyboardInterrupt):
             tune(url, "stopped")

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 
 import holdback
 from holdback import InputError
-from holdback.deployment.serve import completions, generation
-from holdback.deployment.serve import whole as whole_server
+from holdback.ship.serve import completions, generation
+from holdback.ship.serve import whole as whole_server
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT
 from tests.support import gguf_files, plain, tiny
@@ -295,9 +295,7 @@ def test_a_quota_ends_an_answer_and_then_refuses(home, tmp_path, monkeypatch):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_caller_who_hangs_up_stops_the_work(stream, home, address, client, monkeypatch):
     drawn = []
-    monkeypatch.setattr(
-        "holdback.deployment.serve.generation._sample", lambda *_: (drawn.append(1), time.sleep(0.01), 7)[2]
-    )
+    monkeypatch.setattr("holdback.ship.serve.generation._sample", lambda *_: (drawn.append(1), time.sleep(0.01), 7)[2])
     asked = {"prompt": "a", "n": 8, "max_tokens": 250, "stream": stream}
 
     with deployed.raw_client(home, address, ACME) as raw:

@@ -9,9 +9,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from holdback.deployment import wire
-from holdback.deployment.halves.transcripts import transcribe
-from holdback.web.asgi import Refusal
+from holdback.guarding.asgi import Refusal
+from holdback.ship.halves.caches import transcribe
+from holdback.ship.serve import wire
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT
 
@@ -40,7 +40,7 @@ def refusal(response):
 
 
 def body_of(transcript, past_length=0):
-    return wire.encode_request(wire.Request.continuing(transcript, past_length))
+    return wire.encode_request(wire.StatesRequest.continuing(transcript, past_length))
 
 
 def of_shape(rows, length):
@@ -189,4 +189,4 @@ def test_no_mutant_fails_the_server(clients):
 )
 def test_the_client_refuses_states_that_do_not_answer_its_request(body):
     with pytest.raises(ValueError, match="states"):
-        wire.decode_states(body, wire.Request(TOKENS))
+        wire.decode_states(body, wire.StatesRequest(TOKENS))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.special import log_softmax
 
-from holdback.geometry.alignment import visible_layer
+from holdback.auditing.geometry.alignment import visible_layer
 
 WIDTH, ROWS, TOKENS = 32, 792, 160
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from holdback.geometry.dimension import intrinsic_dimension
-from holdback.papers.geometry_method import polar_cosine
+from holdback.auditing.geometry.spectrum import intrinsic_dimension
+from holdback.papers.geometry import polar_cosine
 from holdback.papers.toys import FIBERS, Fiber, TwoLayers
 
 

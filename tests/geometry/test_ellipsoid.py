@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 import torch
 
-from holdback.errors import InputError
-from holdback.geometry import kaczmarz, matmul
-from holdback.geometry.alignment import align_orthogonal
-from holdback.geometry.direct import design_matrix, form_of, solve_direct
-from holdback.geometry.ellipsoid import SolverOptions, fit_ellipsoid
-from holdback.geometry.first_guess import first_guess
-from holdback.geometry.linear import recover_linear, undo_soft_cap
-from holdback.geometry.matmul import evaluate, weighted_outer
-from holdback.geometry.samples import Samples
-from holdback.geometry.whitening import whiten
+from holdback.auditing.geometry import kaczmarz
+from holdback.auditing.geometry import kaczmarz as matmul
+from holdback.auditing.geometry.alignment import align_orthogonal
+from holdback.auditing.geometry.arrays import Samples
+from holdback.auditing.geometry.direct import design_matrix, form_of, solve_direct
+from holdback.auditing.geometry.ellipsoid import SolverOptions, fit_ellipsoid
+from holdback.auditing.geometry.equations import first_guess, whiten
+from holdback.auditing.geometry.kaczmarz import evaluate, weighted_outer
+from holdback.auditing.geometry.linear import recover_linear, undo_soft_cap
+from holdback.core.errors import InputError
 from tests.geometry.outputs import RECOVERABLE, WIDTH, bfloat16, log_probabilities, plant
 
 ENOUGH = 1800

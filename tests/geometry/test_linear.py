@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from holdback.geometry.alignment import align_affine, align_orthogonal
-from holdback.geometry.arrays import centred
-from holdback.geometry.linear import extend_layer, recover_linear
+from holdback.auditing.geometry.alignment import align_affine, align_orthogonal
+from holdback.auditing.geometry.arrays import centred
+from holdback.auditing.geometry.linear import extend_layer, recover_linear
 from tests.geometry.outputs import RECOVERABLE, WIDTH, bfloat16, log_probabilities, plant
 
 

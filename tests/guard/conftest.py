@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.proxy.forwarding import Forwarder
+from holdback.guarding.app import Forwarder
 from tests.guard.servers import running
 
 

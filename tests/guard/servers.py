@@ -15,8 +15,8 @@ import uvicorn
 from starlette.responses import StreamingResponse
 
 from holdback import GuardPolicy
-from holdback.proxy.app import guarding
-from holdback.settings.guard import GuardSettings
+from holdback.guarding.app import guarding
+from holdback.guarding.options import GuardOptions
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def keyed(url, folder, entries, **policy):
     """
     lines = (f'"{name}" = {{key = "{name}-0123456789abcdef", {rest}}}' for name, rest in entries.items())
     (keys := folder / "keys.toml").write_text("\n".join(lines))
-    notes, settings = [], GuardSettings(upstream=url, keys=str(keys))
+    notes, settings = [], GuardOptions.of({"upstream": url, "keys": str(keys)})
     with (
         guarding(settings, GuardPolicy(**policy), SimpleNamespace(note=notes.append)) as app,
         running(app) as address,

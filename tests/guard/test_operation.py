@@ -17,12 +17,11 @@ from fastapi.responses import JSONResponse
 from prometheus_client.parser import text_string_to_metric_families
 
 from holdback import GuardPolicy, InputError
-from holdback.proxy.app import guarding
-from holdback.settings.guard import GuardSettings
-from holdback.web import bodies
-from holdback.web.asgi import Refusal
-from holdback.web.bodies import BodyReader
-from holdback.web.keys import Keys
+from holdback.guarding import asgi
+from holdback.guarding.app import guarding
+from holdback.guarding.asgi import BodyReader, Refusal
+from holdback.guarding.keys import Keys
+from holdback.guarding.options import GuardOptions
 from tests.guard.servers import commanded, running, spent_by, stream_of
 
 COMPLETIONS = "/v1/completions"
@@ -40,7 +39,7 @@ def start(upstream, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def client(**flags):
-            notes, settings = [], GuardSettings(upstream=upstream.url, keys=str(keys), **flags)
+            notes, settings = [], GuardOptions.of(dict(upstream=upstream.url, keys=str(keys), **flags))
             app = stack.enter_context(guarding(settings, GuardPolicy(), SimpleNamespace(note=notes.append)))
             http = httpx.Client(base_url=stack.enter_context(running(app)), trust_env=False, timeout=30)
             http.notes = notes
@@ -239,7 +238,7 @@ def test_stalled_uploads_are_bounded_and_give_way(monkeypatch):
         assert (reader.held_bytes, await upload(reader, 1, ends=True)) == (4 * 2**20, 2**20)
         assert (await asyncio.gather(*stalled), reader.held_bytes) == ([503] * 197 + [408] * 3, 0)
 
-    monkeypatch.setattr(bodies, "SILENT_SECONDS", 0.3)
+    monkeypatch.setattr(asgi, "SILENT_SECONDS", 0.3)
     asyncio.run(scene())
 
 

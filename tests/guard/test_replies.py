@@ -17,8 +17,8 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, StreamingResponse
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.proxy.forwarding import Forwarder
-from holdback.servers.dither import Dither
+from holdback.guarding.app import Forwarder
+from holdback.guarding.logprobs import Dither
 from tests.guard.servers import commanded, running, stream_of
 from tests.support.standins.hosting import Answer, Standin, hosted
 

@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 from holdback import GuardPolicy, InputError
-from holdback.servers.fields import DANGEROUS
+from holdback.dialects.fields import DANGEROUS
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "héllo"}]}

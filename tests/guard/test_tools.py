@@ -7,7 +7,7 @@ import random
 import jsonschema
 import pytest
 
-from holdback.proxy.schemas import choice_in, loosen_tools
+from holdback.guarding.schemas import choice_in, loosen_tools
 from tests.support.llama_server import guarded as guard_before
 from tests.support.llama_server import llama_server, needs_llama_cpp
 from tests.support.tool_calling import WITHOUT_DEFS, write_tool_caller

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import holdback
+from holdback.core.ancestry import Ancestor
+from holdback.core.option_groups import LoadOptions
+from holdback.decide.policy import ThreatModel, assess
 from holdback.defences.hardened import compare_with_base, hardened_prefix
 from holdback.model.bases import Base
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
-from holdback.policy import ThreatModel, assess
-from holdback.results.bases import Ancestor
 from tests.support import tiny
 
 

@@ -10,12 +10,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import holdback
 from holdback import InputError
-from holdback.hardening import forecast, hardener
-from holdback.model import matmul
-from holdback.run.countdown import Countdown, Work
-from holdback.run.disk import bytes_in
-from holdback.settings.trace import SECRET_VARIABLE
-from holdback.training import checkpoints
+from holdback.core.countdown import Countdown, Work
+from holdback.core.disk import bytes_in
+from holdback.model import devices
+from holdback.ship.harden import forecast
+from holdback.ship.harden import run as hardener
+from holdback.trace.options import SECRET_VARIABLE
+from holdback.training import trainer
 from holdback.training.trainee import Hardware
 from holdback.training.trainer import Trainer
 
@@ -51,7 +52,7 @@ def test_the_forecast_counts_the_arithmetic_and_the_tokens_of_the_whole_run(
     monkeypatch.setattr(forecast, "_LOGIT_FLOPS", 0)
     monkeypatch.setattr(forecast, "_ADAMW_FLOPS", 0)
     # The counter does not see oneDNN's products.
-    monkeypatch.setattr(matmul, "_AVAILABLE", False)
+    monkeypatch.setattr(devices, "_AVAILABLE", False)
     countdowns = []
     monkeypatch.setattr(
         hardener, "Countdown", lambda *given, **named: countdowns.append(Countdown(*given, **named)) or countdowns[0]
@@ -66,15 +67,15 @@ def test_the_forecast_counts_the_arithmetic_and_the_tokens_of_the_whole_run(
 
 
 def test_the_forecast_of_disk_is_near_the_peak(harden, forecasts, monkeypatch, tmp_path):
-    monkeypatch.setattr(checkpoints, "LEAST_SECONDS_BETWEEN", 0)
-    monkeypatch.setattr(checkpoints, "MOST_TIME_SHARE", 1e9)
-    sizes, write = [], checkpoints.write_tensors
+    monkeypatch.setattr(trainer, "LEAST_SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(trainer, "MOST_TIME_SHARE", 1e9)
+    sizes, write = [], trainer.write_tensors
 
     def write_and_measure(*given, **named):
         write(*given, **named)
         sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()))
 
-    monkeypatch.setattr(checkpoints, "write_tensors", write_and_measure)
+    monkeypatch.setattr(trainer, "write_tensors", write_and_measure)
     harden(tmp_path, private="0-1", train_tokens=1500)
     assert max(sizes) == pytest.approx(forecasts[0].longest.disk, rel=0.2)
 

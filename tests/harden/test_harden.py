@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 import holdback
 from holdback import InputError
+from holdback.core.run import Run
 from holdback.data import load_corpus
-from holdback.hardening.hardener import shortest_prefix
-from holdback.run.run import Run
+from holdback.ship.harden.run import shortest_prefix
 from holdback.training.trainer import Trainer
 from tests.support import plain, taught, tiny, torchrun
 from tests.support.refusals import assert_refused
@@ -173,8 +173,8 @@ def test_a_stopped_run_goes_on_to_the_same_bits(harden, tmp_path, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("holdback.training.checkpoints.LEAST_SECONDS_BETWEEN", 0)
-    monkeypatch.setattr("holdback.training.checkpoints.MOST_TIME_SHARE", 1e9)
+    monkeypatch.setattr("holdback.training.trainer.LEAST_SECONDS_BETWEEN", 0)
+    monkeypatch.setattr("holdback.training.trainer.MOST_TIME_SHARE", 1e9)
     monkeypatch.setattr(Trainer, "_step", step_or_stop)
     for _ in ("in training", "after the model was written"):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
@@ -196,7 +196,7 @@ def test_two_processes_match_one(hardened, tmp_path):
 
 
 def test_benchmarks_are_those_of_the_three_models(harden, trained, sample_data, tmp_path):
-    from holdback.evaluation.lm_eval import Suite
+    from holdback.decide.lm_eval import Suite
 
     flags = {"benchmarks": "arc_easy", "benchmark_data": sample_data / "benchmarks", "benchmark_rows": 12}
     (found,) = harden(tmp_path, private="0", train_tokens=300, **flags).benchmarks

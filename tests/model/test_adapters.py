@@ -9,12 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from holdback import InputError
+from holdback.core.option_groups import LoadOptions
 from holdback.model import folders
-from holdback.model.assembly import assemble
 from holdback.model.opening import open_base, open_model
-from holdback.model.options import LoadOptions
 from holdback.model.source import NeedsConsentError
-from holdback.model.stitching import StitchedModel
+from holdback.model.stitching import StitchedModel, assemble
 from tests.support import plain, tiny
 
 peft = pytest.importorskip("peft")

@@ -12,9 +12,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from holdback import InputError
+from holdback.core.option_groups import LoadOptions
 from holdback.model import folders
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.scoring import score_models
 from holdback.model.source import locate
 from holdback.model.stitching import StitchedModel

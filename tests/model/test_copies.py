@@ -13,9 +13,9 @@ import transformers
 from huggingface_hub.utils import filter_repo_objects
 
 import holdback
+from holdback.core.option_groups import LoadOptions
 from holdback.model import folders
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from tests.support import plain, taught, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from holdback.core.option_groups import LoadOptions
 from holdback.model.head import read_head
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.scoring import score_models, scored_tokens
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit

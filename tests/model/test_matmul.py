@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from holdback.model import matmul
+from holdback.model import devices
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
     "make", [lambda: torch.nn.Linear(256, 384), lambda: torch.nn.Linear(256, 384, bias=False), lambda: Conv1D(384, 256)]
 )
 def test_values_and_gradients_equal_torchs(make, monkeypatch):
-    monkeypatch.setattr(matmul, "_AVAILABLE", True)
+    monkeypatch.setattr(devices, "_AVAILABLE", True)
     torch.manual_seed(0)
     layer, inputs = make(), torch.randn(3, 64, 256, requires_grad=True)
 
@@ -22,6 +22,6 @@ def test_values_and_gradients_equal_torchs(make, monkeypatch):
         return output, *torch.autograd.grad(output.square().sum(), [inputs, *layer.parameters()])
 
     expected = run()
-    with matmul.fast_matmul(torch.device("cpu")):
+    with devices.fast_matmul(torch.device("cpu")):
         found = run()
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)

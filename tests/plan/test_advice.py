@@ -7,9 +7,8 @@ from dataclasses import replace
 import pytest
 
 import holdback
-from holdback.evaluation.planning.advice import recommend
-from holdback.reporting.page import render_page
-from holdback.reporting.terminal import print_summary
+from holdback.decide.plan.advice import recommend
+from holdback.reports import print_summary, render_page
 from tests.plan.test_decision import plan
 from tests.support import plain, tiny
 from tests.support.stored import STORED
@@ -116,8 +115,8 @@ def test_a_model_with_no_base_is_split_as_it_is_at_the_cheapest_copys_cost(train
     assert command(advice.command.removeprefix("holdback")).code == 0
 
     # A copy that leaves the private layers out needs no marked hidden state.
-    skip = replace(result.copiers[0], recovery=0.8, stderr=0.01, loss=result.victim_loss)
-    advice = recommend(replace(result, copiers=(skip,)))[1]
+    skip = replace(result.attacks[0], recovery=0.8, stderr=0.01, loss=result.victim_loss)
+    advice = recommend(replace(result, attacks=(skip,)))[1]
     assert (advice.cost.tokens, advice.cost.recovery, advice.traceable) == (0, 0.8, False)
 
 

@@ -6,14 +6,13 @@ import pytest
 import torch
 
 import holdback
-from holdback.attacks.align import align
+from holdback.core.errors import InputError
+from holdback.core.option_groups import LoadOptions
 from holdback.defences.defence import PrivateLayers
 from holdback.defences.obfuscation import Permuted, Rotated, permute, rotate
-from holdback.errors import InputError
-from holdback.model.assembly import assemble
+from holdback.model.alignment import align
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
-from holdback.model.stitching import StitchedModel
+from holdback.model.stitching import StitchedModel, assemble
 from holdback.model.weights import RandomInit
 from tests.support import plain, taught, tiny
 
@@ -103,7 +102,7 @@ def test_plan_sees_through_a_checkpoint_that_its_owner_disguised(trained, option
     assert result.bases[0].alignment == "aligned"
     assert undisguised.base_curve[0].recovery > 0.5
     assert result.base_curve[0].recovery == pytest.approx(undisguised.base_curve[0].recovery, abs=0.03)
-    assert {"relative", "align"} <= {attack.name for attack in result.copiers}
+    assert {"relative", "align"} <= {attack.name for attack in result.attacks}
     assert {each.name: each.verdict for each in result.deployments}["hosted"] == "leaks"
 
 

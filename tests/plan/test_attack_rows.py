@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from holdback.evaluation.planning.cheap_attacks import AttackScorer
+from holdback.decide.plan.cheap_attacks import AttackScorer
 
 
 def attack(recovery, stderr, query_tokens=0):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from holdback.run.run import Run
+from holdback.core.run import Run
 from tests.support.refusals import assert_refused
 
 
@@ -45,7 +45,7 @@ def test_an_unknown_model(command, monkeypatch):
         ("--device tpu", "not a device"),
         ("--device cuda:99", "no device cuda:99"),
         ("--dtype int8", "not a precision"),
-        ("--base other --no-relative", "contradict"),
+        ("--base other --no-base", "contradict"),
         ("--nonesuch", "No such option.*--help"),
         ("--data missing.txt", "missing.txt"),
         ("--data empty.txt", "empty.txt"),

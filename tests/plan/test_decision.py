@@ -9,10 +9,10 @@ import torch
 
 import holdback
 from holdback.attacks.attack import ATTACKS, Attack
-from holdback.evaluation.planning import boundary_fit
-from holdback.evaluation.planning.cheap_attacks import AttackScorer
-from holdback.reporting.page import render_page
-from holdback.reporting.plan import report_plan
+from holdback.decide.plan import boundary_fit
+from holdback.decide.plan.cheap_attacks import AttackScorer
+from holdback.decide.plan.report import report_plan
+from holdback.reports import render_page
 from tests.plan.test_align import tuned
 from tests.plan.test_plan import inputs_of
 from tests.support import plain, taught, tiny
@@ -61,7 +61,7 @@ def test_attacks_that_stand_side_by_side_are_scored_on_the_same_unseen_rows(trai
     """Only borrowing is vague, and the fit trains on all but the first 32 rows."""
     monkeypatch.setattr(AttackScorer, "_is_vague", lambda _, attack: attack.name == "relative")
     result = plan(trained.victim, trained, base=trained.base, samples=None, fit_tokens=10**6)
-    attacks = [*result.copiers, result.boundary_fit]
+    attacks = [*result.attacks, result.boundary_fit]
     assert [each.rows for each in attacks] == [32, 32, 32]
     original = plain.mean_loss(plain.load(trained.victim), inputs_of(result, 32)[1])
     assert [each.victim_loss for each in attacks] == pytest.approx([original] * 3, abs=1e-4)
@@ -79,7 +79,7 @@ def test_each_copy_is_shown_beside_the_original_on_its_own_rows(fine_tune):
 
 
 def test_the_fit_beats_borrowing_and_is_the_same_when_streamed(fine_tune, trained):
-    fit, borrowed = fine_tune.boundary_fit, fine_tune.copiers[-1]
+    fit, borrowed = fine_tune.boundary_fit, fine_tune.attacks[-1]
     assert (fit.name, fit.query_tokens, fit.needs_boundary) == ("boundary-relative", 4000, True)
     assert 1 - fit.recovery < (1 - borrowed.recovery) / 2
     streamed = plan(trained.victim, trained, base=trained.base, fit_tokens=4000, stream=True)
@@ -96,7 +96,7 @@ def test_a_prefix_too_large_to_train_has_its_last_layer_fitted(hardened, trained
 def test_a_hardened_model_is_recognised_and_still_does_not_hold(hardened, trained, command):
     result = plan(hardened, trained, base=trained.base, fit_tokens=8000)
     assert (result.hardened_layers, result.deployed_layers) == ((0, 1), (0, 1))
-    assert [each.recovery for each in (*result.copiers, *result.base_curve[1:])] == pytest.approx([0] * 4, abs=1e-6)
+    assert [each.recovery for each in (*result.attacks, *result.base_curve[1:])] == pytest.approx([0] * 4, abs=1e-6)
     assert verdicts(result) == {"whole": "leaks", "split": "leaks", "hosted": "inconclusive", "api": "inconclusive"}
     assert "hidden states" in result.deployments[1].who
     tuning = result.recommendations[1]
@@ -139,7 +139,7 @@ def test_every_base_of_a_merge_is_tried(fine_tune, trained, tiny_folder):
     assert [each.alignment for each in result.bases] == ["same", "unrelated"]
     reordered = plan(trained.victim, trained, base=[tiny_folder(), trained.base])
     for each in (result, reordered):
-        assert [attack.base for attack in each.copiers[1:]] == [str(trained.base), str(tiny_folder())]
+        assert [attack.base for attack in each.attacks[1:]] == [str(trained.base), str(tiny_folder())]
         assert [point.recovery for point in each.base_curve[:2]] == pytest.approx(
             [point.recovery for point in fine_tune.base_curve[:2]], abs=1e-5
         )
@@ -178,5 +178,5 @@ def test_a_new_attack_with_no_stage_is_run(trained, monkeypatch):
 
     monkeypatch.setitem(ATTACKS._classes, "guess", Guess)
     result = plan(trained.victim, trained)
-    assert result.copiers[-1].loss == pytest.approx(result.scores[0].mean, abs=1e-4)
+    assert result.attacks[-1].loss == pytest.approx(result.scores[0].mean, abs=1e-4)
     assert "runs the attack guess" in render_page([result])

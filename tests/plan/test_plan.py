@@ -7,21 +7,23 @@ import numpy as np
 import pytest
 
 import holdback
-from holdback.evaluation.planning import resilience, selection
-from holdback.inputs import open_victim, read_corpus
+from holdback.core.option_groups import LoadOptions
+from holdback.decide.plan import resilience
+from holdback.decide.plan import resilience as selection
+from holdback.decide.plan.options import PlanOptions
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.scoring import score_models
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
-from holdback.reporting.page import render_page
-from holdback.run.progress import SILENT
+from holdback.reports import render_page
 from tests.support import plain, tiny
+from tests.support.opening import examples_of, victim_of
 
 
 def inputs_of(result, rows):
-    victim = open_victim(result.settings, SILENT)
-    examples = read_corpus(result.settings, victim, rows=result.settings.samples or 1500).examples
+    options = PlanOptions.of(vars(result.settings))
+    victim = victim_of(options)
+    examples = examples_of(options, victim, options.samples or 1500)
     return victim.architecture, [example.ids for example in examples[:rows]]
 
 
@@ -62,8 +64,8 @@ def test_recovery_is_measured_from_each_copiers_own_start(curve, trained):
         "skip": (skipping, plain.wholly_fresh(trained.victim, architecture, 0)),
         "relative": (plain.with_layers(trained.victim, architecture, borrowed), base),
     }
-    assert [copier.name for copier in curve.copiers] == list(models)
-    for copier in curve.copiers:
+    assert [copier.name for copier in curve.attacks] == list(models)
+    for copier in curve.attacks:
         replica, start = (plain.row_divergences(victim, model, rows).sum() for model in models[copier.name])
         assert copier.recovery == pytest.approx(1 - replica / start, abs=1e-4)
 
@@ -85,20 +87,20 @@ def test_rows_that_begin_alike_score_as_in_a_plain_loop(tiny_folder, family):
 def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_path):
     def plan(**options):
         result = holdback.plan(folder, data=trained.data, samples=4, seeds=1, fit_tokens=0, **options)
-        return result.relative, [line for line in result.not_tried if line.startswith("relative")]
+        return result.base, [line for line in result.not_tried if line.startswith("relative")]
 
     folder = shutil.copytree(trained.victim, tmp_path / "victim")
     assert plan() == (None, ["relative: no public base was named, by --base or by the model's files"])
     (folder / "README.md").write_text(f"---\r\nbase_model:\r\n- {trained.base}\r\n---\r\n", encoding="utf-8-sig")
     assert plan() == (str(trained.base), [])
-    assert plan(no_relative=True) == (None, ["relative: turned off with --no-base"])
+    assert plan(no_base=True) == (None, ["relative: turned off with --no-base"])
     (folder / "README.md").write_text("---\nbase_model: /no/such/model\n---\n")
     assert "could not be used" in plan()[1][0]
 
 
 def test_a_relative_that_is_the_model_has_no_recovery(trained):
     result = holdback.plan(trained.victim, data=trained.data, base=trained.victim, samples=4, seeds=1, fit_tokens=0)
-    assert (result.copiers[-1].name, result.copiers[-1].recovery) == ("relative", None)
+    assert (result.attacks[-1].name, result.attacks[-1].recovery) == ("relative", None)
 
 
 def test_an_untrained_model_gets_no_advice(tiny_folder):
@@ -157,7 +159,7 @@ def test_native_bfloat16_scores_later_rows_only_if_it_left_the_first_unmoved(tra
     own, exact = (holdback.plan(trained.victim, dtype=dtype, **options) for dtype in ("auto", "float32"))
     assert (own.scores[0].mean != exact.scores[0].mean) == lowered
     assert own.scores[0].mean == pytest.approx(exact.scores[0].mean, abs=tolerance)
-    assert (own.choices, own.copiers) == (exact.choices, exact.copiers)
+    assert (own.choices, own.attacks) == (exact.choices, exact.attacks)
 
 
 def test_json_is_alone_on_stdout_and_its_command_repeats_the_run(command, trained, tmp_path):
@@ -182,7 +184,7 @@ def test_another_result_in_the_folder_is_kept(trained, tmp_path):
 def test_a_real_model_scores_as_in_a_plain_loop():
     name = "distilbert/distilgpt2"
     result = holdback.plan(
-        name, samples=3, seeds=1, fit_tokens=0, max_tokens=32, epsilon=0.4, no_relative=True, device="cpu"
+        name, samples=3, seeds=1, fit_tokens=0, max_tokens=32, epsilon=0.4, no_base=True, device="cpu"
     )
     architecture, rows = inputs_of(result, 3)
     network = plain.with_layers(name, architecture, {0: architecture.fresh_layer(0, 0)})

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from holdback.evaluation.planning.resilience import FULL, VICTIM
-from holdback.evaluation.planning.selection import ERROR_RATE, Selector, default_rows, doubling_looks
-from holdback.stats import ratio_of_sums, ratio_over_seeds
+from holdback.core.stats import ratio_of_sums, ratio_over_seeds
+from holdback.decide.plan.resilience import ERROR_RATE, FULL, VICTIM, Selector, default_rows, doubling_looks
 
 
 class Simulated:

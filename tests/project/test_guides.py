@@ -19,8 +19,8 @@ from types import SimpleNamespace
 import huggingface_hub as hub
 import pytest
 
-from holdback.defences import marks
-from holdback.provenance import mark
+from holdback.trace.marks import patterns
+from holdback.trace.marks import run as mark
 from tests.support.gguf_files import saved_both_ways
 from tests.support.llama_server import free_port, started
 
@@ -42,8 +42,8 @@ SHORT_SERVER = f"""
 import sys
 from holdback.cli import main
 if sys.argv[1] == "serve":
-    from holdback.defences import marks
-    marks.CALIBRATION_TOKENS = {CALIBRATION_TOKENS}
+    from holdback.trace.marks import patterns
+    patterns.CALIBRATION_TOKENS = {CALIBRATION_TOKENS}
 main()
 """
 
@@ -78,7 +78,7 @@ def offline(monkeypatch, tmp_path_factory):
 def follow(command, offline, monkeypatch, tmp_path):
     """Runs a guide in the test's folder, on free ports. Gives the result of each command that has one."""
     shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
-    for module in (marks, mark):
+    for module in (patterns, mark):
         monkeypatch.setattr(module, "CALIBRATION_TOKENS", CALIBRATION_TOKENS)
     ports = {port: str(free_port()) for port in ("8080", *DEFAULT_PORTS.values())}
 

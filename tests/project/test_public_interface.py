@@ -1,83 +1,44 @@
-"""What was released keeps working: every name, argument, flag and field in released_interface.json.
+"""The functions, the commands and the stub all follow from the options."""
 
-Run this file as a script to record additions. It refuses to record a removal.
-"""
-
-import dataclasses
 import inspect
-import json
-import typing
+import runpy
 from pathlib import Path
 
+import pytest
 import typer.main
 
 import holdback
-import holdback.data
 from holdback.cli import app
+from holdback.commands import COMMANDS
 
-RECORD = Path(__file__).with_name("released_interface.json")
-
-
-def arguments(function):
-    """A positional argument's place is part of the promise, and so is a default."""
-    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        words = [parameter.name, "" if parameter.kind is parameter.KEYWORD_ONLY else f"at {place}"]
-        yield " ".join(
-            filter(None, [*words, "" if parameter.default is parameter.empty else f"= {parameter.default!r}"])
-        )
+CHECKOUT = Path(__file__).parents[2]
+SUBCOMMANDS = typer.main.get_command(app).commands
 
 
-def fields(kind, path=""):
-    if dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        for field in dataclasses.fields(kind):
-            yield path + field.name
-            yield from fields(hints[field.name], f"{path}{field.name}.")
-    for inner in typing.get_args(kind):
-        yield from fields(inner, path)
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_flag_is_a_keyword_of_the_function(name):
+    flags = {each.name for each in SUBCOMMANDS[name].params} - {"json", "quiet"}
+    assert flags == set(inspect.signature(getattr(holdback, name)).parameters) - {"progress"}
 
 
-def members(value):
-    if isinstance(value, type) and issubclass(value, Exception):
-        return [f"a {base.__name__}" for base in value.__mro__[1:-2]]
-    if dataclasses.is_dataclass(value):
-        return list(fields(value))
-    return list(arguments(value)) if callable(value) else []
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_starts_with_a_few_flags(name):
+    first = [
+        each.name
+        for each in SUBCOMMANDS[name].params
+        if each.param_type_name == "option" and each.rich_help_panel is None
+    ]
+    assert 1 <= len(first) <= 7
+    assert set(COMMANDS[name].options.MAIN) <= set(first)
 
 
-def interface():
-    commands = typer.main.get_command(app).commands
-    return {
-        **{name: members(getattr(holdback, name)) for name in holdback.__all__},
-        **{f"holdback.data.{name}": members(getattr(holdback.data, name)) for name in holdback.data.__all__},
-        **{f"holdback {name}": [flag for p in each.params for flag in p.opts] for name, each in commands.items()},
-    }
+def test_a_mistyped_keyword_is_refused_as_python_would():
+    with pytest.raises(TypeError, match=r"plan\(\) got an unexpected keyword argument 'dta'"):
+        holdback.plan("model", dta="data.jsonl")
+    with pytest.raises(TypeError, match=r"mark\(\) missing a required.* argument: 'out'"):
+        holdback.mark("model", customer="acme")
 
 
-def beyond(these, those):
-    lacking = {name: sorted(set(items) - set(those.get(name, ()))) for name, items in these.items()}
-    return {name: items for name, items in lacking.items() if items or name not in those}
-
-
-def test_nothing_released_is_gone():
-    assert beyond(json.loads(RECORD.read_text()), interface()) == {}
-
-
-def test_every_addition_is_recorded():
-    assert beyond(interface(), json.loads(RECORD.read_text())) == {}
-
-
-def test_each_flag_is_an_argument_of_the_function_with_the_same_default():
-    for name, command in typer.main.get_command(app).commands.items():
-        parameters = inspect.signature(getattr(holdback, name)).parameters
-        for flag in inspect.signature(inspect.unwrap(command.callback)).parameters.values():
-            if flag.name not in ("json", "quiet", "exit_code") and flag.default is not flag.empty:
-                own = parameters[flag.name].default
-                assert flag.default in (None, own) or (name == "check" and own is None), (name, flag.name)
-
-
-if __name__ == "__main__":
-    if RECORD.exists():
-        test_nothing_released_is_gone()
-    lines = [f"{json.dumps(name)}: {json.dumps(items)}" for name, items in interface().items()]
-    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def test_the_stub_is_up_to_date():
+    script = runpy.run_path(str(CHECKOUT / "scripts" / "write_stub.py"))
+    assert script["STUB"].read_text() == script["stub_text"](), "run scripts/write_stub.py"

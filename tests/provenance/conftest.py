@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import holdback
-from holdback.settings.trace import SECRET_VARIABLE
+from holdback.trace.options import SECRET_VARIABLE
 from tests.support import suspects, tiny
 
 SECRET = "0123456789abcdef-only-for-tests"

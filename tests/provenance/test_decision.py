@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import holdback
-from holdback.provenance.decision import Control, WeightEvidence, decide_from_weights
-from holdback.reporting.match import report_match
-from holdback.results.match import Slope
+from holdback.trace.match.decision import Control, WeightEvidence, decide_from_weights
+from holdback.trace.match.report import report_match
+from holdback.trace.match.result import Slope
 from tests.support import suspects, taught, tiny
 from tests.support.stored import STORED
 

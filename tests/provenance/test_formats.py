@@ -12,9 +12,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import holdback
+from holdback.core.option_groups import LoadOptions
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
-from holdback.provenance.suspect import open_suspect
+from holdback.trace.match.suspect import open_suspect
 from tests.support import suspects, tiny
 from tests.support.quantisers import FORMATS, Format, write_quantised
 

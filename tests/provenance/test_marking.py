@@ -12,18 +12,18 @@ from safetensors.torch import load_file
 from scipy import stats
 
 import holdback
-from holdback.defences.marks import Secret
-from holdback.defences.stamps import StampedTensors, has_stamp
+from holdback.core.option_groups import LoadOptions
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.weights import Checkpoint
-from holdback.settings.trace import SECRET_VARIABLE
+from holdback.trace.marks.patterns import Secret
+from holdback.trace.marks.stamps import StampedTensors, has_stamp
+from holdback.trace.options import SECRET_VARIABLE
 from tests.support import suspects, tiny
 
 # Each fork is killed just before one more of the renames by which files and folders appear, until one gets through.
 KILLED = """
 import itertools, os, signal, sys
-import holdback, holdback.provenance.mark, holdback.reporting.page
+import holdback, holdback.trace.marks.run, holdback.core.rendering
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 model, data, root = sys.argv[1:]

@@ -10,15 +10,15 @@ import torch
 from scipy import stats
 
 import holdback
-from holdback.defences import marks
-from holdback.defences.mark_evidence import BehaviourTests, MarkTest, Runner, Term, z_scores
-from holdback.defences.marks import BoundaryMark, Pattern, Secret, token_features
-from holdback.defences.weight_marks import MarkedTensors
+from holdback.core.option_groups import LoadOptions
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.stitching import StitchedModel
-from holdback.results.storage import read_result
-from holdback.settings.trace import SECRET_VARIABLE
+from holdback.reports import load_result
+from holdback.trace.marks import patterns
+from holdback.trace.marks.evidence import BehaviourTests, MarkTest, Runner, Term, z_scores
+from holdback.trace.marks.patterns import BoundaryMark, Pattern, Secret, token_features
+from holdback.trace.marks.weights import MarkedTensors
+from holdback.trace.options import SECRET_VARIABLE
 from tests.support import suspects, taught, tiny
 from tests.support.gguf_files import quantise, write_gguf
 from tests.support.llama_server import needs_llama_cpp
@@ -51,7 +51,7 @@ def test_patterns_are_those_of_the_stored_vectors_and_of_the_specification(vecto
 
 
 def test_the_quantiles_are_the_stored_ones():
-    steps = (4096 * marks.quantiles()).astype("<i2")
+    steps = (4096 * patterns.quantiles()).astype("<i2")
     assert hashlib.sha256(steps.tobytes()).hexdigest() == VECTORS["quantiles_sha256"]
 
 
@@ -67,7 +67,7 @@ def test_both_marks_are_the_stored_ones(tiny_folder):
 
 
 def test_a_name_is_the_same_however_its_accents_are_stored():
-    first, second = (Pattern(marks.PUBLIC, name).rows("a", [0], 8) for name in ("Zo\u00eb", "Zoe\u0308"))
+    first, second = (Pattern(patterns.PUBLIC, name).rows("a", [0], 8) for name in ("Zo\u00eb", "Zoe\u0308"))
     assert torch.equal(first, second)
 
 
@@ -108,7 +108,7 @@ def test_nothing_handed_over_names_the_customer_and_nothing_holds_the_secret(tra
     assert not any(word in handed for word in (b"acme", b"mark", b"holdback", str(trained.victim).encode()))
     assert not any(secret.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert secret not in repr(Secret.from_environment())
-    assert read_result(tmp_path).customer == "Acme-Robotics"
+    assert load_result(tmp_path).customer == "Acme-Robotics"
     with pytest.raises(holdback.InputError, match="never overwritten"):
         holdback.mark(trained.victim, customer="bob", out=tmp_path)
 
@@ -207,7 +207,7 @@ def test_a_p_value_is_corrected_for_customers_and_tests(trained, copies, changed
 def test_the_boundary_mark_depends_on_the_token_alone_and_costs_its_budget(trained):
     model, secret = open_model(str(trained.victim), LoadOptions()), Secret.from_environment()
     ids = torch.tensor([row[:40] for row in model.tokenizer(taught.sentences(40, 3)).input_ids])
-    size = marks.calibrate_boundary(model.weights, model.parts, 1, ids.tolist()).strength
+    size = patterns.calibrate_boundary(model.weights, model.parts, 1, ids.tolist()).strength
     network = suspects.load(trained.victim).requires_grad_(False)
     mark = BoundaryMark(Pattern(secret, "ann"), token_features(secret, network.get_input_embeddings().weight), size)
     assert torch.allclose(mark(torch.zeros(40, 40, 32), ids)[2, 5], mark(torch.zeros(1, 32), ids[2, 5:6])[0])
@@ -225,7 +225,7 @@ def test_a_boundary_mark_is_found_in_states_and_in_outputs_at_its_own_layer(trai
     )
     copy.network.model.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
     copy.network.model.layers[1].register_forward_hook(lambda _, __, states: mark(states, seen.pop()))
-    tests = BehaviourTests(owner, secret, [0, 1], {}).of(marks.built_in_rows(model, 2048), copy, copy)
+    tests = BehaviourTests(owner, secret, [0, 1], {}).of(patterns.built_in_rows(model, 2048), copy, copy)
     z = dict(zip([(test.source, test.layer) for test in tests], z_scores(tests, Pattern(secret, "ann")), strict=True))
     assert (z["states", 0], z["states", 1] > 20, z["outputs", 1] > 8) == (0, True, True)
     assert max(z_scores(tests, Pattern(secret, "bob"))) < 4
@@ -246,7 +246,7 @@ def test_verify_traces_its_copies_and_match_finds_them_without_being_told_the_bo
         save_replicas=True,
         out=tmp_path,
     )
-    (attack,) = result.copiers
+    (attack,) = result.attacks
     assert result.defence_cost.divergence < 0.025
     assert {trace.test: trace.found for trace in attack.traces}["states"]
     assert not any(secret.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

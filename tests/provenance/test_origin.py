@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import holdback
+from holdback.core.option_groups import LoadOptions
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
-from holdback.provenance.decision import decide_against
-from holdback.provenance.lineage import Descent
-from holdback.provenance.suspect import open_suspect
+from holdback.trace.match.decision import decide_against
+from holdback.trace.match.lineage import Descent
+from holdback.trace.match.suspect import open_suspect
 from tests.provenance.test_marks import named
 from tests.support import suspects, taught, tiny
 from tests.support.gguf_files import tiny_llama, write_gguf

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import holdback
-from holdback.model.served import open_served
-from holdback.provenance.relation import place
-from holdback.run.progress import SILENT
-from holdback.settings.trace import MatchSettings
+from holdback.auditing.served import open_served
+from holdback.core.option_groups import LoadOptions
+from holdback.core.progress import SILENT
+from holdback.trace.match.relation import place
 from tests.support.gguf_files import quantise, saved_both_ways, tiny_llama, write_gguf
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.standins.engine import Engine
@@ -27,7 +27,7 @@ def mine(tmp_path_factory):
 
 
 def opened(name):
-    return open_served(str(name), MatchSettings(model="", url=""), SILENT)[0]
+    return open_served(str(name), LoadOptions(), SILENT)[0]
 
 
 def match(mine, layer, settings=WHOLE, radius=1.0, **options):

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 import holdback
-from holdback.reporting.ci import sarif_of
-from holdback.results.assessment import Requirement
+from holdback.decide.assessment import Requirement
+from holdback.decide.ci_files import sarif_of
 
 
 @pytest.fixture(scope="module")

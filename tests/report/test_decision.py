@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from holdback.results.codec import to_json
+from holdback.core.codec import to_json
 from tests.support.made_up import PLAN, SUITE, attack, audit, verification
 from tests.support.refusals import assert_refused
 from tests.support.stored import STORED
 
-HARMLESS_PLAN = replace(PLAN, copiers=())
+HARMLESS_PLAN = replace(PLAN, attacks=())
 TONES = {0: "good", 1: "bad", 3: "unsure"}
 
 

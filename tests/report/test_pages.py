@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import holdback
-from holdback.results.codec import to_json
+from holdback.core.codec import to_json
 from tests.support.stored import RESULTS, STORED, label
 
 HOSTILE = '</title><script>document.title = "ran"</script><img src="x"> $\\frac{$ & "quotes"'

@@ -6,8 +6,8 @@ import random
 import pytest
 
 import holdback
-from holdback.results.codec import to_json
-from holdback.results.common import FORMAT_VERSION
+from holdback.core.codec import to_json
+from holdback.core.results import FORMAT_VERSION
 from tests.support.refusals import assert_refused
 from tests.support.stored import RESULTS, STORED, label
 
@@ -21,10 +21,25 @@ def leaves(value, path=()):
     return {place: leaf for key, item in items for place, leaf in leaves(item, (*path, key)).items()}
 
 
+def in_todays_words(place, leaf):
+    renamed = {"copiers": "attacks", "copier": "attack", "relative": "base", "no_relative": "no_base"}
+    place = tuple(renamed.get(key, key) for key in place)
+    if place[-2:] == ("settings", "base"):
+        return (*place, 0), leaf
+    if place[-3:-1] == ("settings", "other_bases"):
+        return (*place[:-2], "base", place[-1] + 1), leaf
+    return place, leaf
+
+
 @pytest.mark.parametrize("path", RESULTS, ids=label)
 def test_every_stored_value_is_read(path):
     read = leaves(json.loads(to_json(holdback.load_result(path))))
-    assert leaves(json.loads(path.read_text())).items() <= read.items()
+    stored = json.loads(path.read_text())
+    expected = dict(in_todays_words(*leaf) for leaf in leaves(stored).items() if leaf[0][-1] != "format_version")
+    if stored["format_version"] == 1:
+        # No base is an empty list now, which has no leaf.
+        expected = {place: leaf for place, leaf in expected.items() if place[-3:] != ("settings", "base", 0) or leaf}
+    assert expected.items() <= read.items()
 
 
 def test_each_kind_of_this_format_has_a_sample():
@@ -63,3 +78,18 @@ def test_any_one_value_of_the_wrong_type_is_refused_by_name(tmp_path):
         (tmp_path / "result.json").write_text(json.dumps(content))
         with pytest.raises(holdback.InputError):
             holdback.load_result(tmp_path)
+
+
+def test_todays_rules_for_options_are_not_run_on_stored_ones(tmp_path):
+    content = json.loads((STORED / "format-1" / "audit-model" / "result.json").read_text())
+    content["settings"]["target"] = "ckpt:100"
+    (tmp_path / "result.json").write_text(json.dumps(content))
+    assert holdback.load_result(tmp_path).settings.target == "ckpt:100"
+    assert "ckpt:100" in holdback.report(tmp_path).read_text()
+
+
+def test_the_bases_of_a_merge_become_one_list(tmp_path):
+    content = json.loads(PLAN.read_text())
+    content["settings"] |= {"base": "first", "other_bases": ["second", "third"]}
+    (tmp_path / "result.json").write_text(json.dumps(content))
+    assert holdback.load_result(tmp_path).settings.base == ("first", "second", "third")

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from holdback.inputs import open_victim, read_corpus
+from holdback.core.progress import SILENT
+from holdback.decide.plan.options import PlanOptions
 from holdback.papers import collapse
 from holdback.papers.collapse_theorem import BOUND, HEAD_WIDTH, TOKENS, WIDTH, Layer, construct, spread, spreads
-from holdback.run.progress import SILENT
-from holdback.settings.common import VictimSettings
-from holdback.settings.reproduce import ReproductionSettings
+from holdback.papers.options import ReproductionOptions
 from tests.support import plain
+from tests.support.opening import examples_of, victim_of
 
 
 def test_the_layer_is_residual_attention():
@@ -40,9 +40,10 @@ def test_uniform_attention_halves_the_differences_between_tokens():
 
 def test_a_trained_models_curves_are_those_of_the_whole_model(tiny_folder):
     folder = str(tiny_folder())
-    outcome = collapse.measure(ReproductionSettings(name="collapse", model=folder), SILENT)
-    model = open_victim(source := VictimSettings(model=folder, max_tokens=40), SILENT)
-    rows = [example.ids for example in read_corpus(source, model, rows=6).examples]
+    outcome = collapse.measure(ReproductionOptions(name="collapse", model=folder), SILENT)
+    options = PlanOptions.of({"model": folder, "max_tokens": 40})
+    model = victim_of(options)
+    rows = [example.ids for example in examples_of(options, model, 6)]
 
     def final_spread(layers):
         network, states = plain.with_layers(folder, model.architecture, layers), []

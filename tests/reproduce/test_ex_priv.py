@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 import holdback
-from holdback.evaluation.presets import resolve
-from holdback.papers import ex_priv_pieces
+from holdback.decide.engine.queries import resolve
+from holdback.papers import ex_priv
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def options(trained, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_benchmarks(monkeypatch):
-    monkeypatch.setattr(ex_priv_pieces, "_SMALL_BENCHMARKS", {})
+    monkeypatch.setattr(ex_priv, "_SMALL_BENCHMARKS", {})
 
 
 def test_pieces_run_alone_or_together_and_none_twice(options, command):
@@ -35,13 +35,13 @@ def test_pieces_run_alone_or_together_and_none_twice(options, command):
 
     assert (result.not_tried, plan.stat().st_mtime_ns) == ((), written)
     sweep = holdback.load_result(options["out"] / "victim" / "finetune")
-    first = sweep.sets[0].copiers[0]
+    first = sweep.sets[0].attacks[0]
     assert claims(result)["first-layer"].measured.startswith(f"advantage {first.advantage:.0%}")
     agreements = {"holds": "agrees", "leaks": "disagrees", "inconclusive": "not tested"}
     assert claims(result)["first-layer"].agreement == agreements[first.verdict]
     assert claims(result)["plan-arr"].agreement == "not tested"
     by_layer = next(figure for figure in result.figures if "figure 3" in figure.title)
-    assert by_layer.series[0].y == tuple(100 * trial.copiers[0].advantage for trial in sweep.sets[:4])
+    assert by_layer.series[0].y == tuple(100 * trial.attacks[0].advantage for trial in sweep.sets[:4])
     with pytest.raises(holdback.InputError, match="differs in --budget"):
         holdback.reproduce("ex-priv", **{**options, "budget": 5000})
 
@@ -54,7 +54,7 @@ def test_the_papers_scale_lists_its_exact_runs_and_their_cost(tmp_path):
         "mistralai/Mistral-7B-v0.1",
         "tiiuae/falcon-7b",
     ]
-    victim = ex_priv_pieces.VICTIMS["paper"][0]
-    plan, sweep = ex_priv_pieces.pieces_of(victim, "paper", tmp_path, budget=None, benchmark_data=None, data=("a", "b"))
-    preset = resolve(sweep.settings)
-    assert (plan.settings.samples, preset.query_rows, preset.budget, preset.learning_rate) == (1500, 51_000, None, 2e-5)
+    victim = ex_priv.VICTIMS["paper"][0]
+    plan, sweep = ex_priv.pieces_of(victim, "paper", tmp_path, budget=None, benchmark_data=None, data=("a", "b"))
+    preset = resolve(sweep.options)
+    assert (plan.options.samples, preset.query_rows, preset.budget, preset.learning_rate) == (1500, 51_000, None, 2e-5)

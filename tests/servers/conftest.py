@@ -3,7 +3,7 @@ import time
 import pytest
 
 import holdback
-from holdback.servers import transport
+from holdback.dialects import transport
 from tests.support.gguf_files import saved_both_ways
 from tests.support.standins.hosting import hosted
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import holdback
-from holdback.last_layer.server import width
-from holdback.servers.channels import read_tokens
+from holdback.auditing.server import examination
+from holdback.auditing.server.channels import read_tokens
 from tests.support.llama_server import guarded
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import hosted, refusal
@@ -69,7 +69,7 @@ def test_the_width_is_found_from_replies_without_ids(audit, opening, legacy_shap
 
 @pytest.mark.parametrize("opening", ["top-1 with bias", "forced by bias", "bias alone"])
 def test_the_width_is_found_one_logit_at_a_time(audit, opening, monkeypatch):
-    monkeypatch.setattr(width, "_FIRST_SIZE", width.size_for(4))
+    monkeypatch.setattr(examination, "_FIRST_SIZE", examination.size_for(4))
     result = audit(Compatible(Engine(width=4), **OPENINGS[opening][0]))
     assert (result.verdict, result.hidden_size) == ("leaks", 4)
     assert result.server_findings.measurement.channel == OPENINGS[opening][1]

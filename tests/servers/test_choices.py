@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from holdback.servers.choice_probes import probe_tool_schemas
-from holdback.servers.dialects import known_routes
-from holdback.servers.session import Server, checked_address, connect, open_route
-from holdback.servers.truncation_probe import probe_truncation
-from holdback.servers.vocabulary import Vocabulary
-from holdback.settings.common import ConnectionSettings
+from holdback.auditing.server.choice_probes import probe_tool_schemas
+from holdback.auditing.server.session import Server, checked_address, connect, open_route
+from holdback.auditing.server.truncation_probe import probe_truncation
+from holdback.auditing.server.vocabulary import Vocabulary
+from holdback.core.option_groups import ServerOptions
+from holdback.dialects.registry import known_routes
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.standins.hosting import hosted
 from tests.support.standins.servers import Compatible, schema_choices
@@ -25,7 +25,7 @@ WITH_TOOLS = [
 
 def probed(url, probe, names):
     """One probe alone, on each of these routes."""
-    settings = ConnectionSettings(rate=1e6)
+    settings = ServerOptions(rate=1e6)
     with connect(address := checked_address(url, settings), settings) as client:
         server = Server(client, Vocabulary(), seed=0)
         server.identify(None)

@@ -5,12 +5,12 @@ import json
 import pytest
 
 import holdback
-from holdback.reporting.registry import report_of
-from holdback.servers import dialects
-from holdback.servers.dialects import known_side_routes, read_reply
-from holdback.servers.dialects.base import Dialect, ListField, Route, Spelling
-from holdback.servers.fields import DANGEROUS
-from holdback.servers.replies import read_positions
+from holdback.dialects import registry
+from holdback.dialects.base import Dialect, ListField, Route, Spelling
+from holdback.dialects.fields import DANGEROUS
+from holdback.dialects.registry import known_side_routes, read_reply
+from holdback.dialects.replies import read_positions
+from holdback.reports import report_of
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible, Sglang, Vllm
 from tests.support.stored import STORED
@@ -227,11 +227,11 @@ def test_a_new_dialect_is_one_class_and_one_registration(audit, tmp_path):
         return Answer(200, {"said": choice["text"], "odds": (choice["logprobs"] or {}).get("content")})
 
     standin.before = toy
-    dialects.DIALECTS.append(Toy())
+    registry.DIALECTS.append(Toy())
     try:
         result = audit(standin, route=(), out=tmp_path)
     finally:
-        dialects.DIALECTS.pop()
+        registry.DIALECTS.pop()
     assert (result.verdict, result.hidden_size, holdback.load_result(tmp_path).server_findings.server) == (
         "leaks",
         16,

@@ -11,7 +11,7 @@ import time
 import pytest
 
 import holdback
-from holdback.servers import transport
+from holdback.dialects import transport
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible

@@ -7,12 +7,12 @@ import httpx
 import pytest
 
 import holdback
-from holdback.credentials import upstream_key
-from holdback.deployment.client import Client
-from holdback.servers.generation import open_generator
-from holdback.servers.session import checked_address, suspect_server
-from holdback.servers.vocabulary import Vocabulary
-from holdback.settings.trace import MatchSettings
+from holdback.auditing.server.session import checked_address, suspect_server
+from holdback.auditing.server.vocabulary import Vocabulary
+from holdback.dialects.credentials import upstream_key
+from holdback.ship.serve.client import SplitClient
+from holdback.trace.match.texts import open_generator
+from holdback.trace.options import MatchOptions
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible
@@ -58,8 +58,8 @@ def keys_sent(standin):
 
 
 def ask_suspect(url):
-    settings = MatchSettings(model="mine", url=url, authorized=True, rate=1e6)
-    with suspect_server(checked_address(url, settings), settings, Vocabulary()) as server:
+    settings = MatchOptions.of({"model": "mine", "url": url, "authorized": True, "rate": 1e6})
+    with suspect_server(checked_address(url, settings.server), settings.server, Vocabulary(), 0) as server:
         open_generator(server, settings).generate("A", tokens=1, temperature=1)
 
 
@@ -102,7 +102,7 @@ def test_a_suspect_elsewhere_cannot_know_the_prompts_or_seeds_in_advance(far):
 
 def test_the_built_in_text_is_not_sent_to_a_suspect_elsewhere(model, far):
     with pytest.raises(holdback.InputError, match="Give --data"):
-        holdback.match(model.checkpoint, FAR, authorized=True, no_relative=True)
+        holdback.match(model.checkpoint, FAR, authorized=True, no_base=True)
     assert far.got == []
 
 
@@ -114,7 +114,7 @@ def test_a_proxy_is_used_only_where_it_cannot_read_a_key(far, monkeypatch, schem
     monkeypatch.setenv("ALL_PROXY", "http://proxy.example")
     holdback.audit(url := f"{scheme}://server.example", authorized=True, budget=3, rate=1e6)
     with pytest.raises(holdback.InputError):
-        Client(url, "split").about()
+        SplitClient(url, "split").about()
     assert far.proxied == [proxied] * 4
 
 
@@ -133,7 +133,7 @@ def test_a_key_that_a_server_quotes_reaches_no_message(spelling):
     with hosted(standin) as url:
         reasons = said(holdback.audit(url, route="/v1/completions", rate=1e6))
         with pytest.raises(holdback.InputError) as raised:
-            Client(url, "split").about()
+            SplitClient(url, "split").about()
     for message in (reasons, str(raised.value)):
         assert ("Not [key]" in message, "0123456789" in message) == (True, False)
 
@@ -142,7 +142,7 @@ def test_the_client_of_a_split_follows_no_redirect():
     with hosted(other := Compatible()) as elsewhere, hosted(standin := Compatible()) as url:
         standin.before = lambda path, _: Answer(307, "", {"Location": elsewhere + path})
         with pytest.raises(holdback.InputError, match="307"):
-            Client(url, "split").about()
+            SplitClient(url, "split").about()
     assert (keys_sent(standin), other.got) == ({f"Bearer {CALLER}"}, [])
 
 

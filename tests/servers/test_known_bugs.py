@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from holdback.servers.dialects import read_reply
-from holdback.servers.vocabulary import Vocabulary
+from holdback.auditing.server.vocabulary import Vocabulary
+from holdback.dialects.registry import read_reply
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible, Vllm

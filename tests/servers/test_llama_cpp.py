@@ -9,8 +9,8 @@ import openai
 import pytest
 
 import holdback
-from holdback.proxy import sampling
-from holdback.servers.channels import read_tokens
+from holdback.auditing.server.channels import read_tokens
+from holdback.guarding import sampling
 from tests.guard.servers import commanded
 from tests.support.gguf_files import quantise, tiny_llama, write_gguf
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 import holdback
-from holdback.servers.address import parse_address
+from holdback.dialects.transport import parse_address
 from tests.support.refusals import assert_refused
 from tests.support.standins.hosting import Answer, hosted, refusal
 from tests.support.standins.servers import Compatible

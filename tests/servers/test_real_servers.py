@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import holdback
-from holdback.deployment.serve import app
-from holdback.servers.sampler_probe import SamplerSearch
+from holdback.auditing.server.sampler_probe import SamplerSearch
+from holdback.ship.serve import app
 from tests.deployment import deployed
 from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.ollama_server import needs_ollama, ollama_server

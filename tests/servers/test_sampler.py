@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from holdback.servers.dialects.llama_cpp import HIGH_SEEDS
-from holdback.servers.sampler_probe import SamplerSearch
+from holdback.auditing.server.sampler_probe import SamplerSearch
+from holdback.dialects.llama_cpp import HIGH_SEEDS
 from tests.support.standins.engine import Engine
 from tests.support.standins.hosting import hosted
 from tests.support.standins.servers import Compatible, as_sent, rekeyed

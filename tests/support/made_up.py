@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import holdback
-from holdback import policy
-from holdback.results.bases import Ancestor, Ancestry
-from holdback.results.equality import BaseEquality
-from holdback.results.server_audit import REVISION
+from holdback.auditing.result import REVISION
+from holdback.core.ancestry import Ancestor, Ancestry
+from holdback.core.codec import Settings
+from holdback.decide import policy
+from holdback.defences.records import BaseEquality
 from tests.support.stored import STORED
 
 SPLIT, PLAN, VERIFY = (holdback.load_result(STORED / "format-1" / kind) for kind in ("split", "plan", "verify"))
@@ -18,7 +19,7 @@ SUITE = policy.ThreatModel(deployment="split", base="named").required_attacks
 def attack(name, verdict="holds", **changes):
     figures = {"recovery": 0.95, "advantage": 0.9} if verdict == "leaks" else {"recovery": 0.4, "advantage": 0.0}
     made_up = {"name": name, "verdict": verdict, "reason": "so it was made up", "revision": 1, **figures, **changes}
-    return replace(VERIFY.copiers[0], **made_up)
+    return replace(VERIFY.attacks[0], **made_up)
 
 
 def verification(attacks=None, *, model=MODEL, layers=(0,), base="named", equality=None, **flags):
@@ -26,13 +27,13 @@ def verification(attacks=None, *, model=MODEL, layers=(0,), base="named", equali
     result = replace(
         VERIFY,
         model=model,
-        settings=replace(VERIFY.settings, **{"copiers": (), "learning_rate": None, "epsilon": 0.2, **flags}),
+        settings=Settings(**{**vars(VERIFY.settings), "attacks": (), "learning_rate": None, "epsilon": 0.2, **flags}),
         private_layers=layers,
-        copiers=tuple(map(attack, SUITE) if attacks is None else attacks),
+        attacks=tuple(map(attack, SUITE) if attacks is None else attacks),
         base_status=base,
         base_equality=equality,
         ancestry=Ancestry(ancestors=(PUBLIC,) if base == "named" else ()),
-        relative="owner/base" if base == "named" else None,
+        base="owner/base" if base == "named" else None,
     )
     assessment = policy.assess_verification(result)
     return replace(result, verdict=assessment.verdict, assessment=assessment)

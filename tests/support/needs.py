@@ -9,8 +9,8 @@ import httpx
 import pytest
 from huggingface_hub import hf_hub_download
 
-from holdback.errors import InputError
-from holdback.evaluation.lm_eval.sandbox import Sandbox
+from holdback.core.errors import InputError
+from holdback.decide.lm_eval.sandbox import Sandbox
 
 
 def _not_on_path(*programs):

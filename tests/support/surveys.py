@@ -2,17 +2,17 @@
 
 from contextlib import contextmanager
 
-from holdback.run.progress import SILENT
-from holdback.servers.generation import open_generator
-from holdback.servers.session import Server, checked_address, connect
-from holdback.servers.survey import Survey
-from holdback.servers.vocabulary import Vocabulary
-from holdback.settings.common import ConnectionSettings
+from holdback.auditing.server.session import Server, checked_address, connect
+from holdback.auditing.server.survey import Survey
+from holdback.auditing.server.vocabulary import Vocabulary
+from holdback.core.option_groups import ServerOptions
+from holdback.core.progress import SILENT
+from holdback.trace.match.texts import open_generator
 
 
 @contextmanager
 def surveyed(url, tokens=(), route="/v1/completions"):
-    settings = ConnectionSettings(route=(route,), rate=1e6, budget=10**6)
+    settings = ServerOptions(route=(route,), rate=1e6, budget=10**6)
     with connect(checked_address(url, settings), settings) as client:
         survey = Survey(Server(client, Vocabulary(tokens), seed=0))
         survey.run(settings, SILENT)
@@ -21,7 +21,7 @@ def surveyed(url, tokens=(), route="/v1/completions"):
 
 @contextmanager
 def generating(url, *routes, **options):
-    settings = ConnectionSettings(route=routes, rate=1e6, budget=10**6)
+    settings = ServerOptions(route=routes, rate=1e6, budget=10**6)
     with connect(checked_address(url, settings), settings) as client:
         yield open_generator(Server(client, Vocabulary(), seed=0), settings, **options)
 

@@ -3,10 +3,10 @@
 import torch
 from transformers import AutoModelForCausalLM
 
+from holdback.core.option_groups import LoadOptions
 from holdback.defences.obfuscation import permute, rotate
 from holdback.model.folders import write_model
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 
 
 def load(folder):

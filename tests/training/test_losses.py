@@ -4,19 +4,24 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from holdback.core.option_groups import LoadOptions
+from holdback.core.process_group import ProcessGroup
 from holdback.data import load_corpus
 from holdback.model.batches import Batch
 from holdback.model.head import Head, read_head
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit
-from holdback.run.process_group import ProcessGroup
 from holdback.training.head_loss import Teacher, head_loss
-from holdback.training.objectives import DistillationLoss, FromCachedStates, NextTokenLoss
-from holdback.training.row_states import RowStates
-from holdback.training.sampled_softmax import VocabularySampler, is_worth_sampling
+from holdback.training.objectives import (
+    DistillationLoss,
+    FromCachedStates,
+    NextTokenLoss,
+    RowStates,
+    VocabularySampler,
+    is_worth_sampling,
+)
 from holdback.training.trainee import Hardware, Trainee
 from tests.support import plain, tiny
 

@@ -3,18 +3,17 @@
 import pytest
 import torch
 
+from holdback.core.option_groups import LoadOptions
+from holdback.core.process_group import ProcessGroup
 from holdback.model.adapters import Lora
 from holdback.model.batches import Batch
 from holdback.model.opening import open_model
-from holdback.model.options import LoadOptions
 from holdback.model.stitching import StitchedModel
-from holdback.run.process_group import ProcessGroup
-from holdback.training import checkpoints
+from holdback.training import trainer as checkpoints
 from holdback.training.objectives import NextTokenLoss
-from holdback.training.rate_search import Probe, search_with_probes
 from holdback.training.schedule import Schedule, steps_by_rows, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
-from holdback.training.trainer import DivergedError, Trainer
+from holdback.training.trainer import DivergedError, Probe, Trainer, search_with_probes
 from tests.support import plain, tiny
 
 CPU = torch.device("cpu")

@@ -8,28 +8,26 @@ import pytest
 import torch
 
 from holdback.attacks.attack import ATTACKS, AttackerAccess, QueryBudget
-from holdback.attacks.base_models import find_bases
 from holdback.attacks.losses import match_answers, match_boundary
 from holdback.attacks.oracle import Oracle
 from holdback.attacks.suite import choose_queries
+from holdback.core.process_group import ProcessGroup
+from holdback.core.progress import SILENT
+from holdback.core.run import Run
 from holdback.data import Example
+from holdback.decide.engine.queries import QuerySource, count_tokens, read_texts, resolve
+from holdback.decide.policy import ThreatModel
+from holdback.decide.verify.options import VerifyOptions
 from holdback.defences.defence import Defence, NoisyBoundary, PrivateLayers, PublicWeights
-from holdback.evaluation.presets import resolve
-from holdback.evaluation.queries import QuerySource, count_tokens, read_texts
-from holdback.inputs import open_victim
-from holdback.model.assembly import assemble
+from holdback.model.base_models import find_bases
 from holdback.model.batches import Batch
-from holdback.model.stitching import StitchedModel
+from holdback.model.stitching import StitchedModel, assemble
 from holdback.model.weights import RandomInit
-from holdback.policy import ThreatModel
-from holdback.run.process_group import ProcessGroup
-from holdback.run.progress import SILENT
-from holdback.run.run import Run
-from holdback.settings.verify import VerifySettings
 from holdback.training import queries
 from holdback.training.fidelity import FidelityScorer
 from holdback.training.trainee import Hardware, Trainee
 from tests.support import plain, tiny
+from tests.support.opening import victim_of
 
 WORLD = ProcessGroup(torch.device("cpu"))
 PRIVATE = (0, 2)
@@ -37,12 +35,12 @@ PRIVATE = (0, 2)
 
 @pytest.fixture(scope="module")
 def settings(trained):
-    return VerifySettings(model=str(trained.victim), private="0,2", device="cpu")
+    return VerifyOptions.of({"model": str(trained.victim), "private": "0,2", "device": "cpu"})
 
 
 @pytest.fixture(scope="module")
 def victim(settings):
-    return open_victim(settings, SILENT)
+    return victim_of(settings)
 
 
 def oracle_of(victim, rows, folder, defence):
@@ -57,7 +55,7 @@ def test_the_suite_is_what_the_policy_requires():
 
 @pytest.mark.parametrize("attack", list(ATTACKS), ids=lambda attack: attack.name)
 def test_no_attack_reads_a_private_tensor(attack, victim, settings, trained, monkeypatch):
-    (base,) = find_bases(victim, dataclasses.replace(settings, base=str(trained.base)), (), SILENT).usable
+    (base,) = find_bases(victim, settings.with_flags(base=str(trained.base)).base, (), SILENT).usable
     asked, read = [], victim.weights.files.read
     monkeypatch.setattr(victim.weights.files, "read", lambda names: asked.extend(names) or read(names))
 
@@ -85,7 +83,7 @@ def test_asking_for_what_is_not_given_out_is_an_error(victim, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "falcon", "gpt2"])
 def test_stored_answers_are_the_victims_own(family, tiny_folder, tmp_path):
     """The true model has the least loss that there is: none at the boundary, and its own entropy on logits."""
-    victim = open_victim(VerifySettings(model=str(tiny_folder(family)), private="0", device="cpu"), SILENT)
+    victim = victim_of(VerifyOptions.of({"model": str(tiny_folder(family)), "private": "0", "device": "cpu"}))
     oracle = oracle_of(victim, rows := tiny.random_rows(6), tmp_path, PrivateLayers(PRIVATE))
     trainee = Trainee.of(StitchedModel.whole(victim.weights), None, Hardware(WORLD))
     batch = Batch.of(rows, [4, 1, 2], WORLD.device)
@@ -134,7 +132,7 @@ def test_a_base_with_other_tokens_gets_none_of_the_victims_weights(victim, setti
     content["model"]["vocab"] = {token: order.index(index) for token, index in content["model"]["vocab"].items()}
     path.write_text(json.dumps(content))
 
-    (base,) = find_bases(victim, dataclasses.replace(settings, base=str(tmp_path)), (), SILENT).usable
+    (base,) = find_bases(victim, settings.with_flags(base=str(tmp_path)).base, (), SILENT).usable
     ids = torch.tensor(tiny.random_rows(1))
     found, wanted = (model(ids).logits[..., :258] for model in (assemble(base.start), plain.load(trained.base)))
     assert torch.allclose(found, wanted, atol=1e-5)
@@ -147,7 +145,7 @@ def test_queries_fill_the_budget_and_hold_no_scoring_row(victim, settings, tmp_p
     data = tmp_path / "rows.jsonl"
     data.write_text("".join(f'"Ann takes the hat of number {n}."\n' for n in range(40)) * 3)
     changes = {"data": (str(data),), "budget": budget, "outputs": outputs, "deployment": "hosted", "max_tokens": 64}
-    settings = dataclasses.replace(settings, **changes)
+    settings = settings.with_flags(**changes)
     texts = read_texts(victim, settings, resolve(settings))
 
     source = QuerySource(victim, settings, texts, budget, Hardware(WORLD))
@@ -200,7 +198,7 @@ def test_chosen_queries_are_those_that_help_and_fit_the_budget(useful, note):
 @pytest.mark.parametrize("own_head", [False, True])
 def test_the_scores_are_those_of_whole_distributions(family, own_head, tiny_folder):
     """These heads have a scale, a soft cap and a bias."""
-    victim = open_victim(VerifySettings(model=str(tiny_folder(family)), private="0", device="cpu"), SILENT)
+    victim = victim_of(VerifyOptions.of({"model": str(tiny_folder(family)), "private": "0", "device": "cpu"}))
     rows, network, other = tiny.random_rows(5), plain.load(tiny_folder(family)), RandomInit(victim.architecture, 0)
     model = StitchedModel.whole(other) if own_head else StitchedModel.whole(victim.weights).replacing([3], other)
 

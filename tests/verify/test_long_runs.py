@@ -16,9 +16,9 @@ import torch
 import holdback
 from holdback.attacks import oracle
 from holdback.attacks.attack import ATTACKS
-from holdback.evaluation.forecast import memory_by_phase
-from holdback.run.process_group import ProcessGroup
-from holdback.training import checkpoints
+from holdback.core.process_group import ProcessGroup
+from holdback.decide.engine.forecast import memory_by_phase
+from holdback.training import trainer
 from holdback.training.queries import TextSampler
 from holdback.training.trainee import Hardware
 from holdback.training.trainer import Trainer
@@ -32,7 +32,7 @@ from torch.distributed.tensor import DTensor
 from holdback import cli
 from holdback.training import checkpoints, trainer
 
-checkpoints.LEAST_SECONDS_BETWEEN, checkpoints.MOST_TIME_SHARE = 0, 0.5
+trainer.LEAST_SECONDS_BETWEEN, trainer.MOST_TIME_SHARE = 0, 0.5
 step, count = trainer.Trainer._step, itertools.count(1)
 
 def watched(self, rows):
@@ -56,7 +56,7 @@ def launch(result, folder, launcher=(), **environment):
 
 
 def divergences(result):
-    return [[(p.divergence, p.baseline_divergence) for p in copier.curve] for copier in result.copiers]
+    return [[(p.divergence, p.baseline_divergence) for p in copier.curve] for copier in result.attacks]
 
 
 def flat(result):
@@ -64,7 +64,7 @@ def flat(result):
 
 
 def test_a_run_that_is_stopped_again_and_again_gives_the_same_result(verify, tmp_path, monkeypatch):
-    options = {"private": 0, "copiers": "boundary-distil", "learning_rate": None, "budget": 1200}
+    options = {"private": 0, "attacks": "boundary-distil", "learning_rate": None, "budget": 1200}
     steps, queries, step, capture = [], [], Trainer._step, oracle.capture_states
 
     def watched(self, rows):
@@ -77,8 +77,8 @@ def test_a_run_that_is_stopped_again_and_again_gives_the_same_result(verify, tmp
     stopping = False
     expected, stopping, stops, result = verify(**options), True, 0, None
     monkeypatch.setattr(oracle, "capture_states", lambda *args: queries.append(args[3]) or capture(*args))
-    monkeypatch.setattr(checkpoints, "LEAST_SECONDS_BETWEEN", 0)
-    monkeypatch.setattr(checkpoints, "MOST_TIME_SHARE", float("inf"))
+    monkeypatch.setattr(trainer, "LEAST_SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(trainer, "MOST_TIME_SHARE", float("inf"))
     while result is None:
         try:
             result = verify(**options, out=tmp_path)
@@ -90,7 +90,7 @@ def test_a_run_that_is_stopped_again_and_again_gives_the_same_result(verify, tmp
 
 
 def test_a_killed_process_is_resumed(verify, tmp_path):
-    options = {"private": 0, "copiers": "finetune"}
+    options = {"private": 0, "attacks": "finetune"}
     expected = verify(**options)
     assert launch(expected, tmp_path / "run", KILL_AT_STEP="27").returncode == -9
     assert list((tmp_path / "run").rglob("step-*.safetensors"))
@@ -99,20 +99,20 @@ def test_a_killed_process_is_resumed(verify, tmp_path):
 
 def test_changed_settings_are_refused_by_name(verify, trained, tmp_path):
     data = shutil.copy(trained.data, tmp_path)
-    options = {"private": 0, "copiers": "boundary", "budget": 300, "data": data, "out": tmp_path / "run"}
+    options = {"private": 0, "attacks": "boundary", "budget": 300, "data": data, "out": tmp_path / "run"}
     first = verify(**options)
     with pytest.raises(holdback.InputError, match=r"--budget \(300 then, 400 now\)"):
         verify(**{**options, "budget": 400})
     with pytest.raises(holdback.InputError, match="the model's weights"):
         verify(trained.base, **options)
-    assert verify(**options, recompute=True).copiers == first.copiers
+    assert verify(**options, recompute=True).attacks == first.attacks
     (tmp_path / "data.jsonl").write_text(trained.data.read_text().replace("Ann", "Ada"))
     with pytest.raises(holdback.InputError, match="the data's content"):
         verify(**options)
 
 
 def test_work_of_another_version_is_refused_by_name(verify, tmp_path, monkeypatch):
-    options = {"private": 0, "copiers": "boundary", "budget": 300, "out": tmp_path}
+    options = {"private": 0, "attacks": "boundary", "budget": 300, "out": tmp_path}
     result = verify(**options)
     with monkeypatch.context() as patch:
         patch.setattr(ATTACKS["boundary"], "revision", 99)
@@ -120,7 +120,7 @@ def test_work_of_another_version_is_refused_by_name(verify, tmp_path, monkeypatc
             verify(**options)
 
     # As the first release wrote it.
-    path = tmp_path / "holdback-state/copiers/identity.json"
+    path = tmp_path / "holdback-state/attacks/identity.json"
     stored = json.loads(path.read_text())
     stored["content"] = {name: value for name, value in stored["content"].items() if "version" not in name}
     path.write_text(json.dumps(stored))
@@ -130,7 +130,7 @@ def test_work_of_another_version_is_refused_by_name(verify, tmp_path, monkeypatc
 
 
 def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
-    options = {"private": "0,2", "copiers": "boundary-distil,skip,adaptive", "budget": 1200, "micro_batch_tokens": 128}
+    options = {"private": "0,2", "attacks": "boundary-distil,skip,adaptive", "budget": 1200, "micro_batch_tokens": 128}
     expected = verify(**options, save_replicas=True, out=tmp_path / "one")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     done = launch(expected, tmp_path / "two", [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"])
@@ -139,8 +139,8 @@ def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
     assert json.loads(done.stdout)["method"]["processes"] == 2
     result = holdback.load_result(tmp_path / "two")
     assert flat(result) == pytest.approx(flat(expected), abs=1e-3)
-    assert [copier.verdict for copier in result.copiers] == [copier.verdict for copier in expected.copiers]
-    assert (tmp_path / "two" / result.copiers[0].replicas[0] / "model.safetensors").is_file()
+    assert [copier.verdict for copier in result.attacks] == [copier.verdict for copier in expected.attacks]
+    assert (tmp_path / "two" / result.attacks[0].replicas[0] / "model.safetensors").is_file()
 
 
 def test_two_processes_share_the_victims_rows_and_the_resilience_scores(trained, tmp_path):
@@ -175,7 +175,7 @@ fidelity.capture_states = counting(fidelity.capture_states, 2)
 
 # Forks share the imports, and each reports what the forecast said and how far its memory grew by the second step.
 MEASURED_RANKS = """
-import json, os, sys, torch.distributed.fsdp, holdback, holdback.evaluation.verifier
+import json, os, sys, torch.distributed.fsdp, holdback, holdback.decide.verify.run
 from holdback.evaluation import evaluation
 from transformers.models.llama import modeling_llama
 

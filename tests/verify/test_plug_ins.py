@@ -10,7 +10,7 @@ import holdback
 from holdback.attacks.attack import ATTACKS, Attack, ChosenQueries, Stage
 from holdback.data import Example
 from holdback.defences.defence import DEFENCES, Defence
-from holdback.results.attacks import TraceRecord
+from holdback.defences.records import TraceRecord
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_a_registered_attack_and_defence_are_in_the_result_and_on_the_page(verif
             return [TraceRecord(test="toy test", customer=self.customer, z=size, p_value=0.001, found=True)]
 
     result = verify(private=0, attacks="toy", defence="halved", customer="ann", budget=600, seeds=2, out=tmp_path)
-    (attack,) = result.copiers
+    (attack,) = result.attacks
     assert (attack.name, result.defence, result.defence_cost.divergence > 0) == ("toy", "halved", True)
     assert [(record.customer, record.seed) for record in attack.traces] == [("ann", 0), ("ann", 1)]
     assert attack.traces[0].z != attack.traces[1].z
@@ -64,8 +64,8 @@ def test_the_example_in_the_docs_works_through_entry_points(verify, tmp_path, mo
     install(tmp_path, monkeypatch, toml.replace("project.entry-points.", "").replace('"', ""))
 
     result = verify(private=0, attacks="neighbour", defence="clipped", budget=600, out=tmp_path / "run")
-    assert (result.copiers[0].name, result.defence) == ("neighbour", "clipped at 3")
-    assert result.copiers[0].curve[-1].divergence < result.copiers[0].curve[0].divergence
+    assert (result.attacks[0].name, result.defence) == ("neighbour", "clipped at 3")
+    assert result.attacks[0].curve[-1].divergence < result.attacks[0].curve[0].divergence
     assert "neighbour" in (tmp_path / "run/report.html").read_text()
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from holdback.evaluation.surrogates import SurrogateTrainer
-from holdback.training.row_states import RowStates
+from holdback.decide.engine.surrogates import SurrogateTrainer
+from holdback.training.objectives import RowStates
 from holdback.training.schedule import Schedule
 
 
@@ -43,10 +43,10 @@ def test_a_sabotaged_attack_never_holds_beside_a_sound_baseline(verify, options,
             return train(self, training, nudge)
 
     monkeypatch.setattr(SurrogateTrainer, "train", train_attacks_badly)
-    result = verify(**options, copiers="boundary,boundary-relative,relative,finetune")
-    assert "holds" not in {result.verdict, *(attack.verdict for attack in result.copiers)}
+    result = verify(**options, attacks="boundary,boundary-relative,relative,finetune")
+    assert "holds" not in {result.verdict, *(attack.verdict for attack in result.attacks)}
     # Borrowing from the base can leak with no training at all.
-    failed = [attack for attack in result.copiers if not (attack.base and attack.verdict == "leaks")]
+    failed = [attack for attack in result.attacks if not (attack.base and attack.verdict == "leaks")]
     assert {attack.verdict for attack in failed} == {"inconclusive"}
     # Shuffled states still show where the states lie on average.
     assert sabotage is shuffled_targets or {attack.check for attack in failed} == {"did-not-learn"}
@@ -54,12 +54,12 @@ def test_a_sabotaged_attack_never_holds_beside_a_sound_baseline(verify, options,
 
 def test_nor_does_it_when_the_baseline_is_sabotaged_too(verify, options, monkeypatch):
     no_gradient(monkeypatch)
-    result = verify(**{**options, "budget": 500}, copiers="boundary,finetune")
-    assert {(attack.verdict, attack.check) for attack in result.copiers} == {("inconclusive", "idle-baseline")}
+    result = verify(**{**options, "budget": 500}, attacks="boundary,finetune")
+    assert {(attack.verdict, attack.check) for attack in result.attacks} == {("inconclusive", "idle-baseline")}
 
 
 @pytest.mark.parametrize(("epsilon", "check"), [(0.2, "missing-attack"), (1, "loose-tolerance")])
 def test_an_attack_that_holds_is_not_enough(verify, trained, tiny_folder, epsilon, check):
-    result = verify(private=0, base=trained.base if epsilon == 1 else tiny_folder(), epsilon=epsilon, copiers="align")
-    assert (result.copiers[0].verdict, result.verdict) == ("holds", "inconclusive")
+    result = verify(private=0, base=trained.base if epsilon == 1 else tiny_folder(), epsilon=epsilon, attacks="align")
+    assert (result.attacks[0].verdict, result.verdict) == ("holds", "inconclusive")
     assert check in {requirement.check for requirement in result.assessment.requirements}

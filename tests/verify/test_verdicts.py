@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from holdback.attacks.measures import loss_gain_closed
-from holdback.evaluation.verdicts import CHECKS, Curves, judge
-from holdback.results.common import worst
-from holdback.training.rate_search import MOST_PROBES, Probe, search_rate
+from holdback.core.results import worst
+from holdback.decide.engine.verdicts import CHECKS, Curves, judge
+from holdback.training.trainer import MOST_PROBES, Probe, search_rate
 
 TOKENS = np.full(40, 100.0)
 

@@ -1,1 +1,1 @@
-"""The ways to copy a partly published model, and the measures of how well they did."""
+"""The ways to copy a model."""

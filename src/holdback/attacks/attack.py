@@ -6,11 +6,11 @@ from typing import ClassVar, Literal, Protocol
 
 from holdback.attacks.losses import match_answers, match_boundary
 from holdback.attacks.oracle import Oracle
+from holdback.core.plugins import Registry
 from holdback.data import Example
 from holdback.defences.defence import PublicWeights
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import RandomInit, Weights
-from holdback.plugins import Registry
 from holdback.training.objectives import Objective
 
 _MAX_PASSES = 4

@@ -10,8 +10,7 @@ import torch
 from holdback.attacks.oracle import Oracle
 from holdback.model import replay
 from holdback.model.batches import Batch, Row
-from holdback.training.objectives import DistillationLoss, NextTokenLoss, Objective
-from holdback.training.row_states import RowStates
+from holdback.training.objectives import DistillationLoss, NextTokenLoss, Objective, RowStates
 from holdback.training.trainee import Trainee
 
 _MAX_WEIGHT = 30

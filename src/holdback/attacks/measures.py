@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from holdback.stats import Estimate, Floats, ratio_of_sums, ratio_over_seeds
+from holdback.core.stats import Estimate, Floats, ratio_of_sums, ratio_over_seeds
 
 MATCHES_VICTIM = 1e-4
 """A divergence below this many nats per token is rounding error, and leaves no gap to close."""

@@ -7,6 +7,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from holdback.core.cache import Cache, digest
+from holdback.core.process_group import ProcessGroup
+from holdback.core.progress import Progress
 from holdback.data import Example
 from holdback.defences.defence import Defence, PublicWeights
 from holdback.model.batches import Row
@@ -15,10 +18,7 @@ from holdback.model.opening import Model
 from holdback.model.states import Place, capture_states
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Weights
-from holdback.run.cache import Cache, digest
-from holdback.run.process_group import ProcessGroup
-from holdback.run.progress import Progress
-from holdback.training.row_states import RowStates
+from holdback.training.objectives import RowStates
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from holdback.core.errors import InputError
+from holdback.core.results import DataSummary
 from holdback.data.cells import UnusableRowError
 from holdback.data.formats.arrow import require_datasets
 from holdback.data.options import ReadOptions
@@ -17,8 +19,6 @@ from holdback.data.records import Record
 from holdback.data.scanning import Scan
 from holdback.data.sources import is_hub_name
 from holdback.data.tokenising import Encoded, Encoder, Example
-from holdback.errors import InputError
-from holdback.results.reading import DataSummary
 
 BUILT_IN_NAME = "built-in sample (model-written)"
 _BUILT_IN_PATH = Path(__file__).parent / "sample" / "rows.jsonl"

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import takewhile
 from string import ascii_lowercase, digits
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
 
 # Shapes from most to least specific; for each role, the column names that are recognised without a flag.
 _SHAPES: dict[str, dict[str, tuple[str, ...]]] = {
@@ -45,7 +45,7 @@ _ROLES = (*(role for roles in _SHAPES.values() for role in roles), *_ANSWER_ROLE
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnRoles:
     shape: str
     columns: Mapping[str, str]
     """The column of each role, spelled as in the file."""
@@ -103,7 +103,7 @@ def parse_columns(flag: str | None) -> dict[str, str]:
     return named
 
 
-def find_layout(columns: Iterable[str], named: Mapping[str, str]) -> Layout | None:
+def find_layout(columns: Iterable[str], named: Mapping[str, str]) -> ColumnRoles | None:
     """The most specific shape that these columns fill, given the roles that the user has named."""
     columns = list(columns)
     places = {role: _column_and_path(name, columns) for role, name in named.items()}
@@ -121,13 +121,13 @@ def _column_and_path(name: str, columns: list[str]) -> tuple[str, tuple[str, ...
     return name, ()
 
 
-def _paths(places: Mapping[str, tuple[str, tuple[str, ...]]], layout: Layout) -> dict[str, tuple[str, ...]]:
+def _paths(places: Mapping[str, tuple[str, tuple[str, ...]]], layout: ColumnRoles) -> dict[str, tuple[str, ...]]:
     # A question and an answer without choices have become a prompt and a completion.
     renamed = {"question": "prompt", "answer": "completion"} if layout.shape == "completion" else {}
     return {renamed.get(role, role): path for role, (_, path) in places.items() if path}
 
 
-def _find_shape(columns: list[str], named: Mapping[str, str]) -> Layout | None:
+def _find_shape(columns: list[str], named: Mapping[str, str]) -> ColumnRoles | None:
     for shape in _SHAPES:
         if layout := _fill(shape, columns, named):
             return layout
@@ -154,7 +154,7 @@ def _roles_of(shape: str, named: Mapping[str, str]) -> dict[str, tuple[str, ...]
     return roles
 
 
-def _fill(shape: str, columns: list[str], named: Mapping[str, str]) -> Layout | None:
+def _fill(shape: str, columns: list[str], named: Mapping[str, str]) -> ColumnRoles | None:
     roles = _roles_of(shape, named)
     if not roles.keys() >= named.keys():
         return None
@@ -178,7 +178,7 @@ def _fill(shape: str, columns: list[str], named: Mapping[str, str]) -> Layout | 
                 if len(set(found)) > 1
                 else "Rename all but one of them.",
             )
-    return Layout(shape, {role: found[0] for role, found in candidates.items() if found}, lettered)
+    return ColumnRoles(shape, {role: found[0] for role, found in candidates.items() if found}, lettered)
 
 
 def _matching(columns: list[str], name: str) -> list[str]:

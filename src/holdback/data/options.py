@@ -1,9 +1,10 @@
-"""The flags that settle an ambiguous file."""
+"""The options that name the data, and those that settle an ambiguous file."""
 
 from dataclasses import dataclass
 
+from holdback.core.errors import InputError
+from holdback.core.options import Options, group, option
 from holdback.data.layouts import parse_columns
-from holdback.errors import InputError
 
 FORMATS = ("text", "json", "jsonl", "csv", "tsv", "xlsx", "parquet")
 
@@ -12,17 +13,14 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    format: str | None = None
-    """One of FORMATS, for a file whose name does not say."""
-    columns: str | None = None
-    """One text column ("body"), or roles and their columns ("prompt=q,completion=a")."""
-    delimiter: str | None = None
-    """The character between the cells of a table, or "tab"."""
-    encoding: str | None = None
-    """The encoding of files that have no byte-order mark."""
-    split: str | None = None
-    """The part to read of a hub data set, a folder, a workbook, or a JSON object with several lists."""
+class ReadOptions(Options):
+    format: str | None = option(
+        None, "text, json, jsonl, csv, tsv, xlsx or parquet, if the name does not say.", panel="Data"
+    )
+    columns: str | None = option(None, "The text column, or a mapping such as `prompt=q,completion=a`.", panel="Data")
+    delimiter: str | None = option(None, "The character between a table's cells, or the word tab.", panel="Data")
+    encoding: str | None = option(None, "The files' text encoding.", panel="Data")
+    split: str | None = option(None, "The part to read of a data set, a folder or a workbook.", panel="Data")
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:
@@ -49,3 +47,12 @@ class ReadOptions:
     @property
     def delimiter_character(self) -> str | None:
         return None if self.delimiter is None else _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Options):
+    sources: tuple[str, ...] = option(
+        (), "A file, folder or hub data set. Repeat to mix evenly.", name="data", panel="Data", takes="PATH"
+    )
+    max_tokens: int = option(512, "Cut rows to this many tokens.", panel="Data", between=(2, 2**20))
+    reading: ReadOptions = group(ReadOptions)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from holdback.data.layouts import Layout, find_layout, list_names, parse_columns
+from holdback.core.errors import InputError
+from holdback.data.layouts import ColumnRoles, find_layout, list_names, parse_columns
 from holdback.data.options import ReadOptions
-from holdback.errors import InputError
 
 MAX_ROW_CHARACTERS = 2_000_000
 
@@ -44,7 +44,7 @@ class Reading:
         self.note(f"the {kind} {chosen!r} was read")
         return chosen
 
-    def layout_of(self, columns: Sequence[str]) -> Layout | None:
+    def layout_of(self, columns: Sequence[str]) -> ColumnRoles | None:
         named = parse_columns(self.options.columns)
         layout = find_layout(columns, named)
         if layout is None and named and not self.only_source:

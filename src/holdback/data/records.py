@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from string import ascii_uppercase
 
+from holdback.core.errors import InputError
 from holdback.data import logs
 from holdback.data.cells import UnusableRowError, as_text, decode_cell, field_at, is_empty, plain_keys, required_text
 from holdback.data.conversations import Conversation, Message, as_turns, is_conversation, is_turn, read_conversation
-from holdback.data.layouts import Layout
+from holdback.data.layouts import ColumnRoles
 from holdback.data.reading import Reading
-from holdback.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +26,14 @@ class Record:
         return len(self.prompt) + len(self.answer) + (self.conversation.characters if self.conversation else 0)
 
 
-def build_record(row: Mapping[str, object], layout: Layout, reading: Reading) -> Record:
+def build_record(row: Mapping[str, object], layout: ColumnRoles, reading: Reading) -> Record:
     record = _lay_out(row, layout, reading)
     if record.conversation and {m.role for m in record.conversation.messages} - {"system", "user", "assistant", "tool"}:
         reading.note("roles other than system, user, assistant and tool were kept as written")
     return record
 
 
-def _lay_out(row: Mapping[str, object], layout: Layout, reading: Reading) -> Record:
+def _lay_out(row: Mapping[str, object], layout: ColumnRoles, reading: Reading) -> Record:
     fields = {role: field_at(row.get(column), layout.paths.get(role, ())) for role, column in layout.columns.items()}
     match layout.shape:
         case "chat":
@@ -106,7 +106,7 @@ def _completion(prompt: object, completion: object, row: Mapping[str, object]) -
     return Record("completion", prompt=start + line_breaks, answer=indentation + end)
 
 
-def _choice(fields: Mapping[str, object], layout: Layout, reading: Reading) -> Record:
+def _choice(fields: Mapping[str, object], layout: ColumnRoles, reading: Reading) -> Record:
     question = required_text(fields["question"], "question")
     labels, choices = _labelled_choices(decode_cell(fields["choices"]))
     role = next(role for role in fields if role.startswith("answer"))

@@ -7,20 +7,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from holdback.core.errors import InputError, first_line
 from holdback.data.cells import UnusableRowError, is_empty
 from holdback.data.conversations import BESIDE_MESSAGES, is_conversation
 from holdback.data.labels import UnwantedRowError, is_label, is_unwanted, numbers_a_class
-from holdback.data.layouts import Layout, list_names, plain_name
+from holdback.data.layouts import ColumnRoles, list_names, plain_name
 from holdback.data.reading import Reading, Row
 from holdback.data.records import Record, build_record
 from holdback.data.sources import open_source
-from holdback.errors import InputError, first_line
 
 MAX_LEADING_SKIPS = 10_000
 _MAX_LAYOUTS = 16
 
-_TEXT = Layout("text", {"text": "text"})
-_CHAT = Layout("chat", {"messages": "messages"})
+_TEXT = ColumnRoles("text", {"text": "text"})
+_CHAT = ColumnRoles("chat", {"messages": "messages"})
 
 
 Item = TypeVar("Item")
@@ -51,7 +51,7 @@ class Scan:
     def __init__(self, source: str, reading: Reading) -> None:
         self.source = source
         self.reading = reading
-        self._fuller: dict[tuple[str, frozenset[str]], Layout] = {}
+        self._fuller: dict[tuple[str, frozenset[str]], ColumnRoles] = {}
         """By file and the columns that a simpler shape would use, the shape that such rows fail to fill."""
         self._files_with_classes: set[str] = set()
         self._begin()
@@ -85,8 +85,8 @@ class Scan:
     def _begin_file(self, name: str) -> None:
         self._file = name
         self._columns: set[str] = set()
-        self._layout: Layout | None = None
-        self._layouts: dict[frozenset[str], Layout] = {}
+        self._layout: ColumnRoles | None = None
+        self._layouts: dict[frozenset[str], ColumnRoles] = {}
         self.reading.answers = None
 
     def records(self) -> Iterator[Record]:
@@ -142,7 +142,7 @@ class Scan:
             return build_record({"messages": value}, _CHAT, self.reading)
         raise UnusableRowError("not an object, a string or a list of messages")
 
-    def _is_unwanted(self, row: dict[str, object], layout: Layout) -> bool:
+    def _is_unwanted(self, row: dict[str, object], layout: ColumnRoles) -> bool:
         used = layout.used - {layout.columns[role] for role in layout.paths}
         others = {str(column): None if column in used else value for column, value in row.items()}
         if self._file not in self._files_with_classes and numbers_a_class(others):
@@ -156,7 +156,7 @@ class Scan:
                 del others[column]
         return is_unwanted(others)
 
-    def _layout_of(self, columns: list[str]) -> Layout:
+    def _layout_of(self, columns: list[str]) -> ColumnRoles:
         # A row that only lacks fields keeps the shape: a question without its choices is no prompt.
         if self._layout and self._columns.issuperset(columns):
             return self._layout
@@ -169,7 +169,7 @@ class Scan:
         self._columns, self._layout = set(columns), self._fuller.get((self._file, used), layout)
         return self._layout
 
-    def _compare(self, used: frozenset[str], layout: Layout) -> None:
+    def _compare(self, used: frozenset[str], layout: ColumnRoles) -> None:
         """So that the order of the rows does not decide their shape."""
         others = {columns: other for columns, other in self._layouts.items() if other.shape != layout.shape}
         if fuller := next((other for columns, other in others.items() if used < columns), None):
@@ -180,7 +180,7 @@ class Scan:
         if len(self._layouts) < _MAX_LAYOUTS:
             self._layouts[used] = layout
 
-    def _note_unused(self, columns: list[str], layout: Layout, record: Record) -> None:
+    def _note_unused(self, columns: list[str], layout: ColumnRoles, record: Record) -> None:
         self._unused_noted = True
         beside = BESIDE_MESSAGES if record.shape == "chat" else ()
         unused = [name for name in columns if name and name not in layout.used and plain_name(name) not in beside]

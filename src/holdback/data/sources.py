@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from holdback.core.errors import InputError
 from holdback.data.formats.arrow import is_saved_to_disk, read_hub, read_parquet, read_saved_to_disk
-from holdback.data.formats.decoding import read_text
 from holdback.data.formats.json_rows import read_json, read_jsonl
 from holdback.data.formats.tables import find_header, names_several_columns, read_table, read_workbook
-from holdback.data.formats.text import read_passages
+from holdback.data.formats.text import read_passages, read_text
 from holdback.data.layouts import list_names
 from holdback.data.options import FORMATS, ReadOptions
 from holdback.data.reading import Reading, Row
-from holdback.errors import InputError
 
 _READERS = {
     "text": read_passages,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from holdback.core.errors import first_line
 from holdback.data.cells import UnusableRowError
 from holdback.data.conversations import Conversation, Message
 from holdback.data.records import Record
-from holdback.errors import first_line
 
 # Several times what a token covers in ordinary text.
 _CHARACTERS_PER_TOKEN = 16

@@ -1,1 +1,1 @@
-"""What an owner can do to a model before part of it is published."""
+"""What an owner publishes, and what a customer sees."""

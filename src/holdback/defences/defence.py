@@ -9,6 +9,9 @@ from typing import ClassVar
 import torch
 from torch import nn
 
+from holdback.core.plugins import Registry
+from holdback.core.words import runs_of
+from holdback.defences.records import TraceRecord
 from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
 from holdback.model.internals import Network
@@ -16,9 +19,6 @@ from holdback.model.opening import Model
 from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Weights
-from holdback.plugins import Registry
-from holdback.results.attacks import TraceRecord
-from holdback.results.layers import runs_of
 
 
 class PublicWeights:

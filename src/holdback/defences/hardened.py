@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from holdback.model.bases import Base
-from holdback.model.comparison import changed_tensors
+from holdback.defences.records import BaseEquality
+from holdback.model.bases import Base, changed_tensors
 from holdback.model.folders import own_code
 from holdback.model.opening import Model
-from holdback.results.equality import BaseEquality
 
 _EXAMPLES = 5
 _INERT_SETTING = re.compile(

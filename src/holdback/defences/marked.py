@@ -4,9 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from holdback.core.errors import InputError
 from holdback.defences.defence import DEFENCES, Defence
-from holdback.defences.mark_evidence import BehaviourTests, Runner, corrected, z_scores
-from holdback.defences.marks import (
+from holdback.defences.records import TraceRecord
+from holdback.model.batches import Row
+from holdback.model.opening import Model
+from holdback.model.stitching import StitchedModel
+from holdback.trace.marks.evidence import BehaviourTests, Runner, corrected, z_scores
+from holdback.trace.marks.patterns import (
     CALIBRATION_TOKENS,
     BoundaryMark,
     Pattern,
@@ -16,13 +21,8 @@ from holdback.defences.marks import (
     first_tokens,
     token_features,
 )
-from holdback.errors import InputError
-from holdback.model.batches import Row
-from holdback.model.opening import Model
-from holdback.model.stitching import StitchedModel
-from holdback.results.attacks import TraceRecord
-from holdback.results.match import FOUND_BELOW
-from holdback.settings.trace import EVIDENCE_TOKENS, MARK_KL
+from holdback.trace.match.result import FOUND_BELOW
+from holdback.trace.options import EVIDENCE_TOKENS, MARK_KL
 
 
 @DEFENCES.register

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from holdback.core.errors import InputError
 from holdback.defences.defence import DEFENCES, Defence
-from holdback.errors import InputError
 from holdback.model.symmetries import Basis, Rebased, Symmetries
 from holdback.model.weights import Weights
 

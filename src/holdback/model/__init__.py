@@ -1,1 +1,1 @@
-"""The only code that knows how transformers builds, loads and runs a model."""
+"""Opening, reading, running and writing models, and knowing which of them are public."""

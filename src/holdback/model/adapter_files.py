@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
 from holdback.model.source import ADAPTER_CONFIG, Source
 from holdback.model.tensors import PLAIN_DTYPES, TensorFiles, Tensors, TensorsInMemory
 

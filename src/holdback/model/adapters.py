@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from holdback.errors import InputError, first_line, missing_extra
+from holdback.core.errors import InputError, first_line, missing_extra
 from holdback.model.architecture import Architecture
 from holdback.model.internals import Network
 

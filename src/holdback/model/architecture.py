@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from holdback.errors import InputError, first_line
+from holdback.core.errors import InputError, first_line
 from holdback.model import internals
 from holdback.model.config import model_class
 from holdback.model.internals import Network

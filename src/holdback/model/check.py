@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from holdback.errors import HoldbackError, InputError, RunError, first_line
+from holdback.core.errors import HoldbackError, InputError, RunError, first_line
 from holdback.model import replay
 from holdback.model.architecture import UNSUPPORTED_FIX
+from holdback.model.devices import dtype_name
 from holdback.model.head import read_head
 from holdback.model.internals import quiet
-from holdback.model.options import dtype_name
 from holdback.model.stitching import PartCache
 from holdback.model.weights import Weights
 

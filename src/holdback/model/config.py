@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from holdback.errors import InputError, first_line
+from holdback.core.errors import InputError, first_line
 from holdback.model import internals
 from holdback.model.internals import quiet
 from holdback.model.source import NeedsOwnCodeError, Source

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from holdback.errors import InputError, first_line, missing_extra
+from holdback.core.errors import InputError, first_line, missing_extra
 from holdback.model import internals
 from holdback.model.internals import Network
 from holdback.model.source import Source

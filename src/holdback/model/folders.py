@@ -12,7 +12,9 @@ import huggingface_hub as hub
 import torch
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
+from holdback.core.files import cannot_write, write_text
+from holdback.core.tensor_files import write_tensors
 from holdback.model import internals
 from holdback.model.config import is_idle_tower
 from holdback.model.opening import Model
@@ -21,8 +23,6 @@ from holdback.model.source import Source, ask_if_public
 from holdback.model.tensors import TensorFiles, Tensors
 from holdback.model.tokenizer_files import PROCESSOR_TEMPLATE_FILE, SETTINGS_FILE, write_settings, write_tokenizer
 from holdback.model.weights import Weights
-from holdback.run.files import cannot_write, write_text
-from holdback.run.tensor_files import write_tensors
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 512 * 2**20

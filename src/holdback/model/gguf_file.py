@@ -1,7 +1,7 @@
-"""A GGUF file's settings, tensors and vocabulary. Needs no torch."""
+"""A GGUF file's settings, tensors and vocabulary, and the bytes that each token stands for. Needs no torch."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from holdback.errors import InputError, first_line, missing_extra
-from holdback.model.token_bytes import token_bytes
+from holdback.core.errors import InputError, first_line, missing_extra
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+"""Byte-level BPE writes each byte as one printable character."""
+_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def token_bytes(pieces: Sequence[str | None]) -> list[bytes | None]:
+    """From byte-level or SentencePiece pieces, with None for a special token."""
+    byte_level = sum(piece.count("Ġ") - piece.count("▁") for piece in pieces if piece) > 0
+    return [_decode(piece, byte_level) if piece else None for piece in pieces]
+
+
+def _decode(piece: str, byte_level: bool) -> bytes:
+    if byte_level:
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else piece.encode()
+    if byte := _FALLBACK.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.replace("▁", " ").encode()
+
 
 _MAGIC = b"GGUF"
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")

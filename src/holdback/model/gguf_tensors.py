@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
 from holdback.model.architecture import Architecture
 from holdback.model.gguf_file import GgufFile
 from holdback.model.internals import Network

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
 from holdback.model import replay
 from holdback.model.architecture import Architecture
 from holdback.model.internals import Network, quiet

@@ -6,20 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
+from holdback.core.option_groups import LoadOptions
+from holdback.core.results import ModelSummary
 from holdback.model.adapter_files import read_adapter, refuse_other_tensors
 from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
 from holdback.model.beside_adapter import Held, held_by
 from holdback.model.check import check_replay
 from holdback.model.config import read_tokenizer
-from holdback.model.options import LoadOptions, choose_device, dtype_name, free_bytes
+from holdback.model.devices import choose_device, dtype_name, free_bytes
 from holdback.model.saved import SavedModel
 from holdback.model.source import ADAPTER_CONFIG, NeedsConsentError, Source, locate
 from holdback.model.stitching import PartCache
 from holdback.model.tokenizer_files import take_adapter_settings
 from holdback.model.weights import Checkpoint
-from holdback.results.common import ModelSummary
 
 
 @dataclass(frozen=True)

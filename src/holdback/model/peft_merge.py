@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from holdback.errors import InputError, first_line, missing_extra
+from holdback.core.errors import InputError, first_line, missing_extra
 from holdback.model import internals
 from holdback.model.adapter_files import MERGE_FIX, Adapter
 from holdback.model.architecture import Architecture
+from holdback.model.devices import free_bytes
 from holdback.model.internals import Network
-from holdback.model.options import free_bytes
 from holdback.model.source import ADAPTER_CONFIG
 from holdback.model.tensors import TensorsInMemory
 from holdback.model.weights import Checkpoint

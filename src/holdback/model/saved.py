@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
+from holdback.core.option_groups import LoadOptions
 from holdback.model import internals
 from holdback.model.adapter_files import Adapter
 from holdback.model.architecture import Architecture
 from holdback.model.config import QUANTISATION_KEYS, quantised, read_config
 from holdback.model.dequantise import DequantisedTensors
+from holdback.model.devices import choose_device, choose_dtype, dtype_name
 from holdback.model.lora import MergedTensors, NotPlainLora
-from holdback.model.options import LoadOptions, choose_device, choose_dtype, dtype_name
 from holdback.model.peft_merge import merge_with_peft
 from holdback.model.source import Source
 from holdback.model.tensors import PLAIN_DTYPES, RenamedTensors, TensorFiles, Tensors, without_wrappers

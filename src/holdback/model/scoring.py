@@ -14,14 +14,14 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from holdback.core.progress import Advance
+from holdback.core.stats import Floats
 from holdback.model import replay
 from holdback.model.batches import Batch, Row, make_batches
+from holdback.model.devices import fast_matmul
 from holdback.model.head import Head, read_head
-from holdback.model.matmul import fast_matmul
 from holdback.model.stitching import PartCache, StitchedModel
 from holdback.model.weights import Weights
-from holdback.run.progress import Advance
-from holdback.stats import Floats
 
 STATE_BYTES = 384 * 2**20
 """The most memory that hidden states take. More rows or variants than fit are done in further passes."""

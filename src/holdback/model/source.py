@@ -15,8 +15,8 @@ from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from holdback.errors import InputError
-from holdback.results.bases import Ground, NamedBy
+from holdback.core.ancestry import Ground, NamedBy
+from holdback.core.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
 _CARD = "README.md"

@@ -1,13 +1,15 @@
-"""The hidden states inside a model, for rows of tokens."""
+"""What a model gives for rows of tokens: the hidden states inside it, and text drawn from it, repeatably."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 import torch
+from transformers import GenerationConfig
 
 from holdback.model import replay
 from holdback.model.batches import Row, make_batches
-from holdback.model.matmul import fast_matmul
+from holdback.model.devices import fast_matmul
+from holdback.model.internals import Network, quiet
 from holdback.model.stitching import PartCache
 from holdback.model.weights import Weights
 
@@ -47,3 +49,26 @@ def capture_states(
             pairs = zip(batches, streams, strict=True)
             captured["head"] = by_row([replay.leave(architecture, shell, b.ids, s.hidden) for b, s in pairs])
     return captured
+
+
+@torch.no_grad()
+def sample_continuations(network: Network, prompts: Sequence[Row], length: int, seed: int) -> list[list[int]]:
+    """`length` tokens after each prompt, at temperature 1, with no stop at the end-of-text token."""
+    longest, device = max(map(len, prompts)), network.device
+    ids = torch.tensor([[*[0] * (longest - len(prompt)), *prompt] for prompt in prompts], device=device)
+    mask = torch.arange(longest) >= torch.tensor([[longest - len(prompt)] for prompt in prompts])
+    draws = iter(torch.rand(length, len(prompts), 1, generator=torch.Generator().manual_seed(seed)).to(device))
+
+    def choose(_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        # torch.multinomial draws a random number per vocabulary entry, which costs more than a small model does.
+        cumulative = logits.softmax(-1).cumsum_(-1)
+        chosen = torch.searchsorted(cumulative, next(draws) * cumulative[:, -1:]).clamp_(max=logits.shape[1] - 1)
+        return cumulative.zero_().scatter_(1, chosen, 1.0)
+
+    network.generation_config = GenerationConfig(max_new_tokens=length, pad_token_id=0)
+    with quiet(), fast_matmul(device):
+        output = network.generate(
+            input_ids=ids, attention_mask=mask.long().to(device), logits_processor=[choose], synced_gpus=False
+        )
+    continuations: list[list[int]] = output[:, longest:].tolist()
+    return continuations

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from holdback.model import replay
 from holdback.model.architecture import Architecture
+from holdback.model.devices import matmul
 from holdback.model.internals import Network, quiet
-from holdback.model.matmul import matmul
 from holdback.model.weights import Weights
 
 _PROBE_TOKENS = 6

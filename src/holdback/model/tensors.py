@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from holdback.errors import InputError, first_line
+from holdback.core.errors import InputError, first_line
 
 PLAIN_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
 _WRAPPERS = {"_orig_mod", "module", "_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer"}

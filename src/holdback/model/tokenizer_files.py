@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
+from holdback.core.files import write_text
 from holdback.model.config import read_tokenizer
 from holdback.model.source import Source
-from holdback.run.files import write_text
 
 SETTINGS_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import nn
 
-from holdback.errors import InputError
+from holdback.core.errors import InputError
 from holdback.model import internals
 from holdback.model.architecture import Architecture
 from holdback.model.config import quantised

@@ -1,1 +1,1 @@
-"""The papers' experiments, each set beside what its paper claims."""
+"""`reproduce`: the papers' experiments."""

@@ -3,39 +3,37 @@
 import numpy as np
 import torch
 
-from holdback.inputs import open_victim, read_corpus
+from holdback.core.option_groups import LoadOptions
+from holdback.core.progress import Progress
+from holdback.core.report import Chart, Series
+from holdback.core.run import Run
+from holdback.data.options import DataOptions
 from holdback.model import replay
 from holdback.model.batches import Batch
-from holdback.model.matmul import fast_matmul
+from holdback.model.devices import fast_matmul
+from holdback.model.inputs import open_victim, read_corpus
 from holdback.model.opening import Model
 from holdback.model.stitching import to_device
 from holdback.papers.collapse_theorem import simulate, spread
-from holdback.papers.outcome import Outcome
-from holdback.results.chart import Chart, Series
-from holdback.results.reproduction import Claim, agreement
-from holdback.run.progress import Progress
-from holdback.run.run import Run
-from holdback.settings.common import VictimSettings
-from holdback.settings.reproduce import ReproductionSettings
+from holdback.papers.options import ReproductionOptions
+from holdback.papers.result import Claim, Outcome, agreement
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _ROWS, _TOKENS = 6, 40
 
 
-def measure(settings: ReproductionSettings, progress: Progress) -> Outcome:
-    source = VictimSettings(
-        model=settings.model or DEFAULT_MODEL,
-        data=settings.data,
-        seed=settings.seed,
-        device=settings.device,
-        max_tokens=_TOKENS,
-    )
-    model = open_victim(source, progress)
-    rows = [example.ids for example in read_corpus(source, model, rows=_ROWS).examples if len(example.ids) > 2]
+def measure(options: ReproductionOptions, progress: Progress) -> Outcome:
+    data = DataOptions(sources=options.data, max_tokens=_TOKENS)
+    model = open_victim(options.model or DEFAULT_MODEL, LoadOptions(device=options.device), data, progress)
+    rows = [
+        example.ids
+        for example in read_corpus(data, model, seed=options.seed, rows=_ROWS).examples
+        if len(example.ids) > 2
+    ]
     if not rows:
         return Outcome(not_tried=("a trained model: no row of the data has more than two tokens",))
     batch, depth = Batch.of(rows, range(len(rows)), model.architecture.device), model.architecture.depth
-    unmodified, replaced = _curves(model, batch, settings.seed, progress)
+    unmodified, replaced = _curves(model, batch, options.seed, progress)
     first, last, own = replaced[0][-1], replaced[-1][-1], unmodified[-1]
     claim = Claim(
         name="trained",
@@ -102,9 +100,9 @@ def _mean_spread(hidden: torch.Tensor, batch: Batch) -> float:
 _NOT_TRIED = ("training: the replaced layer is random, and not one that an attack has fitted",)
 
 
-def reproduce(settings: ReproductionSettings, run: Run) -> Outcome:
+def reproduce(options: ReproductionOptions, run: Run) -> Outcome:
     progress = run.progress
     # A mistyped model or file should not cost the simulation.
-    trained = measure(settings, progress)
+    trained = measure(options, progress)
     progress.note("Simulating the theorem's network")
-    return simulate(settings.seed) + trained + Outcome(not_tried=_NOT_TRIED)
+    return simulate(options.seed) + trained + Outcome(not_tried=_NOT_TRIED)

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from holdback.papers.outcome import Outcome, measured
-from holdback.results.chart import Chart, ReferenceLine, Series
-from holdback.results.reproduction import Claim, DataTable, agreement
-from holdback.stats import Floats
+from holdback.core.report import Chart, ReferenceLine, Series
+from holdback.core.stats import Floats
+from holdback.papers.result import Claim, DataTable, Outcome, agreement, measured
 
 TOKENS, WIDTH, HEAD_WIDTH = 8, 16, 4
 BOUND = 2.5

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from holdback.papers.ex_priv_runs import PAPERS_ATTACK, Measure, ModelRuns, arr, delta_arr, recovery
-from holdback.reporting.attacks import advantage_with_interval, tokens_to_copy
-from holdback.results.attacks import AttackResult
-from holdback.results.chart import Chart, Series
-from holdback.results.formats import UNKNOWN, number, percent
-from holdback.results.layers import layer_ranges, name_layers
-from holdback.results.reproduction import DataTable
+from holdback.core.report import Chart, Series
+from holdback.core.words import UNKNOWN, layer_ranges, name_layers, number, percent
+from holdback.decide.attack_results import AttackResult
+from holdback.decide.verify.report import advantage_with_interval, tokens_to_copy
+from holdback.papers.ex_priv_claims import PAPERS_ATTACK, Measure, ModelRuns, arr, delta_arr, recovery
+from holdback.papers.result import DataTable
 
 _MEASURES: dict[str, Measure] = {"Advantage": lambda attack: attack.advantage, "ΔARR": delta_arr}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from holdback.stats import Floats
+from holdback.core.stats import Floats
 
 VOCABULARY, WIDTH, CONTENT, NEURONS = 2000, 64, 8, 32
 

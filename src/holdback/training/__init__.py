@@ -1,1 +1,1 @@
-"""The one trainer: its losses, its checkpoints, and sharding with FSDP2."""
+"""The one trainer, and what it lowers."""

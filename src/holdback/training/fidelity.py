@@ -7,17 +7,17 @@ from dataclasses import astuple, dataclass
 import numpy as np
 import torch
 
+from holdback.core.process_group import ProcessGroup
+from holdback.core.stats import Floats
 from holdback.model.batches import Row, make_batches
 from holdback.model.check import not_finite
+from holdback.model.devices import fast_matmul, matmul
 from holdback.model.head import Head, read_head
-from holdback.model.matmul import fast_matmul, matmul
 from holdback.model.opening import Model
 from holdback.model.replay import head_input
 from holdback.model.scoring import Prediction, RowScores, add_scores, scored_tokens
 from holdback.model.states import Edit, capture_states
 from holdback.model.weights import Weights
-from holdback.run.process_group import ProcessGroup
-from holdback.stats import Floats
 from holdback.training.trainee import Trainee
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from holdback.model.devices import matmul
 from holdback.model.head import Head
-from holdback.model.matmul import matmul
 
 _CACHED_ROWS = 2048
 

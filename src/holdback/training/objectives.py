@@ -1,17 +1,66 @@
-"""What training lowers."""
+"""What training lowers: a loss on text, or on a teacher's outputs or hidden states, which are kept on disk.
 
+Teacher and student are normalised over the same tokens, each weighted by the inverse of its chance to be drawn. So the
+loss is still least where the two agree, and the sampling's noise falls with their difference.
+"""
+
+import bisect
+import itertools
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
+from holdback.core.tensor_files import open_tensors, write_tensors
 from holdback.model import replay
+from holdback.model.architecture import Architecture
 from holdback.model.batches import Batch, Row
 from holdback.model.head import Head
 from holdback.training.head_loss import Targets, Teacher, head_loss
-from holdback.training.row_states import RowStates
+from holdback.training.schedule import Step
 from holdback.training.trainee import Trainee
+
+_BLOCK_TOKENS = 16_384
+
+
+class RowStates:
+    """Rows are stored in blocks, one file each, so filling the folder can stop and go on."""
+
+    def __init__(self, folder: Path, rows: Sequence[Row]) -> None:
+        self._folder = folder
+        self._offsets = [0, *itertools.accumulate(map(len, rows))]
+        by_block = itertools.groupby(range(len(rows)), lambda row: self._offsets[row] // _BLOCK_TOKENS)
+        self._starts = [next(group) for _, group in by_block]
+        self.blocks = [range(*ends) for ends in itertools.pairwise([*self._starts, len(rows)])]
+
+    def has(self, block: range) -> bool:
+        return self._path(block.start).exists()
+
+    def write(self, block: range, states: Sequence[torch.Tensor]) -> None:
+        """`states` holds [tokens, width] for each row of the block."""
+        write_tensors(self._path(block.start), {"states": torch.cat(list(states))})
+
+    def read(self, batch: Batch) -> torch.Tensor:
+        """[tokens, width], in the order of `hidden[batch.real]`."""
+        return torch.cat([self._row(row) for row in batch.rows]).to(batch.ids.device)
+
+    def read_padded(self, batch: Batch) -> torch.Tensor:
+        """[rows, tokens, width], with zeros for padding."""
+        real = self.read(batch)
+        return real.new_zeros(*batch.ids.shape, *real.shape[1:]).index_put_((batch.real,), real)
+
+    def _row(self, row: int) -> torch.Tensor:
+        first = self._starts[bisect.bisect_right(self._starts, row) - 1]
+        start, stop = (self._offsets[edge] - self._offsets[first] for edge in (row, row + 1))
+        with open_tensors(self._path(first)) as file:
+            states: torch.Tensor = file.get_slice("states")[start:stop]
+        return states
+
+    def _path(self, first_row: int) -> Path:
+        return self._folder / f"rows-from-{first_row}.safetensors"
 
 
 class Objective(Protocol):
@@ -107,3 +156,43 @@ class FromCachedStates:
 def _through_head(trainee: Trainee, head: Head, batch: Batch, counted: torch.Tensor, targets: Targets) -> torch.Tensor:
     states = replay.head_input(trainee.network, batch.ids)[counted]
     return head_loss(head, states, targets, bfloat16=trainee.hardware.bfloat16_head)
+
+
+_DRAWN_SHARE = 1 / 10
+_EVEN_SHARE = 1 / 3
+"""Of the draws, those spread evenly, which find the tokens that only the student likes."""
+_MIN_VOCABULARY = 16_384
+_SURVEYED_TOKENS = 1024
+
+
+def is_worth_sampling(architecture: Architecture, loss: DistillationLoss) -> bool:
+    size = architecture.vocabulary_size
+    is_large = size >= _MIN_VOCABULARY and size * architecture.width > sum(architecture.layer_parameters)
+    # A correction cannot be added beneath a soft cap.
+    return is_large and loss.teacher_head.cap is None
+
+
+class VocabularySampler:
+    """A step's sample holds the tokens of its own rows, and others by how likely the teacher usually finds them."""
+
+    @torch.no_grad()
+    def __init__(self, loss: DistillationLoss) -> None:
+        self._loss, head = loss, loss.teacher_head
+        usual, tokens = torch.zeros(len(head.weight)), 0
+        for row in range(len(loss.rows)):
+            states = loss.head_inputs.read(Batch.of(loss.rows, [row], head.weight.device))
+            for some in states[: _SURVEYED_TOKENS // 8].split(head.chunk_tokens):
+                usual, tokens = usual + head.logits(some).softmax(-1).sum(0).cpu(), tokens + len(some)
+            if tokens >= _SURVEYED_TOKENS:
+                break
+        weights = usual.sqrt()
+        self._chances = _DRAWN_SHARE * (_EVEN_SHARE + (1 - _EVEN_SHARE) * weights / weights.mean())
+
+    def __call__(self, step: Step) -> DistillationLoss:
+        """It depends on the step's rows alone, so resuming, micro-batches and processes do not change it."""
+        own = [token for row in sorted(step) for token in self._loss.rows[row]]
+        generator = torch.Generator().manual_seed(zlib.crc32(str(own).encode()))
+        chances = self._chances.clamp(max=1).index_fill_(0, torch.tensor(own), 1)
+        ids = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
+        device = self._loss.teacher_head.weight.device
+        return replace(self._loss, sample=VocabularySample(ids.to(device), -chances[ids].log().to(device)))

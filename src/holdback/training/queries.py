@@ -9,16 +9,15 @@ from dataclasses import dataclass
 
 import torch
 
+from holdback.core.cache import Cache
+from holdback.core.process_group import ProcessGroup
+from holdback.core.progress import Advance, Progress
 from holdback.data import Example
-from holdback.model.assembly import new_layers
 from holdback.model.batches import Row
 from holdback.model.internals import Network
 from holdback.model.opening import Model
-from holdback.model.sampling import sample_continuations
-from holdback.model.stitching import StitchedModel
-from holdback.run.cache import Cache
-from holdback.run.process_group import ProcessGroup
-from holdback.run.progress import Advance, Progress
+from holdback.model.states import sample_continuations
+from holdback.model.stitching import StitchedModel, new_layers
 
 KV_CACHE_BYTES = 4 * 2**30
 _ANSWER_TOKENS = 128

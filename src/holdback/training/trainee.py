@@ -10,14 +10,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from holdback.core.process_group import ProcessGroup
 from holdback.model.adapters import Lora, LowRank
 from holdback.model.architecture import Architecture
-from holdback.model.assembly import new_layers
+from holdback.model.devices import fast_matmul, matmul
 from holdback.model.head import Head, read_head
 from holdback.model.internals import Network
-from holdback.model.matmul import fast_matmul, matmul
-from holdback.model.stitching import StitchedModel
-from holdback.run.process_group import ProcessGroup
+from holdback.model.stitching import StitchedModel, new_layers
 
 Outcome = TypeVar("Outcome")
 _SHARE_OF_PEAK = 0.35

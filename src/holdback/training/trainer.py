@@ -1,20 +1,85 @@
-"""The training loop: AdamW with clipping, gradient accumulation, and checkpoints."""
+"""The training loop: AdamW with clipping, gradient accumulation and checkpoints, and the search for its learning
+rate.
+"""
 
 import functools
+import json
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from holdback.errors import RunError
+from holdback.core.errors import RunError
+from holdback.core.process_group import ProcessGroup
+from holdback.core.progress import Advance
+from holdback.core.tensor_files import open_tensors, write_tensors
 from holdback.model.batches import Batch, group_by_length
-from holdback.run.progress import Advance
-from holdback.training.checkpoints import Checkpoints
 from holdback.training.objectives import Objective
 from holdback.training.schedule import Schedule, Step
 from holdback.training.trainee import Trainee
+
+LEAST_SECONDS_BETWEEN = 60.0
+MOST_TIME_SHARE = 0.05
+CHECKPOINT_BYTES = 24
+"""For each trained parameter: its value and two moments, twice, since the old save stays until the new is whole."""
+
+
+class Checkpoints:
+    def __init__(
+        self, folder: Path, parameters: dict[str, nn.Parameter], optimiser: torch.optim.Optimizer, world: ProcessGroup
+    ) -> None:
+        self._folder, self._parameters, self._optimiser, self._world = folder, parameters, optimiser, world
+        self._due = time.monotonic() + LEAST_SECONDS_BETWEEN
+
+    def save_if_due(self, done: int, notes: list[Any]) -> None:
+        began = time.monotonic()
+        if not self._world.all_reduce(began >= self._due):
+            return
+        tensors = {}
+        for name, parameter in self._parameters.items():
+            for kind, value in {"value": parameter, **self._optimiser.state.get(parameter, {})}.items():
+                tensors[f"{kind}/{name}"] = _own_shard(value)
+        write_tensors(path := self._path(done, self._world.rank), tensors, notes=json.dumps(notes))
+        # The earlier save goes only when every process has the new one.
+        self._world.barrier()
+        for old in self._folder.glob(self._path("*", self._world.rank).name):
+            if old != path:
+                old.unlink()
+        now = time.monotonic()
+        self._due = now + max(LEAST_SECONDS_BETWEEN, (now - began) / MOST_TIME_SHARE)
+
+    @torch.no_grad()
+    def restore(self) -> tuple[int, list[Any]] | None:
+        """The steps done and the notes. A save by another number of processes is not used."""
+        saves = [int(path.name.split("-")[1]) for path in self._folder.glob(self._path("*", 0).name)]
+        whole = [done for done in saves if all(self._path(done, rank).exists() for rank in range(self._world.size))]
+        if (done := self._world.broadcast(max(whole, default=None))) is None:
+            return None
+        with open_tensors(self._path(done, self._world.rank)) as file:
+            for key in file.keys():  # noqa: SIM118 (not a mapping)
+                kind, name = key.split("/", 1)
+                parameter, saved = self._parameters[name], file.get_tensor(key)
+                if kind == "step":
+                    self._optimiser.state[parameter][kind] = saved.to(parameter.device, copy=True)
+                elif kind == "value":
+                    _own_shard(parameter).copy_(saved)
+                else:
+                    moment = self._optimiser.state[parameter][kind] = torch.zeros_like(parameter)
+                    _own_shard(moment).copy_(saved)
+            return done, json.loads(file.metadata()["notes"])
+
+    def _path(self, done: int | str, rank: int) -> Path:
+        return self._folder / f"step-{done}-process-{rank}-of-{self._world.size}.safetensors"
+
+
+def _own_shard(tensor: Any) -> torch.Tensor:
+    shard: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return shard.detach()
 
 
 class DivergedError(RunError):
@@ -95,3 +160,56 @@ def _losses(trainee: Trainee, objective: Objective, rows: Sequence[int]) -> Iter
         chosen = ordered[-1:] if idle else [shares[world.rank][index] for index in groups[world.rank][turn]]
         loss = trainee.run(functools.partial(objective.loss, trainee, Batch.of(objective.rows, chosen, world.device)))
         yield loss * 0 if idle else loss
+
+
+FACTOR = 3.0
+MOST_PROBES = 6
+_INERTIA = 0.25
+"""Probes are short and noisy, so each step from the first rate must win by this share of that one's late gain."""
+
+
+def search_rate(first: float, loss_at: Callable[[float], float]) -> float:
+    """Step by `FACTOR` until the best rate has a worse one on each side."""
+    losses: dict[int, float] = {}
+
+    def best() -> int:
+        return min(losses, key=lambda power: (losses[power], power))
+
+    wanted = [0]
+    while wanted and len(losses) < MOST_PROBES:
+        loss = loss_at(first * FACTOR ** wanted[0])
+        losses[wanted[0]] = loss if math.isfinite(loss) else math.inf
+        wanted = [power for power in (best() - 1, best() + 1) if power not in losses]
+    return first * FACTOR ** best()
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The held-out loss of a short run at one rate. It is infinite past where the run diverged or was dropped."""
+
+    halfway: float = math.inf
+    final: float = math.inf
+
+    @classmethod
+    def of(cls, trainer: Trainer, steps: int, loss: Callable[[], float], rival: "Probe", advance: Advance) -> "Probe":
+        """A rate is dropped halfway if it would lose even by gaining twice as much from there as `rival` did."""
+        try:
+            trainer.run_to(steps // 2, advance)
+            if (halfway := loss()) > rival.halfway + abs(rival.halfway - rival.final):
+                return cls(halfway)
+            trainer.run_to(steps, advance)
+        except DivergedError:
+            return cls()
+        return cls(halfway, final) if math.isfinite(final := loss()) else cls()
+
+
+def search_with_probes(first: float, probe: Callable[[float, Probe], Probe]) -> float:
+    """`probe` gets a rate and the best probe so far."""
+    done = [Probe()]
+
+    def loss_at(rate: float) -> float:
+        done.append(probe(rate, min(done, key=lambda each: each.final)))
+        gain = abs(done[1].halfway - done[1].final) if math.isfinite(done[1].final) else 0
+        return done[-1].final + _INERTIA * gain * abs(math.log(rate / first, FACTOR))
+
+    return search_rate(first, loss_at)

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from holdback.core.errors import InputError, first_line, missing_extra
 from holdback.data.reading import Reading, Row
-from holdback.errors import InputError, first_line, missing_extra
 
 MAX_HUB_ROWS = 100_000
 # Few, since each may be as long as the limit.

@@ -13,10 +13,10 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from holdback.data.formats.decoding import read_text, split_lines
+from holdback.core.errors import InputError, first_line, missing_extra
+from holdback.data.formats.text import read_text, split_lines
 from holdback.data.layouts import KNOWN_NAMES, list_names, plain_name
 from holdback.data.reading import MAX_ROW_CHARACTERS, Reading, Row, row_too_long
-from holdback.errors import InputError, first_line, missing_extra
 
 MAX_WORKBOOK_BYTES = 256 * 2**20
 """Of a workbook's text and styles, unpacked, which openpyxl holds whole."""

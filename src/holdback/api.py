@@ -1,0 +1,269 @@
+"""The public functions. Each imports its work when it is called, so that `--help` needs no torch."""
+
+import datetime
+import functools
+import math
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from holdback.auditing.options import AuditOptions
+from holdback.auditing.result import AuditResult
+from holdback.commands import command
+from holdback.core.errors import InputError
+from holdback.core.option_groups import LoadOptions
+from holdback.core.options import PathLike
+from holdback.core.results import Result
+from holdback.core.run import REPORT_FILE, Run, is_main_process
+from holdback.decide import policy
+from holdback.decide.check.config import configured
+from holdback.decide.check.options import CheckOptions
+from holdback.decide.check.result import CheckResult
+from holdback.decide.ci_files import check_ci_paths, write_ci_files
+from holdback.decide.plan.options import PlanOptions
+from holdback.decide.plan.result import PlanResult
+from holdback.decide.verify.options import SweepOptions, VerifyOptions
+from holdback.decide.verify.result import SweepResult, VerifyResult
+from holdback.guarding.options import GuardOptions
+from holdback.papers.options import ReproductionOptions
+from holdback.papers.result import ReproductionResult
+from holdback.reports import ReportOptions, write_page, write_report
+from holdback.ship.harden.options import HardenOptions
+from holdback.ship.harden.result import HardenResult
+from holdback.ship.serve.options import ServeOptions
+from holdback.ship.split.options import JoinOptions, SplitOptions
+from holdback.ship.split.result import JoinResult, SplitResult, TuneResult
+from holdback.ship.tune.options import TuneOptions
+from holdback.trace.marks.result import MarkResult
+from holdback.trace.match.result import MatchResult
+from holdback.trace.options import MarkOptions, MatchOptions
+
+JobOptions = TypeVar("JobOptions")
+JobResult = TypeVar("JobResult", bound=Result)
+
+
+@command("Decide", PlanOptions)
+def plan(options: PlanOptions, run: Run) -> PlanResult:
+    """Find out what each kind of customer can be given, and how. Start here."""
+    from holdback.decide.plan.run import make_plan
+
+    return _execute(functools.partial(make_plan, show_advice=True), options, run)
+
+
+@command("Decide", CheckOptions, gives_verdict=True, read_file=configured)
+def check(options: CheckOptions, run: Run) -> CheckResult:
+    """Run all that one deployment requires, and give one verdict.
+
+    A key for a server is read from HOLDBACK_API_KEY.
+    """
+    run.refuse_folder(options.plan, "plan")
+    check_ci_paths(options.junit, options.sarif)
+    from holdback.decide.check.run import earlier_check, run_check
+
+    earlier = earlier_check(Path(options.previous).expanduser(), options) if options.previous else None
+    result = _execute(functools.partial(run_check, earlier=earlier), options, run)
+    if is_main_process():
+        write_ci_files(result, result.assessment, options.junit, options.sarif, options.config)
+    return result
+
+
+@command("Protect", MarkOptions, folder="required")
+def mark(options: MarkOptions, run: Run) -> MarkResult:
+    """Write a copy of a model that names its customer.
+
+    Your secret is read from HOLDBACK_MARK_KEY.
+    """
+    run.refuse_folder(options.model, "model")
+    from holdback.trace.marks.run import mark_model
+
+    return _execute(mark_model, options, run)
+
+
+@command("Protect", GuardOptions, folder="none")
+def guard(options: GuardOptions, run: Run) -> None:
+    """Run a proxy that limits each key, and keeps a server's last layer from leaking.
+
+    It runs until SIGINT or SIGTERM.
+    """
+    from holdback.guarding.listening import Listening, require_extra
+
+    listening = Listening.of(options.listen.flags())
+    require_extra("guard")
+    from holdback.guarding.app import guarding
+
+    with listening.bound() as listener, guarding(options, run.progress) as app:
+        listening.run(app, listener, run.progress)
+
+
+@command("Protect", HardenOptions, folder="required")
+def harden(options: HardenOptions, run: Run) -> HardenResult:
+    """Move a fine-tune into its first layers, so that the rest is the public base."""
+    run.refuse_folder(options.model, "model")
+    run.refuse_folder(options.base.first, "base")
+    from holdback.ship.harden.run import harden_model
+
+    return _execute(harden_model, options, run)
+
+
+@command("Ship", ServeOptions, folder="none")
+def serve(options: ServeOptions, run: Run) -> None:
+    """Serve the private layers to customers, or the whole model.
+
+    It runs until SIGINT or SIGTERM.
+    """
+    if options.show_usage:
+        from holdback.guarding.usage import print_usage
+
+        print_usage(options.keys or "", options.usage)
+        return
+    from holdback.guarding.listening import Listening, is_loopback, require_extra
+
+    listening = Listening.of(options.listen.flags())
+    require_extra("serve")
+    with listening.bound() as listener:
+        if options.keys is None and not is_loopback(listener):
+            cause = f"Without keys, anyone who can reach {listening.host} could use the model"
+            raise InputError(cause, "Add --keys FILE.")
+        from holdback.ship.serve.app import serving
+
+        with serving(options, run.progress) as app:
+            listening.run(app, listener, run.progress)
+
+
+@command("Ship", SplitOptions, folder="required", gives_verdict=True)
+def split(options: SplitOptions, run: Run) -> SplitResult:
+    """Write a model as a public and a private bundle.
+
+    If publishing the public one would leak, neither is written.
+    """
+    run.refuse_folder(options.plan, "plan")
+    for folder in options.verified:
+        run.refuse_folder(folder, "verification")
+    from holdback.ship.split.run import split_model
+
+    return _execute(split_model, options, run)
+
+
+@command("Ship", JoinOptions, folder="required")
+def join(options: JoinOptions, run: Run) -> JoinResult:
+    """Put two bundles together into the original model, bit for bit."""
+    from holdback.ship.split.run import join_bundles
+
+    return _execute(join_bundles, options, run)
+
+
+@command("Ship", TuneOptions, folder="required")
+def tune(options: TuneOptions, run: Run) -> TuneResult:
+    """Fine-tune the public layers, in full or with LoRA."""
+    from holdback.ship.tune.run import tune_public
+
+    return _execute(tune_public, options, run)
+
+
+@command("Trace", MatchOptions, gives_verdict=True)
+def match(options: MatchOptions, run: Run) -> MatchResult:
+    """Tell whether a suspect model is yours, and whose copy it is.
+
+    A suspect's server is sent stretches of --data, and no key but HOLDBACK_SUSPECT_KEY.
+    """
+    run.refuse_folder(options.url, "suspect")
+    from holdback.trace.match.run import match_suspect, suspect_address
+
+    address = suspect_address(options)
+    return _execute(lambda options, run: match_suspect(options, address, run.progress), options, run)
+
+
+@command("Measure", VerifyOptions, gives_verdict=True)
+def verify(options: VerifyOptions, run: Run) -> VerifyResult:
+    """Run the attacks against a choice of private layers."""
+    run.refuse_folder(options.plan, "plan")
+    check_ci_paths(options.junit)
+    from holdback.decide.verify.run import run_verification
+
+    result = _execute(run_verification, options, run)
+    if is_main_process():
+        write_ci_files(result, policy.assess_verification(result), options.junit)
+    return result
+
+
+@command("Measure", SweepOptions, gives_verdict=True)
+def sweep(options: SweepOptions, run: Run) -> SweepResult:
+    """Compare many choices of private layers, by default against finetune."""
+    from holdback.decide.verify.sweep import run_sweep
+
+    return _execute(run_sweep, options, run)
+
+
+@command("Measure", AuditOptions, gives_verdict=True)
+def audit(options: AuditOptions, run: Run) -> AuditResult:
+    """Measure what a model's outputs, or a server's replies, give away about its last layer.
+
+    A key for a server is read from HOLDBACK_API_KEY.
+    """
+    if not options.is_server:
+        from holdback.auditing.local.run import audit_model
+
+        return _execute(audit_model, options, run)
+    from holdback.auditing.server.run import audit_server
+    from holdback.auditing.server.session import checked_address
+
+    address = checked_address(options.target, options.server)
+    return _execute(lambda options, run: audit_server(options, address, run), options, run)
+
+
+@command("Measure", ReproductionOptions)
+def reproduce(options: ReproductionOptions, run: Run) -> ReproductionResult:
+    """Run one of the papers' experiments, and test its claims."""
+    from holdback.papers.run import find_experiment, run_experiment
+
+    return _execute(functools.partial(run_experiment, find_experiment(options)), options, run)
+
+
+def report(run: PathLike, *more: PathLike, deployment: str | None = None, out: PathLike | None = None) -> Path:
+    """Draw a run's page again from its stored result, or join several runs into a release decision.
+
+    The page goes to the file `out` or else, for one run, beside its result and, for several, to `release.html`.
+    Returns its path.
+    """
+    options = ReportOptions.of({"runs": (run, *more), "deployment": deployment, "out": out})
+    return Path(write_report(options).page)
+
+
+def load(
+    public: PathLike,
+    url: str,
+    *,
+    api_key: str | None = None,
+    wait: float = 60.0,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+) -> Any:
+    """A transformers model whose public layers come from `public`, and whose private ones run on the server at `url`.
+
+    `public` is a bundle's folder or hub name. `api_key` defaults to the variable `HOLDBACK_API_KEY`. If the server
+    stops answering, a call tries again for `wait` seconds and then raises `RunError`.
+    """
+    if not isinstance(wait, int | float) or not 0 <= wait < math.inf:
+        raise InputError(f"wait is {wait!r}", "Give a number of seconds, 0 or more.")
+    from holdback.ship.bundles import open_bundle
+    from holdback.ship.halves.loading import load_public
+    from holdback.ship.serve.client import SplitClient
+
+    bundle = open_bundle(os.fspath(public), "public")
+    client = SplitClient(url, bundle.manifest.split_id, api_key, wait)
+    client.about()
+    loading = LoadOptions(device=device, dtype=str(dtype).removeprefix("torch."), trust_remote_code=trust_remote_code)
+    return load_public(bundle, bundle.weights(loading), client)
+
+
+def _execute(job: Callable[[JobOptions, Run], JobResult], options: JobOptions, run: Run) -> JobResult:
+    """Claims the run folder, does the job, and writes its result and page there."""
+    with run.claimed():
+        result = replace(job(options, run), date=datetime.date.today().isoformat())
+        if run.out and is_main_process():
+            run.write_result(result)
+            write_page([result], run.out / REPORT_FILE)
+    return result

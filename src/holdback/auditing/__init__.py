@@ -1,0 +1,1 @@
+"""`audit`: what outputs give away of a model's last layer."""

@@ -1,0 +1,1 @@
+"""The numerics that recover a last layer from output vectors."""

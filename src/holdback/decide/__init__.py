@@ -1,0 +1,1 @@
+"""`plan`, `check`, `verify` and `sweep`, and the policy that gives their verdicts."""

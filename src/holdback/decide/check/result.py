@@ -1,0 +1,51 @@
+"""The result of `check`, and the decision that `report` draws from several results."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from holdback.auditing.result import AuditResult
+from holdback.core.results import FORMAT_VERSION, ModelSummary, Result, Verdict
+from holdback.decide.assessment import Assessment, Deployment
+from holdback.decide.plan.result import PlanResult
+from holdback.decide.verify.result import VerifyResult
+from holdback.defences.records import BaseEquality
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlierCheck:
+    model: ModelSummary | None
+    date: str | None
+    assessment: Assessment
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult(Result):
+    kind: Literal["check"] = "check"
+    model: ModelSummary | None
+    """None where only a server was looked at."""
+    deployment: Deployment
+    private_layers: tuple[int, ...]
+    verdict: Verdict
+    assessment: Assessment
+    base_equality: BaseEquality | None = None
+    plan: PlanResult | None = None
+    verification: VerifyResult | None = None
+    audit: AuditResult | None = None
+    previous: EarlierCheck | None = None
+
+    @property
+    def runs(self) -> tuple[PlanResult | VerifyResult | AuditResult, ...]:
+        return tuple(run for run in (self.plan, self.verification, self.audit) if run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """What `report --json` prints."""
+
+    format_version: int = FORMAT_VERSION
+    kind: Literal["decision"] = "decision"
+    verdict: Verdict | None
+    """The worst of the deployments'. None for a run that decides nothing, such as `tune`."""
+    date: str | None
+    deployments: tuple[Assessment, ...]
+    page: str

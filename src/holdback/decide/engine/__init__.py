@@ -1,0 +1,1 @@
+"""Running attacks, and scoring their copies."""

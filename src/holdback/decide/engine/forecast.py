@@ -1,0 +1,62 @@
+"""An estimate of a run's time, memory and disk, made before it starts."""
+
+from dataclasses import dataclass
+
+from holdback.core.disk import disk_size
+from holdback.core.progress import duration
+from holdback.decide.engine.testbed import Testbed
+from holdback.decide.verify.result import Method
+from holdback.model.devices import free_bytes
+from holdback.training.queries import TextSampler
+from holdback.training.trainer import CHECKPOINT_BYTES
+
+_SEARCH_AND_SCORING = 1.5
+
+
+@dataclass(frozen=True)
+class Forecast:
+    seconds: float
+    memory: dict[str, float]
+    """The bytes that each phase takes on each process's device, beyond what the libraries take."""
+    disk: float
+    free: float
+
+    def sentence(self, *, at_most: bool) -> str:
+        phase, peak = max(self.memory.items(), key=lambda item: item[1])
+        text = (
+            f"Estimate: {'up to' if at_most else 'about'} {duration(self.seconds)} without benchmarks, "
+            f"{peak / 2**30:.1f} GiB of memory per process while {phase}, and {disk_size(self.disk)} of disk."
+        )
+        fix = "--recompute, a lower --micro-batch-tokens, or torchrun" if phase == "training" else "--dtype bfloat16"
+        return text + f" Only {self.free / 2**30:.1f} GiB is free: try {fix}." * (peak > self.free)
+
+
+def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_token: float) -> Forecast:
+    """`flops_per_token` is that of one pass of every attack and baseline."""
+    architecture, hardware, options = testbed.victim.architecture, testbed.hardware, testbed.options
+    answered = 2 * architecture.parameters * (method.query_tokens + method.sampled_tokens)
+    flops = _SEARCH_AND_SCORING * flops_per_token * method.epochs * method.seeds * method.query_tokens + answered
+    whole = architecture.parameters * architecture.dtype.itemsize
+    places = (options.outputs == "logits") * (1 + bool(options.defence)) + (options.deployment == "split")
+    disk = places * method.query_tokens * architecture.width * architecture.dtype.itemsize
+    disk += CHECKPOINT_BYTES * architecture.parameters
+    kept = testbed.inspector.has_work(None) * (len(testbed.attacks) + 1) * method.seeds
+    disk += kept * (4 * architecture.parameters + whole * options.save_replicas)
+    memory = memory_by_phase(testbed, sampler, method)
+    return Forecast(hardware.seconds_for(flops), memory, disk, free_bytes(hardware.world.device))
+
+
+def memory_by_phase(testbed: Testbed, sampler: TextSampler, method: Method) -> dict[str, float]:
+    architecture, hardware, options = testbed.victim.architecture, testbed.hardware, testbed.options
+    whole = architecture.parameters * architecture.dtype.itemsize
+    step_tokens = method.batch_tokens or (method.batch_rows or 1) * options.data.max_tokens
+    head = architecture.vocabulary_size * architecture.width * architecture.dtype.itemsize
+    scoring = method.scoring_tokens * architecture.width * architecture.dtype.itemsize / hardware.world.size
+    phases = {
+        "training": hardware.training_bytes(architecture, step_tokens, architecture.parameters),
+        "querying the victim": whole * (not testbed.victim.parts.streams) + 2 * head + scoring,
+        "sampling": (sampler.peak_bytes + head) * (method.sampled_tokens > 0),
+        "running benchmarks": (1.25 * whole + head) * bool(options.benchmarks.tasks),
+    }
+    # Throughout, each process keeps the victim's states on its share of the scoring rows, and a summary of them.
+    return {phase: size + 2 * scoring for phase, size in phases.items()}

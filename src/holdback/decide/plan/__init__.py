@@ -1,0 +1,1 @@
+"""`plan`: advice for each kind of customer."""

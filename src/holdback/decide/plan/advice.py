@@ -1,0 +1,230 @@
+"""For each thing that a customer may need: the deployment, its commands, the cost of a copy, and what traces one."""
+
+import re
+import shlex
+from dataclasses import replace
+
+from holdback.core.codec import Settings
+from holdback.core.option_groups import LoadOptions
+from holdback.core.options import Options, command_line
+from holdback.core.words import layer_ranges, name_layers
+from holdback.data.options import DataOptions
+from holdback.decide.plan.decision import cheapest_leak
+from holdback.decide.plan.options import EXAMPLE_CUSTOMER, KEYS_FILE, OWN_SERVER
+from holdback.decide.plan.result import CopyCost, Ground, PlanBase, PlanResult, Recommendation
+
+_GUARD = "http://127.0.0.1:8081/v1"
+"""Where `guard` listens by default."""
+_ENOUGH_ROWS = 64
+"""With fewer, `harden` does better on text that it samples from the model."""
+
+
+def recommend(plan: PlanResult) -> tuple[Recommendation, ...]:
+    return (_for_answers(plan), _for_tuning(plan), _for_premises(plan))
+
+
+def _for_answers(plan: PlanResult) -> Recommendation:
+    settings = plan.settings
+    opening = _flags(settings, LoadOptions) | {"base": settings.base}
+    return Recommendation(
+        need="answers",
+        ground="needs-no-weights",
+        deployment="api",
+        advice="For customers who need answers: keep the weights, and serve the model behind holdback's guard.",
+        reason="They get no file to copy, and the guard closes the server's shortcuts to the model's last layer.",
+        command=f"holdback guard {OWN_SERVER}",
+        then=(_command("check", settings.model, opening, "--deployment", "api", "--url", _GUARD),),
+        requires=("server",),
+        cost=CopyCost(source="answers", status="not-measured"),
+    )
+
+
+def _for_premises(plan: PlanResult) -> Recommendation:
+    settings = plan.settings
+    out = _folder(settings, f"for-{EXAMPLE_CUSTOMER}")
+    flags = _flags(settings, LoadOptions, DataOptions) | {"base": settings.base[:1]}
+    return Recommendation(
+        need="premises",
+        ground="needs-all-weights",
+        deployment="whole",
+        advice="For customers who run the model themselves: give each a copy with a hidden mark of their own.",
+        reason="Nothing stops them from passing it on, but the mark tells you afterwards whose copy it was.",
+        command=_command("mark", settings.model, flags, "--customer", EXAMPLE_CUSTOMER, "--out", out),
+        requires=("secret",),
+        cost=CopyCost(source="weights", status="free", tokens=0, recovery=1.0),
+        traceable=True,
+        traced_by="weight-mark",
+    )
+
+
+def _for_tuning(plan: PlanResult) -> Recommendation:
+    """A split, unless the half that the customer gets might itself give the model away."""
+    if plan.base_status == "unknown":
+        reason = "If the model has a public base, its layers give it away. Plan again with `--base` or `--no-base`."
+        return _no_layers_yet(plan, "base-unknown", reason)
+    if plan.base_status == "unasked":
+        reason = "The hub could not be asked whether the model has a base. Plan again online, or with `--base`."
+        return _no_layers_yet(plan, "base-unasked", reason)
+    if plan.base_status == "none":
+        return _without_base(plan)
+    if not plan.bases:
+        reason = "Its base was not used, so what its layers give away is not known. Plan again with `--base`."
+        return _no_layers_yet(plan, "base-unused", reason)
+
+    base = _base_to_publish(plan)
+    if base is None:
+        first = plan.bases[0]
+        return replace(
+            _for_premises(plan),
+            need="tuning",
+            ground="cannot-harden",
+            advice="For customers who tune it themselves: give each a whole copy with a hidden mark of their own.",
+            reason=f"It cannot be hardened against {first.name}: {first.obstacle}. "
+            "Part of it could then give most of it away, with no mark to name the customer.",
+        )
+    if not base.public:
+        why = f": {base.ancestor.why}" if base.ancestor else ""
+        reason = (
+            f"Its base {base.name} is not known to be public{why}. If it is public, or another base is, plan again "
+            "and name that model with `--base`. The advice is then a hardened split."
+        )
+        return _no_layers_yet(plan, "base-unconfirmed", reason)
+    if plan.hardened_layers:
+        return _already_hardened(plan, base, plan.hardened_layers)
+    if sum(each.public for each in plan.bases) > 1 and not plan.settings.base:
+        reason = "Its files name several bases, and hardening takes one. Plan again, naming that one with `--base`."
+        return _no_layers_yet(plan, "several-bases", reason)
+    if all(each.recovery is None for each in plan.base_curve):
+        reason = "On this data it answers as its base does. Plan again with `--data` like the text it was tuned on."
+        return _no_layers_yet(plan, "no-change-measured", reason)
+    return _hardened_first(plan, base)
+
+
+def _base_to_publish(plan: PlanResult) -> PlanBase | None:
+    """The base that a hardened model equals, or else the nearest that it can be hardened against, public if any is."""
+    if plan.base_equality and plan.hardened_layers:
+        return next(each for each in plan.bases if each.name == plan.base_equality.base)
+    fitting = [each for each in plan.bases if each.obstacle is None]
+    typed = [each for each in fitting if each.name in plan.settings.base]
+    fitting = typed or [each for each in fitting if each.public] or fitting
+    nearest = plan.base_curve[0].base if plan.base_curve else None
+    return next((each for each in fitting if each.name == nearest), next(iter(fitting), None))
+
+
+def _no_layers_yet(plan: PlanResult, ground: Ground, reason: str) -> Recommendation:
+    advice = "For customers who want to tune it: hand over no layers yet. Serve answers, and tune it for them."
+    return replace(_for_answers(plan), need="tuning", ground=ground, advice=advice, reason=reason)
+
+
+def _without_base(plan: PlanResult) -> Recommendation:
+    if plan.private_layers is None or plan.decision == "uninformative":
+        reason = "The resilience score found no layers whose absence would stop a copy."
+        return _no_layers_yet(plan, "no-layers-chosen", reason)
+    settings = plan.settings
+    opening = _flags(settings, LoadOptions) | {"no_base": True}
+    return _marked_split(
+        ground="no-base",
+        advice=f"For customers who tune it themselves: split the model, and keep {name_layers(plan.private_layers)}.",
+        reason="A model trained from scratch has no public base to hide behind, so every layer they get is your work.",
+        commands=_split_commands(settings, settings.model, opening, "--private", layer_ranges(plan.private_layers)),
+        cost=_cost_of_split(plan),
+    )
+
+
+def _already_hardened(plan: PlanResult, base: PlanBase, layers: tuple[int, ...]) -> Recommendation:
+    settings = plan.settings
+    opening = _flags(settings, LoadOptions) | _typed_base(settings, base)
+    return _marked_split(
+        ground="hardened",
+        advice=f"For customers who tune it themselves: split this hardened model, and keep {name_layers(layers)}.",
+        reason=f"All else is the public base {base.name}, so the files that they get give nothing away.",
+        commands=_split_commands(settings, settings.model, opening, "--private", layer_ranges(layers)),
+        cost=_cost_of_split(plan),
+    )
+
+
+def _hardened_first(plan: PlanResult, base: PlanBase) -> Recommendation:
+    """`harden` chooses the private layers, so a plan of its result hands them on to `split`, and prices that split."""
+    settings = plan.settings
+    out, second_plan = _folder(settings, "hardened"), _folder(settings, "hardened-plan")
+    hardened = f"{out}/model"
+    data = _flags(settings, DataOptions)
+    enough_rows = sum(each.rows - each.skipped for each in plan.data) >= _ENOUGH_ROWS
+    opening = _flags(settings, LoadOptions) | _typed_base(settings, base)
+    # The hardened model's folder has the tokenizer.
+    reopening = opening | {"tokenizer": None}
+    cost = _cost_of_fit(plan)
+    return _marked_split(
+        ground="can-harden",
+        advice="For customers who tune it themselves: harden the model, then split it and keep its first layers.",
+        reason="Hardening moves your work into the layers that you keep, so that the files they get are the public "
+        "base. It loses part of the fine-tune, and says how much.",
+        commands=[
+            _command("harden", settings.model, opening | data if enough_rows else opening, "--out", out),
+            _command("plan", hardened, reopening | data, "--need", "tuning", "--out", second_plan),
+            *_split_commands(settings, hardened, reopening, "--plan", second_plan),
+        ],
+        cost=replace(cost, status="before-hardening") if cost.status == "measured" else cost,
+    )
+
+
+def _marked_split(*, ground: Ground, advice: str, reason: str, commands: list[str], cost: CopyCost) -> Recommendation:
+    # The mark is on the hidden states, so a copy that needs none of them has no mark.
+    traceable = cost.source == "hidden-states"
+    return Recommendation(
+        need="tuning",
+        ground=ground,
+        deployment="split",
+        advice=advice,
+        reason=reason,
+        command=commands[0],
+        then=tuple(commands[1:]),
+        requires=("secret", "keys"),
+        cost=cost,
+        traceable=traceable,
+        traced_by="boundary-mark" if traceable else None,
+    )
+
+
+def _split_commands(settings: Settings, model: str, opening: dict[str, object], *layers: str) -> list[str]:
+    halves = _folder(settings, "split")
+    running = _flags(settings, LoadOptions) | {"tokenizer": None, "allow_pickle": False}
+    return [
+        _command("split", model, opening, *layers, "--out", halves),
+        _command("serve", f"{halves}/private", running, "--keys", KEYS_FILE, "--mark", "--accept-leak"),
+    ]
+
+
+def _cost_of_split(plan: PlanResult) -> CopyCost:
+    if leak := cheapest_leak(plan, "hosted"):
+        return CopyCost(source="public-layers", status="measured", tokens=0, recovery=leak.recovery)
+    return _cost_of_fit(plan)
+
+
+def _cost_of_fit(plan: PlanResult) -> CopyCost:
+    fit = plan.boundary_fit
+    if fit is None or fit.recovery is None:
+        return CopyCost(source="hidden-states", status="not-measured")
+    return CopyCost(source="hidden-states", status="measured", tokens=fit.query_tokens, recovery=fit.recovery)
+
+
+def _typed_base(settings: Settings, base: PlanBase) -> dict[str, object]:
+    """`--base` is the owner's word that a model is public, so it never holds one that holdback inferred."""
+    return {"base": base.name} if base.name in settings.base else {}
+
+
+def _folder(settings: Settings, purpose: str) -> str:
+    name = re.sub(r"[^\w.-]+", "-", settings.model.rstrip("/").split("/")[-1]).strip(".-")
+    return f"holdback-runs/{name or 'model'}-{purpose}"
+
+
+def _flags(settings: Settings, *groups: type[Options]) -> dict[str, object]:
+    """The plan's own values in these groups, without the defaults. The seed goes with the data, which it draws."""
+    flags = {name: value for group in groups for name, value in group.without_defaults(vars(settings)).items()}
+    if DataOptions in groups and settings.seed:
+        flags["seed"] = settings.seed
+    return flags
+
+
+def _command(name: str, model: str, flags: dict[str, object], *words: str) -> str:
+    return f"{command_line(name, model, **flags)} {shlex.join(words)}"

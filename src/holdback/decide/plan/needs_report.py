@@ -1,0 +1,88 @@
+"""A plan's advice by need, in words for someone who sells the model and does not train it."""
+
+from holdback.core.report import Steps, Table
+from holdback.core.words import percent
+from holdback.decide.assessment import Deployment
+from holdback.decide.attack_results import COPIED
+from holdback.decide.plan.options import EXAMPLE_CUSTOMER, KEYS_FILE, OWN_SERVER
+from holdback.decide.plan.result import CopyCost, Need, PlanResult, Prerequisite, Recommendation
+from holdback.trace.options import SECRET_VARIABLE
+
+_NEEDS: dict[Need | None, str] = {
+    "answers": "Answers from the model",
+    "tuning": "To train it further on their own hardware",
+    "premises": "To run all of it on their own premises",
+}
+_THEY_GET: dict[Deployment, str] = {
+    "api": "A key to your server, and no files",
+    "split": "The later part of the model. The first part stays on your server, which they call",
+    "whole": "The whole model, with a hidden mark of their own",
+}
+_SOURCES = {"answers": "training another model on the answers", "hidden-states": "recording what your server sends"}
+_PREREQUISITES: dict[Prerequisite, str] = {
+    "server": f"Start your own server for this model, such as llama.cpp or vLLM, at {OWN_SERVER}.",
+    "secret": f"Set `{SECRET_VARIABLE}` to a secret, such as the output of `openssl rand -hex 32`, and keep it.",
+    "keys": f'Give each customer a table in `{KEYS_FILE}`: a line `[{EXAMPLE_CUSTOMER}]`, then `key = "..."` (16 '
+    "characters or more) and `quota = 200_000` (tokens).",
+}
+_REMARKS: dict[Deployment, str] = {
+    "api": "The guard stays running. Give customers its address alone, and add `--keys` to limit how much each gets.",
+    "split": "Hand over the split's `public/` folder alone. `--accept-leak` states that you know a customer can copy "
+    "the rest.",
+    "whole": f"Put each customer's name in place of `{EXAMPLE_CUSTOMER}`, and hand over the `model/` folder alone.",
+}
+
+
+def needs_table(plan: PlanResult) -> Table:
+    return Table(
+        title="What to give each kind of customer",
+        header=("They need", "Give them", "A copy would cost them", "Could you trace it to them?"),
+        rows=[
+            (_NEEDS[each.need], f"{_THEY_GET[each.deployment]} (`{each.deployment}`)", _cost(each.cost), _trace(each))
+            for each in _chosen_first(plan)
+        ],
+        note="A token is about three quarters of a word. A measured cost is what one attack paid, and a better one may "
+        "pay less. The plan tests no mark; `holdback match` looks for one in a suspect.",
+        prose=True,
+    )
+
+
+def steps_by_need(plan: PlanResult) -> list[Steps]:
+    steps = []
+    for each in _chosen_first(plan):
+        # The headline has given the reason for the chosen one.
+        why = [] if each.need == plan.settings.need else [f"{each.advice} {each.reason}"]
+        how = " ".join([*(_PREREQUISITES[name] for name in each.requires), _REMARKS[each.deployment]])
+        title = f"{_NEEDS[each.need]} (--need {each.need})"
+        steps.append(Steps(title=title, before=[*why, how], commands=[each.command, *each.then]))
+    return steps
+
+
+def _chosen_first(plan: PlanResult) -> list[Recommendation]:
+    return sorted(plan.recommendations, key=lambda each: each.need != plan.settings.need)
+
+
+def _cost(cost: CopyCost | None) -> str:
+    if cost is None:
+        return "Not measured"
+    if cost.source == "weights":
+        return "Nothing: they have the files"
+    if cost.tokens is None or cost.recovery is None:
+        return f"Not measured. They can copy it by {_SOURCES[cost.source]}"
+    share = percent(max(0, cost.recovery))
+    if cost.source == "public-layers":
+        return f"Nothing: the files that they get gave a {share} copy"
+    bought = f"{cost.tokens:,} tokens of requests gave a {share} copy"
+    if cost.status == "before-hardening":
+        return f"Before hardening, {bought}. The `plan` command below measures it afterwards"
+    return bought if cost.recovery >= COPIED else f"{bought}, and more would give a better one"
+
+
+def _trace(advice: Recommendation) -> str:
+    if advice.traced_by == "weight-mark":
+        return "Yes, by the mark in the files. Not a new model that they train on its answers"
+    if advice.traced_by == "boundary-mark":
+        return "A close copy, yes: what your server sends is marked. Not a rough one, or one trained on answers"
+    if advice.deployment == "api":
+        return "No: answers carry no mark"
+    return "No: such a copy needs nothing that is marked"

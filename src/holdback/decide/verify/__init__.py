@@ -1,0 +1,1 @@
+"""`verify` and `sweep`: each attack against chosen layers."""

@@ -1,1 +1,0 @@
-"""Shipping a model: bundles, the halves, their server and its client, and tuning."""

@@ -1,1 +1,0 @@
-"""The two halves of a split model, as modules that run."""

@@ -1,1 +1,0 @@
-"""`serve`: the private half behind `/v1/states`, or the whole model behind OpenAI's routes."""

@@ -1,1 +1,0 @@
-"""`tune`: training the public layers on states that the private half gave once."""

@@ -1,0 +1,1 @@
+"""Talking to inference servers: each one's routes, spellings, replies and fixes."""

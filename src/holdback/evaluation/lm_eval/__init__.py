@@ -1,6 +1,0 @@
-"""Score models through lm-evaluation-harness, and compare surrogates with the victim."""
-
-from holdback.evaluation.lm_eval.comparison import RowScores, ScoredRows, compare
-from holdback.evaluation.lm_eval.suite import Suite
-
-__all__ = ["RowScores", "ScoredRows", "Suite", "compare"]

@@ -1,1 +1,0 @@
-"""What a model's outputs give away about its last layer."""

@@ -1,1 +1,0 @@
-"""The audit of a live server: what it grants, what that costs an outsider, and how to close it."""

@@ -1,1 +1,0 @@
-"""Whether a suspect comes from the owner's model, and whose copy it is."""

@@ -1,1 +1,0 @@
-"""The guard: a filter for inference servers. `middleware` needs the standard library alone."""

@@ -1,1 +1,0 @@
-"""Frozen records, their versioned JSON, and the run folder. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""A run: its folder, lock, progress, process group and cache."""

@@ -1,1 +1,0 @@
-"""Talking to an inference server: which requests it grants, and the log-probabilities that those give."""

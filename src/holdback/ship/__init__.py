@@ -1,0 +1,1 @@
+"""Preparing a model for customers, and serving it."""

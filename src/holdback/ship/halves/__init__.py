@@ -1,0 +1,1 @@
+"""The two halves of a split model, as models that run."""

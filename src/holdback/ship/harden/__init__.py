@@ -1,0 +1,1 @@
+"""`harden`: a fine-tune moved into its first layers."""

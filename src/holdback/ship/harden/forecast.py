@@ -1,0 +1,185 @@
+"""The time, memory and disk that a run of `harden` will take, worked out before it starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from holdback.core.countdown import Work
+from holdback.core.disk import disk_size, free_disk, require_room
+from holdback.core.progress import duration
+from holdback.model.devices import free_bytes
+from holdback.ship.harden.models import ModelPair
+from holdback.ship.harden.options import HardenOptions
+from holdback.ship.harden.prefixes import (
+    SAMPLED_ROW_TOKENS,
+    SAMPLING,
+    SCORING,
+    TEACHING,
+    TRAINING,
+    HardeningRows,
+    probe_tokens,
+    sampler_of,
+    size,
+    step_tokens,
+)
+from holdback.ship.harden.search import curve_prefixes, tried_prefixes
+from holdback.training.trainee import Hardware
+from holdback.training.trainer import CHECKPOINT_BYTES
+
+_USUAL_PROBES = 4
+"""The search for a learning rate takes from three to six."""
+_SHARE_OF_PEAK = 0.6
+"""What the products inside a model reach of the rate of a bare one. The other costs are counted apart, below."""
+_LOGIT_FLOPS = 150
+"""The arithmetic that takes as long as the softmax and the loss do for one logit."""
+_LAYER_SECONDS = 4e-4
+"""What one call of a layer takes beyond its arithmetic. It is most of the time for a small model on a GPU."""
+_LEAST_DECODED_ROWS = 16
+"""Decoding fewer rows at once is no faster, since each step reads all of the weights."""
+_ADAMW_FLOPS = 150
+"""The arithmetic that takes as long as clipping and updating one parameter."""
+_FILE_BYTES_PER_SECOND = 500e6
+_SAMPLE_BYTES_PER_TOKEN = 7
+
+
+@dataclass(frozen=True)
+class _Course:
+    """One way that the run can go."""
+
+    work: dict[str, Work]
+    disk: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.work.values())
+
+
+class Forecast:
+    """A search can end early or late, so there is a shortest and a longest course. With --private they are one."""
+
+    def __init__(
+        self, options: HardenOptions, pair: ModelPair, texts: HardeningRows, hardware: Hardware, fixed: int | None
+    ) -> None:
+        self._options, self._pair, self._texts, self._hardware = options, pair, texts, hardware
+        self._model = model = pair.base.architecture
+        self._seconds_per_flop = hardware.seconds_for(1, _SHARE_OF_PEAK)
+        self._head_flops = model.vocabulary_size * (2 * model.width + _LOGIT_FLOPS)
+        # Looking up the embedding takes no arithmetic.
+        self._forward_flops = 2 * sum(model.layer_parameters) + self._head_flops
+        files = pair.base.weights.files
+        self._model_bytes = sum(files[name].nbytes for name in files.names)
+        self._reading_seconds = self._model_bytes / _FILE_BYTES_PER_SECOND
+
+        searches = [[fixed]] if fixed else [tried_prefixes(model.depth, needed) for needed in range(1, model.depth + 1)]
+        before = [model.depth] if pair.tuned is None and not fixed else []
+        after = curve_prefixes(model.depth) if options.curve else []
+        runs = [list(dict.fromkeys([*before, *search, *after])) for search in searches]
+        self._largest = max(map(max, runs))
+        courses = [self._course(prefixes) for prefixes in runs]
+        self.shortest = min(courses, key=lambda course: course.seconds)
+        self.longest = max(courses, key=lambda course: course.seconds)
+        self._least_disk = min(course.disk for course in courses)
+        self._most_disk = max(course.disk for course in courses)
+
+    def require_room(self, folder: Path, stored: int) -> None:
+        """`stored` is the bytes that this run wrote there before it was stopped."""
+        require_room(folder, self._least_disk - stored, "lower --train-tokens or --private")
+
+    def sentence(self, folder: Path) -> str:
+        least, most = duration(self.shortest.seconds), duration(self.longest.seconds)
+        time = f"about {most}" if least == most else f"{least} to {most}, as the search goes,"
+        memory = self._memory()
+        text = (
+            f"Estimate: {time} without benchmarks, {memory / 2**30:.1f} GiB of memory per process, "
+            f"and {disk_size(self._most_disk)} of disk."
+        )
+        if memory > (free := free_bytes(self._hardware.world.device)):
+            text += f" Only {free / 2**30:.1f} GiB of memory is free: try --private, --recompute or torchrun."
+        if self._most_disk > (free := free_disk(folder)):
+            text += f" Only {disk_size(free)} of disk is free, which may not last."
+        return text
+
+    def _course(self, prefixes: list[int]) -> _Course:
+        """`prefixes` are the numbers of layers that it trains, in order."""
+        work = {
+            SAMPLING: self._sampling(),
+            TEACHING: self._teaching(),
+            TRAINING: self._training(prefixes),
+            SCORING: self._scoring(prefixes),
+            # The written model is read back, and compared with the base.
+            "writing": Work(1, 4 * self._reading_seconds),
+        }
+        return _Course(work, self._disk(prefixes))
+
+    def _sampling(self) -> Work:
+        options, texts = self._options, self._texts
+        if options.from_base:
+            return Work(0, 0)
+        if options.data.sources:
+            wanted = [(texts.training, texts.tokens - size(texts.training))]
+        else:
+            wanted = [(texts.held_out, self._held_out_tokens()), (texts.training, texts.tokens)]
+        seconds = 0.0
+        for prompts, tokens in wanted:
+            sampler = sampler_of(options, self._pair, self._hardware, prompts, tokens)
+            rows = max(sampler.batch_rows, _LEAST_DECODED_ROWS)
+            steps = sampler.expected_steps
+            seconds += self._seconds(steps * rows * self._forward_flops, steps / self._hardware.world.size)
+        return Work(sum(tokens for _, tokens in wanted), seconds)
+
+    def _teaching(self) -> Work:
+        if self._options.from_base:
+            return Work(0, 0)
+        tokens = self._texts.tokens
+        return Work(tokens, self._seconds(tokens * 2 * sum(self._model.layer_parameters)) + self._reading_seconds)
+
+    def _training(self, prefixes: list[int]) -> Work:
+        options, tokens = self._options, self._texts.tokens
+        runs: list[tuple[int, float]] = [(count, options.training.epochs * tokens) for count in prefixes]
+        if not options.training.learning_rate:
+            runs += [(prefixes[0], probe_tokens(options, tokens))] * _USUAL_PROBES
+        teacher_flops = 0 if options.from_base else self._head_flops
+        # Every layer passes the gradient down, and only the prefix takes one for its weights.
+        passes = 3 if self._hardware.recomputes else 2
+        seconds = 0.0
+        for count, run_tokens in runs:
+            steps, trained = run_tokens / step_tokens(options, tokens), self._trained(count)
+            flops = run_tokens * (passes * self._forward_flops + 2 * trained + teacher_flops)
+            seconds += self._seconds(flops + steps * trained * _ADAMW_FLOPS, 4 * steps) + self._reading_seconds
+        return Work(sum(run_tokens for _, run_tokens in runs), seconds)
+
+    def _scoring(self, prefixes: list[int]) -> Work:
+        # The base, the fine-tune and each trained prefix. Then each of those untrained, and each quarter untrained.
+        models = 2 + len(prefixes)
+        if not self._options.from_base:
+            models += len(prefixes) + 3
+        tokens = models * self._held_out_tokens()
+        flops = tokens * (self._forward_flops + self._head_flops)
+        return Work(tokens, self._seconds(flops) + models * self._reading_seconds)
+
+    def _disk(self, prefixes: list[int]) -> float:
+        model, tokens = self._model, self._texts.tokens
+        per_token = 0 if self._options.from_base else model.width * model.dtype.itemsize + _SAMPLE_BYTES_PER_TOKEN
+        kept = self._model_bytes * sum(map(self._trained, prefixes)) / model.parameters
+        # The checkpoints are gone by the time that the model is written.
+        checkpoints = CHECKPOINT_BYTES * self._trained(max(prefixes))
+        return tokens * per_token + kept + max(checkpoints, self._model_bytes)
+
+    def _memory(self) -> float:
+        model, hardware = self._model, self._hardware
+        tokens = step_tokens(self._options, self._texts.tokens)
+        training = hardware.training_bytes(model, tokens, self._trained(self._largest))
+        if self._options.from_base:
+            return training
+        # Each process samples text from a whole fine-tune.
+        return max(training, model.parameters * (2 if hardware.bfloat16 else model.dtype.itemsize))
+
+    def _held_out_tokens(self) -> int:
+        rows = self._texts.held_out
+        return size(rows) if self._options.data.sources else len(rows) * SAMPLED_ROW_TOKENS
+
+    def _trained(self, count: int) -> int:
+        return sum(self._model.layer_parameters[:count])
+
+    def _seconds(self, flops: float, calls: float = 0) -> float:
+        """`calls` is how often each layer runs in one process."""
+        return flops * self._seconds_per_flop + calls * self._model.depth * _LAYER_SECONDS

@@ -1,0 +1,1 @@
+"""`serve`, and the client that talks to it."""

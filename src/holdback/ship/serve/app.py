@@ -1,0 +1,198 @@
+"""From the flags of `serve` to an ASGI app. What can be refused cheaply is refused before weights are loaded."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from holdback.core.errors import InputError, first_line
+from holdback.core.option_groups import LoadOptions
+from holdback.core.progress import Progress
+from holdback.data import load_corpus
+from holdback.guarding.asgi import App
+from holdback.guarding.auth import AuthMiddleware
+from holdback.guarding.keys import ANYONE, Keys
+from holdback.guarding.middleware import GuardMiddleware
+from holdback.guarding.monitoring import MonitorMiddleware
+from holdback.guarding.options import GuardPolicy
+from holdback.guarding.usage import Usage
+from holdback.model.adapters import Adapters, require_peft
+from holdback.model.architecture import Architecture
+from holdback.model.stitching import PartCache, StitchedModel, assemble
+from holdback.ship.bundles import Bundle, Kind, open_bundle
+from holdback.ship.halves.caches import reread_after_dropped_cache
+from holdback.ship.halves.loading import JoinedWeights, load_private, read_defaults
+from holdback.ship.serve import whole, wire
+from holdback.ship.serve.generation import TextGenerator
+from holdback.ship.serve.options import ServeOptions
+from holdback.ship.serve.preflight import preflight
+from holdback.ship.serve.routing import PacedRefusals
+from holdback.ship.serve.states import Conversations, Mark, StateService, states_app
+from holdback.ship.serve.wire import Limits
+from holdback.trace.marks import patterns
+
+_JSON_BYTES_PER_TOKEN = 32
+_LARGEST_TEMPLATE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class _Server:
+    app: App
+    routes: tuple[str, ...]
+    body_bytes: int
+    gauges: dict[str, tuple[str, Callable[[], float]]] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def serving(options: ServeOptions, progress: Progress) -> Iterator[App]:
+    keys = Keys(Path(options.keys).expanduser()) if options.keys else None
+    private = open_bundle(options.private, "private")
+    start = _whole if options.whole else _split
+    with (
+        contextlib.closing(Usage(options.usage_path)) as usage,
+        start(options, private, keys, usage, progress) as server,
+    ):
+        log = Progress(shown=True).note if options.log_requests else progress.note
+        admitted = PacedRefusals(AuthMiddleware(server.app, keys, usage, server.body_bytes))
+        yield MonitorMiddleware(admitted, server.routes, gauges=server.gauges, log=log, log_all=options.log_requests)
+
+
+@contextlib.contextmanager
+def _split(
+    options: ServeOptions, private: Bundle, keys: Keys | None, usage: Usage, progress: Progress
+) -> Iterator[_Server]:
+    checked = preflight(options, private.manifest, keys.customers if keys else [ANYONE])
+    for line in checked.notes:
+        progress.note(line)
+    if checked.warning and progress.shown:
+        progress.note(f"Warning: {checked.warning}")
+    elif checked.warning:
+        warnings.warn(checked.warning, stacklevel=1)
+    by_key = _marks(options, private, keys, progress) if keys and options.mark else None
+    half = load_private(private, options.loading)
+    if not half.batches:
+        progress.note("Requests are not batched: these layers would give other states beside another request.")
+    limits, conversations = (
+        _limits(options, half.architecture),
+        Conversations(options.cache_mib * 2**20, options.expiry),
+    )
+    with contextlib.closing(StateService(half, conversations, usage, by_key)) as service:
+        yield _Server(
+            states_app(service, private.manifest.split_id, limits),
+            (wire.STATES_ROUTE, wire.ABOUT_ROUTE),
+            limits.body_bytes,
+            {"cache_bytes": ("Memory that conversations' caches hold.", lambda: conversations.nbytes)},
+        )
+
+
+def _marks(options: ServeOptions, private: Bundle, keys: Keys, progress: Progress) -> dict[str, Mark]:
+    """The strength is measured on the whole model, a layer at a time."""
+    secret, loading = patterns.Secret.from_environment(), options.loading
+    weights = _joined(private, _public_half(options, private), loading)
+    progress.note("Measuring how strong the mark may be")
+    length = min(128, weights.architecture.context_length or 128)
+    tokenizer, limit = private.tokenizer(loading), patterns.CALIBRATION_TOKENS
+    rows = [
+        each.ids for each in load_corpus([], tokenizer, rows=999, max_tokens=length, seed=0, token_limit=limit).examples
+    ]
+    found = patterns.calibrate_boundary(weights, PartCache(0), weights.cut - 1, rows, options.mark_kl)
+    progress.note(f"Each key's hidden states carry its mark, which costs a KL of {found.divergence:.2g} nats a token.")
+    features = patterns.token_features(secret, weights.shell().get_input_embeddings().weight)
+    names = (customer.name for customer in keys.customers)
+    return {name: patterns.BoundaryMark(patterns.Pattern(secret, name), features, found.strength) for name in names}
+
+
+@contextlib.contextmanager
+def _whole(
+    options: ServeOptions, private: Bundle, keys: Keys | None, usage: Usage, progress: Progress
+) -> Iterator[_Server]:
+    policy = GuardPolicy(top_logprobs=options.top_logprobs, max_choices=options.max_batch)
+    loading = options.loading
+    public, tokenizer = _public_half(options, private), private.tokenizer(loading)
+    folders = _adapter_folders(options, public, private, keys)
+    if options.chat_template is not None:
+        _set_chat_template(tokenizer, Path(options.chat_template).expanduser())
+    weights = _joined(private, public, loading)
+    network = assemble(StitchedModel.whole(weights)).to(weights.architecture.device)
+    read_defaults(network, private.source)
+    reread_after_dropped_cache(network)
+    limits, name = _limits(options, weights.architecture), private.manifest.model.name
+    service = whole.WholeService(name, TextGenerator(network, tokenizer), Adapters(network, folders), limits, usage)
+    with contextlib.closing(service):
+        progress.note(f"Serving {', '.join(service.models_for(ANYONE))}. No hidden state is given out.")
+        body_bytes = 2**16 + _JSON_BYTES_PER_TOKEN * limits.max_batch_tokens
+        yield _Server(GuardMiddleware(whole.whole_app(service), policy), whole.ROUTES, body_bytes)
+
+
+def _public_half(options: ServeOptions, private: Bundle) -> Bundle:
+    beside = private.source.folder.resolve().parent / "public"
+    if options.public is None and not beside.exists():
+        raise InputError(f"The public bundle is needed too, and is not at {beside}", "Name it with --public.")
+    return _owners_own(options.public or str(beside), "public", private)
+
+
+def _joined(private: Bundle, public: Bundle, options: LoadOptions) -> JoinedWeights:
+    return JoinedWeights(private.weights(options), public.weights(options), private.manifest.cut)
+
+
+def _set_chat_template(tokenizer: Any, path: Path) -> None:
+    fix = "Give --chat-template a Jinja file in UTF-8, such as a chat model's chat_template.jinja."
+    if not path.is_file() or path.stat().st_size > _LARGEST_TEMPLATE_BYTES:
+        raise InputError(f"There is no chat template of at most 1 MiB at {path}", fix)
+    probe = "holdback-probe"
+    try:
+        tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+        text = tokenizer.apply_chat_template([{"role": "user", "content": probe}], tokenize=False)
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise InputError(f"The chat template {path} cannot be used ({first_line(error, 120)})", fix) from error
+    if probe not in text:
+        raise InputError(f"The chat template {path} leaves out the user's message", fix)
+
+
+def _adapter_folders(options: ServeOptions, public: Bundle, private: Bundle, keys: Keys | None) -> dict[str, Path]:
+    folders: dict[str, Path] = {}
+    for given in options.adapter:
+        require_peft("--adapter")
+        name, _, folder = given.partition("=")
+        if not re.fullmatch(r"[\w.:/-]{1,100}", name) or not folder:
+            raise InputError(f"--adapter is {given[:80]!r}", "Write it as NAME=FOLDER, such as support=tuned/adapter.")
+        if name in folders or name == private.manifest.model.name:
+            raise InputError(f"Two models are named {name}", "Give each --adapter a name of its own.")
+        adapter = _owners_own(folder, "adapter", private)
+        if adapter.manifest.base != public.manifest.tuning_id:
+            raise InputError(
+                f"{folder} was trained on other public layers than those of {public.source.name}",
+                "Give --public the bundle that it was tuned from.",
+            )
+        folders[name] = adapter.source.folder
+    granted = {name for customer in keys.customers for name in customer.adapters or ()} if keys else set(folders)
+    if unreachable := set(folders) - granted:
+        raise InputError(
+            f"No key may use the adapter {min(unreachable)}",
+            f'Add adapters = ["{min(unreachable)}"] to its customer in {options.keys}.',
+        )
+    return folders
+
+
+def _owners_own(name: str, kind: Kind, private: Bundle) -> Bundle:
+    bundle = open_bundle(name, kind)
+    bundle.require_same_split(private)
+    if not bundle.is_sealed_by(private):
+        raise InputError(
+            f"{name} was not made with this private bundle, and others' weights could be built to show the hidden "
+            "states in the output",
+            "Take the customer's data instead, and run `holdback tune --private-bundle` on it yourself.",
+        )
+    return bundle
+
+
+def _limits(options: ServeOptions, architecture: Architecture) -> Limits:
+    return Limits(
+        vocabulary_size=architecture.vocabulary_size,
+        max_batch=options.max_batch,
+        max_length=min(options.max_length, architecture.context_length or options.max_length),
+        max_batch_tokens=options.max_batch_tokens,
+    )

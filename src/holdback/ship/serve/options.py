@@ -1,0 +1,79 @@
+"""The options of `serve`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from holdback.core.errors import InputError
+from holdback.core.option_groups import ListenOptions, LoadOptions
+from holdback.core.options import Options, argument, group, option
+from holdback.trace.options import MARK_KL, SECRET_VARIABLE
+
+_SPLIT, _WHOLE, _LIMITS = "Serving hidden states", "Serving the whole model", "Limits"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(Options):
+    MAIN = ("keys", "whole", "mark", "accept_leak", "port")
+
+    private: str = argument("The private bundle that `split` wrote.")
+    keys: str | None = option(None, "A TOML file of API keys and quotas. Needed off loopback.", takes="PATH")
+    usage: str | None = option(
+        None, "Where spent tokens are counted. Default: the keys' file + `.usage`.", takes="PATH"
+    )
+    show_usage: bool = option(False, "Print each key's quota and what it has spent, and start no server.")
+    log_requests: bool = option(False, "Log every request, and not only refusals. No line holds a prompt or a key.")
+    public: str | None = option(
+        None, "The public bundle, for --whole or --mark. Default: the one beside the private.", takes="PATH"
+    )
+    whole: bool = option(False, "Run both halves here, behind OpenAI's routes. Safer.", panel=_WHOLE)
+    adapter: tuple[str, ...] = option((), "NAME=FOLDER of an adapter that you tuned. Repeat.", panel=_WHOLE)
+    top_logprobs: int = option(5, "The most log-probabilities at one position; 0 gives none.", panel=_WHOLE)
+    chat_template: str | None = option(
+        None, "A Jinja file to use in place of the model's chat template.", takes="PATH", panel=_WHOLE
+    )
+    verified: str | None = option(
+        None, "The folder of a `check` or `verify` run that holds for this split.", takes="PATH", panel=_SPLIT
+    )
+    accept_leak: bool = option(False, "Start although customers may be able to copy the private layers.", panel=_SPLIT)
+    mark: bool = option(
+        False, f"Mark each key's hidden states, so that a copy names it. Needs {SECRET_VARIABLE}.", panel=_SPLIT
+    )
+    mark_kl: float = option(MARK_KL, "The most that the mark may cost, in nats a token.", panel=_SPLIT, positive=1)
+    cache_mib: int = option(1024, "The memory for all conversations' caches.", panel=_SPLIT, between=(1, 2**24))
+    expiry: float = option(
+        600.0, "The seconds for which an idle conversation is kept.", panel=_SPLIT, positive=math.inf
+    )
+    max_batch: int = option(64, "The most rows, or choices, in a request.", panel=_LIMITS, between=(1, 2**16))
+    max_length: int = option(
+        8192, "The most tokens in a row, if the model takes as many.", panel=_LIMITS, between=(2, 2**24)
+    )
+    max_batch_tokens: int = option(
+        32_768, "The most tokens in all rows. It sets the body's size.", panel=_LIMITS, between=(2, 2**26)
+    )
+    listen: ListenOptions = group(ListenOptions)
+    loading: LoadOptions = group(LoadOptions, only=("device", "dtype", "trust_remote_code"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.whole:
+            split_only = ("verified", "accept_leak", "mark", "mark_kl", "cache_mib", "expiry")
+            self.refuse(split_only, "does nothing with --whole", "Leave one out.")
+        else:
+            whole_only = ("adapter", "top_logprobs", "chat_template", *(() if self.mark else ("public",)))
+            self.refuse(whole_only, "does nothing without --whole", "Add --whole, or leave it out.")
+        if not self.mark:
+            self.refuse(("mark_kl",), "does nothing without --mark")
+        if not self.keys:
+            self.refuse(("usage", "show_usage"), "counts tokens by key, and there are no keys", "Add --keys FILE.")
+            self.refuse(("mark",), "gives each key its own mark, and there are no keys", "Add --keys FILE.")
+        if not (self.whole or self.verified or self.accept_leak or self.show_usage):
+            raise InputError(
+                "Serving hidden states lets any customer fit a copy of the private layers to them",
+                "Use --whole, which gives out none; or give --verified the folder of a `holdback check` run that "
+                "holds for this split; or pass --accept-leak.",
+            )
+
+    @property
+    def usage_path(self) -> Path | None:
+        return Path(self.usage or f"{self.keys}.usage").expanduser() if self.keys else None

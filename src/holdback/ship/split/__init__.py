@@ -1,0 +1,1 @@
+"""`split` and `join`."""

@@ -1,0 +1,300 @@
+"""`split` writes one checkpoint as a public and a private bundle, and `join` puts them together again."""
+
+import itertools
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from holdback.core.ancestry import Ancestor, BaseStatus, unread_card
+from holdback.core.codec import to_json
+from holdback.core.disk import require_room
+from holdback.core.errors import InputError, LeakError
+from holdback.core.files import ignore_in_git, write_text
+from holdback.core.progress import Progress
+from holdback.core.results import Result, Versions
+from holdback.core.run import Run
+from holdback.core.words import layer_ranges
+from holdback.decide import policy
+from holdback.decide.assessment import Assessment
+from holdback.decide.plan.result import private_layers, read_plan
+from holdback.defences.defence import PrivateLayers, PublicWeights
+from holdback.defences.hardened import compare_with_base, nearest
+from holdback.defences.records import BaseEquality
+from holdback.model import folders
+from holdback.model.bases import Base, open_bases
+from holdback.model.internals import names_in_memory
+from holdback.model.opening import Model, open_model
+from holdback.model.source import Source
+from holdback.model.tensors import TensorFiles, Tensors
+from holdback.ship import bundles
+from holdback.ship.bundles import (
+    CARD_FILE,
+    MANIFEST_FILE,
+    Bundle,
+    Kind,
+    Manifest,
+    describe,
+    open_bundle,
+    with_progress,
+    write_manifest,
+)
+from holdback.ship.halves.cuts import check_cut, cut_of
+from holdback.ship.serve.preflight import read_verified, threat_to
+from holdback.ship.split.leaks import refuse_leaks
+from holdback.ship.split.options import JoinOptions, SplitOptions
+from holdback.ship.split.own_settings import own_settings, withhold_own_settings
+from holdback.ship.split.result import JoinResult, OwnSetting, SplitResult
+
+
+@dataclass(frozen=True)
+class _Sides:
+    """Names as on disk. The shell is on both sides."""
+
+    public: list[str]
+    private: list[str]
+    guarded: list[str]
+    """The private layers' parameters, and those of their buffers that the config does not give away."""
+
+
+@dataclass(frozen=True)
+class _Base:
+    status: BaseStatus
+    equality: BaseEquality | None = None
+    public_name: str = ""
+    not_compared: tuple[str, ...] = ()
+    public: Base | None = None
+    """The nearest base, if it is public."""
+
+
+def split_model(options: SplitOptions, run: Run) -> SplitResult:
+    out, progress = run.folder("split"), run.progress
+    progress.note(f"Opening {options.model}")
+    model = open_model(options.model, replace(options.loading.with_base(options.base), stream=True))
+    defence = PrivateLayers(private_layers(options.private, options.plan, model.summary))
+    cut = cut_of(defence.private)
+    evidence: list[Result] = [read_verified(folder, model.summary, defence.private) for folder in options.verified]
+    evidence += [read_plan(options.plan)] if options.plan else []
+    manifest = Manifest(
+        kind="public",
+        model=replace(model.summary, name=_public_name(model.source), notes=()),
+        config_sha256=bundles.checksum(model.weights_source.folder / "config.json"),
+        private_layers=defence.private,
+    )
+    kept_public, kept_private = _written_before(out, manifest)
+    base = _compare(options, model, defence.private, evidence, progress)
+    if kept_private and kept_private.manifest.base_status == "named":
+        base = replace(base, status="named")
+    named = base.equality and replace(base.equality, base=base.public_name)
+    manifest = replace(manifest, base_status=base.status, base_equality=named)
+    progress.note("Checking the halves against the whole model")
+    difference = check_cut(defence.deployed(model.weights), cut)
+    sides = _sides(model, defence.public(model.weights))
+    threat, equalities = threat_to(manifest), [base.equality] if base.equality else []
+    assessment = policy.assess(threat, evidence, equalities)
+    hosted = policy.assess(replace(threat, deployment="hosted"), evidence, equalities)
+    if not options.accept_leak and (objection := policy.objection_to_publishing(hosted, assessment)):
+        raise _refusal(objection, out / "public" if kept_public else None)
+
+    def write(folder: Path, kind: Kind, names: Sequence[str]) -> Tensors:
+        tensors = folders.stream(model.weights.files, names)
+        shown = bundles.with_progress(tensors, len(names), f"Writing the {kind} bundle", progress)
+        shards = folders.write_shards(shown, folder, options.shard_mib * 2**20, kind)
+        folders.write_auxiliary_files(model, folder)
+        if kind == "public" and not options.publish_settings:
+            withhold_own_settings(folder, base.public)
+        return TensorFiles(shards)
+
+    unwritten = [*(() if kept_private else sides.private), *(() if kept_public else sides.public)]
+    require_room(out, sum(model.weights.files[name].nbytes for name in unwritten))
+    secret = kept_private.manifest.secret if kept_private else secrets.token_hex(32)
+    if kept_private is None:
+        with folders.appearing_whole(out / "private", mode=0o700) as folder:
+            write(folder, "private", sides.private)
+            listed = bundles.files_in(folder)
+            ignore_in_git(folder)
+            write_manifest(folder, replace(manifest, kind="private", secret=secret), listed, None)
+    else:
+        ignore_in_git(out / "private")
+        _record_base(kept_private, manifest)
+    own = own_settings(out / "private", base.public)
+    if kept_public is None:
+        with folders.appearing_whole(out / "public") as folder:
+            shortest_run = refuse_leaks(write(folder, "public", sides.public), model.weights.files, sides.guarded)
+            listed = bundles.files_in(folder)
+            bundles.write_card(folder, manifest)
+            write_manifest(folder, manifest, listed, secret)
+    else:
+        _refuse_other_settings(kept_public, base.public, own if options.publish_settings else ())
+        shortest_run = refuse_leaks(kept_public.tensors, model.weights.files, sides.guarded)
+        _record_base(kept_public, manifest)
+
+    return SplitResult(
+        command=options.command("split"),
+        versions=Versions.installed(),
+        not_tried=("attacks: split runs none itself; `holdback check` does", *base.not_compared),
+        settings=options.settings(),
+        model=model.summary,
+        private_layers=defence.private,
+        public=bundles.describe(out / "public"),
+        private=bundles.describe(out / "private"),
+        logit_difference=difference,
+        shortest_run_found=shortest_run,
+        base_equality=base.equality,
+        assessment=assessment,
+        hosted_assessment=hosted,
+        own_settings=own,
+    )
+
+
+def _refusal(objection: Assessment, written_before: Path | None) -> LeakError:
+    state = (
+        f"Do not publish {written_before}, which an earlier run wrote." if written_before else "Nothing was written."
+    )
+    check = f"holdback check MODEL --deployment hosted --private {layer_ranges(objection.private_layers)}"
+    if objection.verdict == "leaks":
+        fix = "Harden the model or publish no layer"
+    elif any(each.name == "public-base" for each in objection.requirements):
+        fix = "Settle which base is public"
+    else:
+        fix = f"Harden the model, or give --verified a run of `{check}` that holds"
+    return LeakError(objection.reason, f"{state} {fix}. To publish it as it is, pass --accept-leak.")
+
+
+def _refuse_other_settings(kept: Bundle, base: Base | None, wanted: tuple[OwnSetting, ...]) -> None:
+    """A public bundle that is there already is not changed, since it may have been handed out."""
+    if own_settings(kept.source.folder, base) != wanted:
+        fault = "lacks" if wanted else "shows"
+        raise InputError(
+            f"{kept.source.name} {fault} your own chat template or settings",
+            "Delete it and run the same command again, or choose another --out.",
+        )
+
+
+def _public_name(source: Source) -> str:
+    """The folders above a model are the owner's own business."""
+    return source.repository or source.folder.resolve().name
+
+
+def _compare(
+    options: SplitOptions, model: Model, layers: tuple[int, ...], evidence: Sequence[Result], progress: Progress
+) -> _Base:
+    """With the nearest of the bases. One that only the files name may be out of reach."""
+    bases = open_bases(model, options.base.names, no_base=options.base.none, note=progress.note)
+    failures = [*map(unread_card, bases.ancestry.unread), *map(str, bases.unopened)]
+    if options.base.none and bases.ancestry.ancestors:
+        failures.append(f"the files name {bases.ancestry.ancestors[0].name}, but --no-base was given")
+    not_compared = tuple(f"base equality: {failure}" for failure in failures)
+    opened = [_as_the_runs_knew_it(base, evidence) for base in bases.opened]
+    compared = {compare_with_base(model, base, layers): base for base in opened}
+    if (equality := nearest(compared)) is None:
+        return _Base(bases.status, not_compared=not_compared)
+    base = compared[equality]
+    return _Base(bases.status, equality, _public_name(base.source), not_compared, base if base.is_public else None)
+
+
+def _as_the_runs_knew_it(base: Base, evidence: Sequence[Result]) -> Base:
+    """The owner or the hub may have said in one of the given runs that these very weights are public."""
+    for equality in policy.equalities_in(evidence):
+        if not base.is_public and equality.public == "yes" and equality.base_fingerprint == base.summary.fingerprint:
+            return Base.of(base, Ancestor.of(base.ancestor.name, base.ancestor.named_by, equality.ground))
+    return base
+
+
+def _sides(model: Model, published: PublicWeights) -> _Sides:
+    """Public is only what the architecture places in a part that is published. Anything unknown stays private."""
+    architecture, files = model.architecture, model.weights.files
+    expected = architecture.outline.state_dict()
+    sides = _Sides([], [], [])
+    for on_disk, name in names_in_memory(architecture.outline, files.names).items():
+        if name not in expected:
+            sides.private.append(on_disk)
+        elif (layer := architecture.layer_of(name)) is None:
+            sides.private.append(on_disk)
+            sides.public.extend([on_disk] if published.has_shell else [])
+        elif layer not in published.private:
+            sides.public.append(on_disk)
+        else:
+            sides.private.append(on_disk)
+            if not _follows_from_config(files[on_disk], expected[name]):
+                sides.guarded.append(on_disk)
+    return sides
+
+
+def _follows_from_config(stored: torch.Tensor, built: torch.Tensor) -> bool:
+    """Such as a rotary table, which every layer repeats. A model without weights still has its buffers."""
+    if built.is_meta or built.shape != stored.shape:
+        return False
+    return torch.allclose(stored.float(), built.float(), rtol=0.01, atol=1e-7)
+
+
+def _written_before(out: Path, manifest: Manifest) -> tuple[Bundle | None, Bundle | None]:
+    """The halves of this very split are kept, so that a run which was killed can go on, or be assessed again."""
+
+    def half(kind: Kind) -> Bundle | None:
+        if ((path := out / kind) / MANIFEST_FILE).is_file():
+            found = bundles.read_manifest(path / MANIFEST_FILE)
+            if (found.kind, found.split_id, found.tuned) == (kind, manifest.split_id, False):
+                return bundles.open_bundle(str(path), kind)
+        folders.refuse_to_overwrite(path)
+        return None
+
+    public, private = half("public"), half("private")
+    if public is not None:
+        fix = "Delete it and run the same command again, or choose another --out."
+        if private is None or not public.is_sealed_by(private):
+            raise InputError(f"{out / 'public'} was made with a private bundle that is not beside it", fix)
+        if public.source.config_json().get("_name_or_path"):
+            raise InputError(f"{out / 'public'} names the model's own folder in its config.json", fix)
+    return public, private
+
+
+def _record_base(kept: Bundle, new: Manifest) -> None:
+    """Leaves a card that the owner has added to as it is."""
+    old, folder = kept.manifest, kept.source.folder
+    if new.base_status == "unknown" or (new.base_equality is None and old.base_status == "named"):
+        return
+    if (updated := replace(old, base_status=new.base_status, base_equality=new.base_equality)) != old:
+        card = folder / CARD_FILE
+        if card.is_file() and card.read_bytes().strip().endswith(bundles.card_text(old).strip().encode()):
+            bundles.write_card(folder, updated)
+        write_text(folder / MANIFEST_FILE, to_json(updated))
+
+
+def join_bundles(options: JoinOptions, run: Run) -> JoinResult:
+    out, progress = run.folder("join"), run.progress
+    folders.refuse_to_overwrite(target := out / "model")
+    progress.note("Checking the bundles")
+    public, private = open_bundle(options.public, "public"), open_bundle(options.private, "private")
+    public.require_same_split(private)
+    if public.manifest.tuned:
+        raise InputError(
+            f"{options.public} was tuned, so it cannot give back the original",
+            "Give the public bundle that `split` wrote.",
+        )
+    ours, theirs = private.tensors, public.tensors
+    later = sorted({*theirs.names} - {*ours.names})
+    require_room(out, sum(ours[name].nbytes for name in ours.names) + sum(theirs[name].nbytes for name in later))
+    with folders.appearing_whole(target, mode=0o700) as folder:
+        ignore_in_git(folder)
+        tensors = itertools.chain(folders.stream(ours), folders.stream(theirs, later))
+        shown = with_progress(tensors, len(ours.names) + len(later), "Writing the model", progress)
+        shards = folders.write_shards(shown, folder, options.shard_mib * 2**20)
+        if TensorFiles(shards).digest() != private.manifest.model.fingerprint:
+            raise InputError(
+                f"The tensors of {options.public} and {options.private} are not those of the model that was split",
+                "Give the two bundles as `split` wrote them.",
+            )
+        private.copy_auxiliary_files(folder)
+        folders.write_index(folder, shards)
+    return JoinResult(
+        command=options.command("join"),
+        versions=Versions.installed(),
+        not_tried=(),
+        settings=options.settings(),
+        model=private.manifest.model,
+        private_layers=private.manifest.private_layers,
+        joined=describe(target),
+    )

@@ -1,0 +1,1 @@
+"""`tune`: a customer's fine-tuning."""

@@ -1,0 +1,1 @@
+"""Marks that name a customer, and `match`, which finds them."""

@@ -1,0 +1,1 @@
+"""The marks, the tests for them, and `mark`."""

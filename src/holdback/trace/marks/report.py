@@ -1,0 +1,37 @@
+"""What `mark` did."""
+
+import shlex
+
+from holdback.core.report import Report, Table
+from holdback.core.words import counted, describe_data
+from holdback.trace.marks.result import MarkResult
+from holdback.trace.options import SECRET_VARIABLE
+
+
+def report_mark(result: MarkResult) -> Report:
+    figures = [
+        ("KL from the unmarked model", f"{result.divergence:.2g}, of a budget of {result.settings.kl:g}"),
+        ("Size of the mark", f"{result.strength:.2%} of each matrix's RMS"),
+        ("Marked weights", f"{result.marked_parameters:,} of {result.model.parameters:,}"),
+        ("z of the written files", f"{result.z:,.0f}; 6 is p = 1e-9"),
+    ]
+    settings = result.settings
+    base = ["--base", settings.base] if settings.base else []
+    return Report(
+        title="Mark",
+        subject=result.model.name,
+        tone="neutral",
+        headline=f"Marked for {result.customer}. Hand over {result.folder}/ alone.",
+        details=[
+            f"Keep the unmarked model, {SECRET_VARIABLE} and the customer's name: finding the mark takes all three.",
+            "Give out no unmarked copy, since its difference from this one is the mark.",
+        ],
+        command=shlex.join(["holdback", "match", settings.model, "SUSPECT", *base, "--customer", result.customer]),
+        caveat="A mark traces a copy and does not prevent one. A customer who has the public base can put back the "
+        "matrices that your tuning left alone, and the mark stays in the others. A LoRA's mark was still found after "
+        "the copy had been cut back to the LoRA's rank; that was measured on another model.",
+        model=result.model,
+        summary_tables=[Table(title="The mark", header=("Figure", "Value"), rows=figures)],
+        tried=[f"The KL was measured on {counted(result.scored_tokens, 'token')}, in the saved precision"],
+        data=[describe_data(summary) for summary in result.data],
+    )

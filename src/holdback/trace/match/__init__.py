@@ -1,0 +1,1 @@
+"""`match`: whether a suspect is the owner's, and whose copy it is."""

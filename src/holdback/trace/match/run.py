@@ -1,0 +1,343 @@
+"""One match of the owner's model against a suspect, from its options to its result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from holdback.auditing.result import Traffic
+from holdback.auditing.served import open_beside_server, open_served
+from holdback.auditing.server.session import Server, checked_address, suspect_server
+from holdback.auditing.server.vocabulary import Vocabulary
+from holdback.core.errors import InputError
+from holdback.core.progress import Progress
+from holdback.core.results import ModelSummary, Versions
+from holdback.data import check_sources
+from holdback.dialects.base import HARMLESS_CAP
+from holdback.dialects.replies import Stopped
+from holdback.dialects.transport import Address
+from holdback.guarding.keys import Keys
+from holdback.model.base_models import find_bases
+from holdback.model.batches import Row
+from holdback.model.devices import free_bytes
+from holdback.model.gguf_file import is_gguf
+from holdback.model.inputs import read_corpus
+from holdback.model.opening import Model, open_model
+from holdback.model.stitching import StitchedModel
+from holdback.model.weights import Weights
+from holdback.trace.marks.evidence import (
+    SAMPLED_WEIGHTS,
+    BehaviourTests,
+    MarkTest,
+    Runner,
+    SampledText,
+    find_mark,
+    sampled_rows,
+)
+from holdback.trace.marks.patterns import Secret, first_tokens
+from holdback.trace.marks.weights import layer_matrices
+from holdback.trace.match.comparison import Ancestors, WeightComparison, similarity_to_ancestor
+from holdback.trace.match.decision import (
+    Ancestry,
+    OriginDecision,
+    decide_from_text,
+    decide_from_weights,
+    exact_slopes,
+    text_cannot_decide,
+    with_marks,
+)
+from holdback.trace.match.explanation import explain
+from holdback.trace.match.relation import compare_with_server, relate
+from holdback.trace.match.result import Comparison, Lineage, MarkFinding, MatchResult, TextTest
+from holdback.trace.match.suspect import Suspect, open_suspect
+from holdback.trace.match.texts import BASE, YOURS, Generator, Rates, TextProbe, open_generator
+from holdback.trace.options import MatchOptions
+
+_PROMPT_TOKENS = 16_384
+
+
+@dataclass
+class _Findings:
+    """What is known so far. A server may stop answering at any point, and the rest still holds."""
+
+    decision: OriginDecision | None = None
+    detail: str = ""
+    """The error that the decision refers to, if there is one."""
+    marks: list[MarkFinding] = field(default_factory=list)
+    mark_tokens: int = 0
+    lineage: Lineage | None = None
+    text_tests: list[TextTest] = field(default_factory=list)
+    comparison: Comparison | None = None
+    reasons: list[str] = field(default_factory=list)
+    not_tried: list[str] = field(default_factory=list)
+    bases: tuple[str, ...] = ()
+    private_bases: tuple[str, ...] = ()
+    served_model: str | None = None
+    traffic: Traffic = field(default_factory=lambda: Traffic(requests=0, resumed=0, tokens=0))
+
+
+def suspect_address(options: MatchOptions) -> Address | None:
+    """None for a suspect that is not a server."""
+    if not options.is_server:
+        return None
+    address = checked_address(options.url, options.server)
+    if not address.loopback and not options.data.sources and not is_gguf(options.model):
+        raise InputError(
+            "The built-in text is public, so a suspect's server could recognise it and answer with another model",
+            "Give --data. Stretches of it are sent as prompts, so take text that is not private and does not name you.",
+        )
+    return address
+
+
+def match_suspect(options: MatchOptions, address: Address | None, progress: Progress) -> MatchResult:
+    customers = _customers(options)
+    secret = Secret.from_environment() if customers else None
+    check_sources(options.data.sources, options.data.reading)
+    found = _Findings(marks=[MarkFinding(customer=name) for name in customers])
+    owner = _open_owner(options, progress)
+    case = _Case(owner, options, secret, found, progress) if owner else None
+    if address:
+        _match_server(case, address, options, found, progress)
+    elif case:
+        case.match_weights(options.url)
+    return _result(options, owner.summary if owner else None, found)
+
+
+def _customers(options: MatchOptions) -> list[str]:
+    listed = [] if options.keys is None else Keys(Path(options.keys).expanduser()).customers
+    return list(dict.fromkeys([*options.customer, *(customer.name for customer in listed)]))
+
+
+def _open_owner(options: MatchOptions, progress: Progress) -> Model | None:
+    """None for a GGUF file, of which only the last layer is used."""
+    if is_gguf(options.model):
+        if options.is_server and not (options.tests_marks or options.base.names or options.base.none):
+            return None
+        raise InputError(
+            f"Your model, {options.model}, is a GGUF file, which can only be matched with a server's last layer",
+            "Give the Hugging Face folder that it was converted from.",
+        )
+    if options.is_server:
+        return open_beside_server(options.model, options.loading.with_base(options.base), progress)
+    progress.note(f"Opening {options.model}")
+    loading = replace(options.loading.with_base(options.base), stream=True)
+    # Rounding in bfloat16 is as large as a mark.
+    return open_model(options.model, replace(loading, dtype=options.loading.dtype.replace("auto", "float32")))
+
+
+def _result(options: MatchOptions, model: ModelSummary | None, found: _Findings) -> MatchResult:
+    relation, margin = (relate(found.comparison) if found.comparison else None) or (None, None)
+    if found.comparison and not relation:
+        found.reasons.append("The server's values are too coarse or too noisy to tell this model from a near relative.")
+    if found.comparison and found.comparison.on_ellipsoid is None:
+        found.not_tried.append("ellipsoid: the model has no final norm, or its layer lacks full rank")
+    if relation and not found.text_tests:
+        found.not_tried.append("other layers: a model that was tuned with its last layer frozen matches as the same")
+    if not found.marks:
+        found.not_tried.append("marks: no customer was named, by --customer or --keys")
+    assert found.decision
+    decision = with_marks(found.decision, found.marks)
+    return MatchResult(
+        command=options.command("match"),
+        versions=Versions.installed(),
+        not_tried=tuple(found.not_tried),
+        settings=options.settings(),
+        model=model,
+        served_model=found.served_model,
+        relation=relation,
+        margin=margin,
+        comparison=found.comparison,
+        reasons=tuple(dict.fromkeys(found.reasons)),
+        traffic=found.traffic,
+        origin=decision.origin,
+        origin_code=decision.code,
+        origin_reason=explain(decision, found.detail),
+        marks=tuple(found.marks),
+        mark_tokens=found.mark_tokens,
+        bases=found.bases,
+        private_bases=found.private_bases,
+        lineage=found.lineage,
+        text_tests=tuple(found.text_tests),
+    )
+
+
+def _match_server(
+    case: "_Case | None", address: Address, options: MatchOptions, found: _Findings, progress: Progress
+) -> None:
+    layer, tokens = open_served(
+        case.owner if case else options.model, options.loading.with_base(options.base), progress
+    )
+    assert layer
+    generator = None
+    with suspect_server(address, options.server, Vocabulary(tokens), options.seed) as server:
+        if case is None:
+            found.decision = OriginDecision(None, "last_layer_only")
+        else:
+            try:
+                generator = case.match_text(server)
+            except Stopped as stop:
+                if found.decision is None or found.decision.origin is None:
+                    found.decision, found.detail = OriginDecision(None, "server_stopped"), str(stop)
+        has_origin = found.decision is not None and found.decision.origin is not None
+        dialect = server.metadata.dialect
+        if has_origin and generator and generator.top_k < HARMLESS_CAP and dialect and dialect.name == "guard":
+            found.not_tried.append("last layer: the server is behind a guard, which gives no whole output vectors")
+        else:
+            try:
+                found.comparison = compare_with_server(layer, server, options, progress)
+            except Stopped as stop:
+                found.reasons.append(str(stop))
+    if server.vocabulary.misfits:
+        found.reasons.append("The server's tokens are not those of the model's tokenizer.")
+    found.served_model, found.traffic = server.metadata.model, server.traffic
+
+
+def _find_ancestors(owner: Model, options: MatchOptions, rows: Sequence[Row], progress: Progress) -> Ancestors:
+    # Every ancestor is a control, public or not, and in spite of --no-base: leaving one out would accuse its users.
+    # An ancestor is a control whatever --no-base says.
+    named = replace(options.base, none=False)
+    known = find_bases(owner, named, rows, progress)
+    ancestry: Ancestry
+    if known.unusable:
+        ancestry = "unusable"
+    elif known.usable:
+        ancestry = "known"
+    elif options.base.none:
+        ancestry = "none"
+    else:
+        ancestry = "not_named"
+    return Ancestors(ancestry, known.usable, "; ".join(known.unusable))
+
+
+class _Case:
+    """The owner's side of a match: the model, its bases, the text to try, and the customers' marks."""
+
+    def __init__(
+        self, owner: Model, options: MatchOptions, secret: Secret | None, found: _Findings, progress: Progress
+    ) -> None:
+        self.owner, self._options, self._secret, self._found, self._progress = owner, options, secret, found, progress
+        self._matrices = layer_matrices(owner.weights)
+        self._layers = range(max(1, owner.architecture.depth - 1))
+        most = max(options.tokens, _PROMPT_TOKENS)
+        self._rows: list[Row] = [
+            each.ids
+            for each in read_corpus(options.data, owner, seed=options.seed, rows=most, token_limit=most).examples
+        ]
+        self._ancestors = _find_ancestors(owner, options, self._rows, progress)
+        found.bases = tuple(base.name for base in self._ancestors.usable)
+        found.private_bases = tuple(base.name for base in self._ancestors.usable if not base.is_public)
+        found.detail = self._ancestors.why_unusable
+
+    def match_weights(self, name: str) -> None:
+        found = self._found
+        self._progress.note(f"Opening {name}")
+        nearest_first = list(self._ancestors.usable)
+        if len(nearest_first) > 1:
+            nearest_first.sort(key=lambda base: similarity_to_ancestor(self.owner, base), reverse=True)
+        suspect = open_suspect(name, self.owner, [base.model for base in nearest_first])
+        found.reasons += [f"Of the suspect: {note}" for note in suspect.notes]
+        comparison = WeightComparison(suspect, self._ancestors, self._secret, self._progress)
+        found.decision = decide_from_weights(comparison.evidence())
+        found.lineage = comparison.lineage()
+        if control := found.decision.control:
+            found.lineage = replace(found.lineage, base=control.name, slopes=exact_slopes(control))
+        if not self._secret:
+            return
+        tests = [MarkTest("weights", None, tuple(comparison.mark_terms))] if comparison.mark_terms else []
+        # The later tests are counted even if they are not needed.
+        count = 2 + 2 * len(self._layers)
+        self._test_marks(tests, count)
+        if any(mark.found for mark in found.marks):
+            found.not_tried.append("states and outputs: the weights already name a customer")
+        else:
+            self._test_marks(self._behaviour_of(suspect, comparable=found.lineage.matrices > 0), count)
+
+    def match_text(self, server: Server) -> Generator | None:
+        found, owner = self._found, self.owner
+        similarities = [similarity_to_ancestor(owner, base) for base in self._ancestors.usable]
+        found.decision = text_cannot_decide(self._ancestors.ancestry, similarities)
+        if found.decision and not self._secret:
+            return None
+        untested = "marks: the server stopped before its text was sampled"
+        if self._secret:
+            found.not_tried.append(untested)
+        generator = open_generator(server, self._options.server)
+        probe = TextProbe(owner, generator, self._rows)
+        if found.decision is None:
+            found.decision = self._test_text(probe)
+        if self._secret:
+            found.not_tried.remove(untested)
+            if self._fits(copies=2):
+                rows, sampled, stopped = probe.sample(self._options.tokens, self._progress)
+                if stopped:
+                    found.reasons.append(stopped)
+                found.mark_tokens = sum(map(len, rows)) - sum(sampled.starts)
+                tests = self._behaviour(rows, sampled, None) if rows else []
+                self._test_marks(tests, len(tests))
+        return generator
+
+    def _test_text(self, probe: TextProbe) -> OriginDecision:
+        tests, own, bases = self._found.text_tests, self.owner.weights, self._ancestors.usable
+
+        def passes(name: str, model: Weights, rivals: Sequence[Weights], rates: Rates) -> bool | None:
+            self._progress.note(f"Asking the server what {name} would say")
+            earlier = len(tests)
+            # The standing is kept as it goes, since the server may stop.
+            for standing in probe.test(name, model, rivals, rates):
+                tests[earlier:] = [standing]
+            return tests[-1].passed if len(tests) > earlier else None
+
+        like_yours = passes(self._options.model, own, [base.weights for base in bases], YOURS)
+        like_a_base = False
+        if not like_yours:
+            like_a_base = any(passes(base.name, base.weights, [own], BASE) for base in bases)
+        return decide_from_text(like_yours=like_yours, like_a_base=like_a_base)
+
+    def _behaviour_of(self, suspect: Suspect, *, comparable: bool) -> list[MarkTest]:
+        rows, untested = first_tokens(self._rows, self._options.tokens), self._found.not_tried
+        if suspect.weights is None:
+            untested.append("states and outputs: the suspect cannot be run here; serve it, and match its address")
+            return []
+        if not suspect.reads_like_the_owner(rows):
+            untested.append("states and outputs: the suspect has another tokenizer; serve it, and match its address")
+            return []
+        turned = suspect.aligned if suspect.alignment and suspect.alignment.outcome == "aligned" else None
+        theirs, own = suspect.weights.architecture, self.owner.architecture
+        versions = 2 if turned else 1
+        if not self._fits(copies=2 + versions * theirs.parameters / own.parameters):
+            return []
+        rows = [row[: theirs.context_length] for row in rows]
+        self._found.mark_tokens = sum(map(len, rows))
+        outputs = Runner(StitchedModel.whole(suspect.weights))
+        if not comparable or theirs.depth < len(self._layers) or theirs.width != own.width:
+            untested.append("states: the suspect's layers have another shape than yours")
+            return self._behaviour(rows, outputs, None)
+        return self._behaviour(rows, outputs, Runner(StitchedModel.whole(turned)) if turned else outputs)
+
+    def _behaviour(self, rows: Sequence[Row], outputs: Runner | SampledText, states: Runner | None) -> list[MarkTest]:
+        assert self._secret
+        # Outputs show each weight only faintly, so take as many as the number of patterns to draw allows.
+        most = min(16 * SAMPLED_WEIGHTS, max(SAMPLED_WEIGHTS, 2**32 // len(self._found.marks)))
+        chosen = sampled_rows(self._secret, self._matrices, most)
+        tests = BehaviourTests(Runner(StitchedModel.whole(self.owner.weights)), self._secret, self._layers, chosen)
+        with self._progress.bar("Comparing what it computes with what your model does", sum(map(len, rows))) as advance:
+            return tests.of(rows, outputs, states, advance)
+
+    def _test_marks(self, tests: Sequence[MarkTest], count: int) -> None:
+        """Keep each customer's strongest test. `count` is how many tests there are in all."""
+        assert self._secret
+        marks = self._found.marks
+        if not tests:
+            return
+        with self._progress.bar("Looking for each customer's mark", len(marks)) as advance:
+            for at, earlier in enumerate(marks):
+                new = find_mark(tests, self._secret, earlier.customer, count * len(marks))
+                marks[at] = earlier if earlier.z is not None and earlier.z > (new.z or 0) else new
+                advance(1)
+
+    def _fits(self, copies: float) -> bool:
+        architecture = self.owner.architecture
+        needed = copies * architecture.parameters * architecture.dtype.itemsize
+        if not (fits := needed <= 0.8 * free_bytes(architecture.device)):
+            fix = "try another --device, or --dtype bfloat16"
+            self._found.not_tried.append(f"states and outputs: they need about {needed / 2**30:,.0f} GiB; {fix}")
+        return fits
