@@ -8,10 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import holdback
+from holdback.attacks.attack import ATTACKS
 from holdback.attacks.measures import loss_gain_closed
 from holdback.core.results import worst
 from holdback.decide.engine.verdicts import CHECKS, Curves, judge
 from holdback.training.trainer import MOST_PROBES, Probe, search_rate
+from tests.support.stored import RESULTS
 
 TOKENS = np.full(40, 100.0)
 
@@ -103,3 +106,14 @@ def test_a_hopeless_rate_is_dropped_halfway(halfway, steps, final):
     stops, losses = [], iter([halfway, 1.0])
     trainer = SimpleNamespace(run_to=lambda stop, _: stops.append(stop))
     assert (Probe.of(trainer, 10, losses.__next__, Probe(3, 2.5), None).final, stops[-1]) == (final, steps)
+
+
+def test_a_stored_attack_has_the_traits_of_its_class():
+    results = [holdback.load_result(path) for path in RESULTS]
+    runs = [run for result in results for run in (result, *getattr(result, "runs", ())) if run.kind == "verify"]
+    attacks = [attack for run in runs for attack in run.attacks]
+    assert any(attack.needs_boundary for attack in attacks)
+    for attack in attacks:
+        kind = ATTACKS[attack.name]
+        assert (attack.base_use, attack.adapts_to_boundary) == (kind.base, kind.adapts_to_boundary)
+        assert attack.needs_boundary or not kind.needs_boundary

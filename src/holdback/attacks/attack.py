@@ -115,6 +115,9 @@ class Attack:
     base: ClassVar[Literal["needed", "optional", "unused"]] = "unused"
     """With several public bases, an attack that uses one is run from each."""
     needs_boundary: ClassVar[bool] = False
+    """Whether it cannot run without the hidden states."""
+    adapts_to_boundary: ClassVar[bool] = False
+    """Whether it learns from the hidden states where a deployment gives them out, and from the answers elsewhere."""
     quick: ClassVar[bool] = False
     """Whether it is worth trying on a fraction of the budget, when a run may stop at the first leak."""
 

@@ -34,14 +34,18 @@ def distil_whole_model(access: AttackerAccess) -> Stage:
 class Align(Attack):
     name = "align"
     description = "a public base; it undoes any change of basis, borrows the private layers, and makes no query"
-    base, quick = "needed", True
+    base = "needed"
+    quick = True
 
 
 @ATTACKS.register
 class BoundaryRelative(Attack):
     name = "boundary-relative"
     description = "the hidden states that the private layers hand on; it fits a public base's layers to them"
-    revision, base, needs_boundary, quick = 2, "needed", True, True
+    revision = 2
+    base = "needed"
+    needs_boundary = True
+    quick = True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [fit_boundary(access)]
@@ -51,7 +55,8 @@ class BoundaryRelative(Attack):
 class Boundary(Attack):
     name = "boundary"
     description = "the hidden states that the private layers hand on; it fits random layers to them"
-    needs_boundary, quick = True, True
+    needs_boundary = True
+    quick = True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [fit_boundary(access)]
@@ -61,7 +66,9 @@ class Boundary(Attack):
 class Relative(Attack):
     name = "relative"
     description = "the victim's answers and a public base; it borrows the private layers and trains those"
-    revision, base, quick = 2, "needed", True
+    revision = 2
+    base = "needed"
+    quick = True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [distil_private_layers(access)]
@@ -81,7 +88,8 @@ class Frozen(Attack):
 class BoundaryDistil(Attack):
     name = "boundary-distil"
     description = "the hidden states and the answers; it fits the private layers to the states, then to the answers"
-    base, needs_boundary = "optional", True
+    base = "optional"
+    needs_boundary = True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [fit_boundary(access), Stage(3e-5 if access.base else 1e-3, access.public.private)]
@@ -135,6 +143,7 @@ class Adaptive(Attack):
     name = "adaptive"
     description = "all that the deployment gives out; it trains the private layers and chooses half of its queries"
     base = "optional"
+    adapts_to_boundary = True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         stage = fit_boundary(access) if access.sees_boundary else distil_private_layers(access)

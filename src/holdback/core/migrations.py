@@ -32,6 +32,11 @@ def _result_to_2(result: Content) -> None:
     _rename(result, "relative", "base")
     for trial in _records(result, "search", "sets"):
         _rename(trial, "copiers", "attacks")
+    if kind in ("verify", "sweep"):
+        is_split = any(settings.get("deployment") == "split" for settings in _records(result, "settings"))
+        for holder in (result, *_records(result, "search", "sets")):
+            for attack in _records(holder, "attacks"):
+                _add_traits(attack, is_split)
     for correlation in _records(result, "correlations"):
         _rename(correlation, "copier", "attack")
     for findings in _records(result, "model_findings"):
@@ -41,6 +46,18 @@ def _result_to_2(result: Content) -> None:
     if kind == "check":
         for run in _records(result, "plan", "verification", "audit"):
             _result_to_2(run)
+
+
+def _add_traits(attack: Content, is_split: bool) -> None:
+    """Format 1 left most traits of the built-in attacks to be known from their names."""
+    name = attack.get("name")
+    if name in ("align", "boundary-relative", "relative", "relative-lora", "relative-full"):
+        attack["base_use"] = "needed"
+    if name in ("boundary-distil", "adaptive"):
+        attack["base_use"] = "optional"
+    if name in ("boundary", "boundary-relative", "boundary-distil") or (name == "adaptive" and is_split):
+        attack["needs_boundary"] = True
+    attack["adapts_to_boundary"] = name == "adaptive"
 
 
 def _settings_to_2(settings: Content, kind: object) -> None:

@@ -82,6 +82,14 @@ COPIED = 0.9
 """The recovery at which a copy counts as made."""
 
 
+def is_leak(*, advantage_low: float, epsilon: float, is_useful: bool) -> bool:
+    """The one rule for a leak: the whole interval of the advantage lies above ε, and the copy is of some use.
+
+    The second condition keeps a useless copy from counting merely because its baseline is still worse.
+    """
+    return advantage_low > epsilon and is_useful
+
+
 @dataclass(frozen=True, kw_only=True)
 class CurvePoint:
     """A surrogate part of the way through training, beside the baseline at the same point. Means over seeds."""
@@ -133,6 +141,11 @@ class AttackResult:
     revision: int = 0
     """Of the attack's code. It rises when the attack gets stronger."""
     needs_boundary: bool = False
+    """Whether this run of it relied on the hidden states, which only a customer of a split has."""
+    adapts_to_boundary: bool = False
+    """Whether it learns from the hidden states where a deployment gives them out, and from the answers elsewhere."""
+    base_use: Literal["needed", "optional", "unused"] = "unused"
+    """With "optional" it starts from a public base if the run has one, and from random layers if not."""
     check: str | None = None
     """The name of the rule that made it inconclusive."""
     loss_recovery: float | None = None

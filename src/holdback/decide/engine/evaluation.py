@@ -217,7 +217,10 @@ class Evaluation:
             given=attack.description,
             query_tokens=self.method.query_tokens,
             revision=attack.revision,
-            needs_boundary=attack.needs_boundary,
+            needs_boundary=attack.needs_boundary
+            or (attack.adapts_to_boundary and testbed.options.deployment == "split"),
+            adapts_to_boundary=attack.adapts_to_boundary,
+            base_use=attack.base,
         )
         if attack.base != "unused":
             obstacles = list(testbed.bases.unusable)

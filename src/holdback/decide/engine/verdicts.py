@@ -9,7 +9,7 @@ from holdback.attacks.measures import MATCHES_VICTIM, gap_closed, loss_gain_clos
 from holdback.core.results import Verdict, worst
 from holdback.core.stats import Estimate, Floats
 from holdback.decide import lm_eval
-from holdback.decide.attack_results import COPIED, AttackResult, CurvePoint
+from holdback.decide.attack_results import COPIED, AttackResult, CurvePoint, is_leak
 from holdback.decide.engine.queries import Milestone
 from holdback.decide.engine.surrogates import AGREEMENT, DIVERGENCE, LOSS, Surrogate
 
@@ -81,7 +81,7 @@ def judge(curves: Curves, epsilon: float, error_rate: float = 0.05) -> tuple[Ver
     (begin, end), (baseline_begin, baseline_end) = (
         (curves.mean(each[0]), curves.mean(each[-1])) for each in (curves.surrogate, curves.baseline)
     )
-    if low > epsilon and end < frequency:
+    if is_leak(advantage_low=low, epsilon=epsilon, is_useful=end < frequency):
         return "leaks", None
     earlier, trained = curves.advantage(curves.halfway), len(curves.surrogate) > 1
     rise = advantage.mean - earlier.mean if earlier else 0
