@@ -14,7 +14,6 @@ import httpx
 import uvicorn
 from starlette.responses import StreamingResponse
 
-from holdback import GuardPolicy
 from holdback.guarding.app import guarding
 from holdback.guarding.options import GuardOptions
 
@@ -71,16 +70,17 @@ def key_of(name):
 
 
 @contextlib.contextmanager
-def keyed(url, folder, entries, **policy):
+def keyed(url, folder, entries, **options):
     """Yields a client of the guard as the command sets it up, with its log as `notes`.
 
     `entries` maps each customer to the rest of its table, such as "quota = 100". `key_of` gives its header.
     """
     lines = (f'"{name}" = {{key = "{name}-0123456789abcdef", {rest}}}' for name, rest in entries.items())
     (keys := folder / "keys.toml").write_text("\n".join(lines))
-    notes, settings = [], GuardOptions.of({"upstream": url, "keys": str(keys)})
+    notes = []
+    settings = GuardOptions.of({"upstream": url, "keys": str(keys), **options})
     with (
-        guarding(settings, GuardPolicy(**policy), SimpleNamespace(note=notes.append)) as app,
+        guarding(settings, SimpleNamespace(note=notes.append)) as app,
         running(app) as address,
         httpx.Client(base_url=address, trust_env=False, timeout=120) as client,
     ):

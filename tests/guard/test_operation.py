@@ -16,7 +16,7 @@ import pytest
 from fastapi.responses import JSONResponse
 from prometheus_client.parser import text_string_to_metric_families
 
-from holdback import GuardPolicy, InputError
+from holdback import InputError
 from holdback.guarding import asgi
 from holdback.guarding.app import guarding
 from holdback.guarding.asgi import BodyReader, Refusal
@@ -40,7 +40,7 @@ def start(upstream, tmp_path):
 
         def client(**flags):
             notes, settings = [], GuardOptions.of(dict(upstream=upstream.url, keys=str(keys), **flags))
-            app = stack.enter_context(guarding(settings, GuardPolicy(), SimpleNamespace(note=notes.append)))
+            app = stack.enter_context(guarding(settings, SimpleNamespace(note=notes.append)))
             http = httpx.Client(base_url=stack.enter_context(running(app)), trust_env=False, timeout=30)
             http.notes = notes
             return stack.enter_context(http)
