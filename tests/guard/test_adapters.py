@@ -126,6 +126,20 @@ def test_llama_cpp_applies_a_keys_own_adapters_and_no_others(model, tmp_path):
         assert text("", headers=key_of("eve"), cache_prompt=True) == truth["eve"]
 
 
+@needs_llama_cpp
+def test_no_key_gets_embeddings_that_anothers_adapter_made(model, tmp_path):
+    flags = ("--lora", str(write_adapter(tmp_path / "acme.gguf", 0)), "--embeddings", "--pooling", "mean")
+    with llama_server(model, *flags) as url, keyed(url, tmp_path, KEYS, allow_embeddings=True) as client:
+        applied, switched_off = (
+            client.post(url + "/v1/embeddings", json={"input": "hello", "lora": [{"id": 0, "scale": scale}]}).json()
+            for scale in (1, 0)
+        )
+        assert applied["data"] == switched_off["data"]
+        for name in KEYS:
+            reply = client.post("/v1/embeddings", json={"input": "hello"}, headers=key_of(name))
+            assert (reply.status_code, reply.json()["error"]["code"]) == (403, "adapter_not_selectable")
+
+
 @needs_ollama
 def test_ollamas_many_spellings_of_a_model_reach_only_its_key(model, tmp_path):
     spellings = ["globex", "GLOBEX:latest", "library/globex", "registry.ollama.ai/library/Globex:latest"]

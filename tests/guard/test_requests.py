@@ -299,7 +299,10 @@ def test_a_schema_passes_if_it_offers_no_choice_of_texts(guarded, upstream, sche
         ({}, {"n": 64, "max_tokens": -1}, {"max_tokens": 2048}),
         ({}, {"n": 2, "max_tokens": 5, "max_completion_tokens": 10**9}, {"max_completion_tokens": 65_536}),
         ({"max_output_tokens": 100}, {"n": 4}, {"max_tokens": 25}),
-        ({"max_output_tokens": 100}, {"max_tokens": 0}, {"max_tokens": 100}),
+        ({"max_output_tokens": 100}, {"max_tokens": 0}, {"max_tokens": 1}),
+        ({}, {"max_completion_tokens": 0}, {"max_completion_tokens": 1}),
+        ({}, {"max_tokens": 7, "max_completion_tokens": -1}, {"max_completion_tokens": 7}),
+        ({}, {"max_tokens": -1, "max_completion_tokens": 7}, {"max_tokens": 7}),
     ],
 )
 def test_the_work_of_a_request_is_capped_and_the_caller_told(guarded, upstream, options, body, sent):
@@ -321,6 +324,11 @@ def test_the_work_of_a_request_is_capped_and_the_caller_told(guarded, upstream, 
 )
 def test_a_body_is_bounded_in_values_and_depth(guarded, body, status):
     assert guarded().post(COMPLETIONS, content=body).status_code == status
+
+
+def test_a_limit_of_zero_is_no_limit_on_ollamas_own_routes(guarded, upstream):
+    guarded(max_output_tokens=100).post("/api/generate", json={"options": {"num_predict": 0}})
+    assert upstream.got[0].body == {"options": {"num_predict": 100}}
 
 
 def test_the_owners_cap_goes_under_the_name_that_every_server_knows(guarded, upstream):

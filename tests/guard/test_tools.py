@@ -48,6 +48,18 @@ def test_anthropics_tool_search_passes(guarded, upstream):
     assert upstream.got[0].body == body | {"tools": [tool]}
 
 
+def test_earlier_calls_of_anthropics_own_tools_are_dropped_from_the_history(guarded, upstream):
+    call = {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "a"}}
+    result = {"type": "web_search_tool_result", "tool_use_id": "1", "content": [{"type": "web_search_result"}]}
+    said = {"type": "text", "text": "Found."}
+    upstream.reply = {"type": "message"}
+    body = {"temperature": 0, "messages": [{"role": "assistant", "content": [call, result, said]}]}
+    reply = guarded().post(MESSAGES, json=body)
+    assert upstream.got[0].body["messages"] == [{"role": "assistant", "content": [said]}]
+    dropped = "messages.content.server_tool_use, messages.content.web_search_tool_result"
+    assert (reply.status_code, reply.headers["x-holdback-dropped"]) == (200, dropped)
+
+
 def test_an_ordinary_tool_is_unchanged(guarded, upstream):
     arguments = {"path": {"type": "string"}, "mode": {"enum": ["r", "w"], "type": "string", "description": "How"}}
     schema = {"type": "object", "properties": arguments, "required": ["path"], "additionalProperties": False}

@@ -71,8 +71,11 @@ class AdapterAccess:
         scales = self._scales(request, loaded)
         if not loaded:
             return
+        # llama.cpp drops `lora` and `cache_prompt` on these routes, and applies every adapter.
+        if request.route.embeds:
+            message = "The server cannot choose an adapter for an embedding. Ask its owner for a server without any."
+            raise Refusal(403, "adapter_not_selectable", message)
         if request.route.api == "messages":
-            # llama.cpp drops `lora` and `cache_prompt` on this route.
             message = "The server cannot choose an adapter on this route. Use /v1/chat/completions."
             raise Refusal(403, "adapter_not_selectable", message)
         request.body["lora"] = [{"id": number, "scale": scale} for number, scale in scales.items()]

@@ -141,6 +141,7 @@ def admit(asked: Json, route: GuardedRoute, policy: GuardPolicy, key: bytes) -> 
     coarser = sampling.rounded(settings) | sampling.rounded_extras(settings, policy.allow_field)
     settings |= coarser
     request.changed += sorted(coarser)
+    _make_limits_agree(request)
     _limit_work(request, policy)
     _grant_logprobs(request, policy)
     return request
@@ -270,6 +271,20 @@ def _bias(bias: Any, policy: GuardPolicy) -> Json:
     return dict(sorted(bias.items()))
 
 
+def _make_limits_agree(request: Admitted) -> None:
+    """Afterwards either each stated limit is a positive number, or none is and the request has no limit."""
+    settings = request.settings
+    names = [name for name in request.route.length_fields if name in settings]
+    for name in names:
+        # Clients send 0 to fill the cache or count a prompt. Ollama reads it as no limit, which stands on its own API.
+        if settings[name] == 0 and request.route.api != "ollama":
+            request.set(name, 1)
+    numbers = [settings[name] for name in names if settings[name] > 0]
+    for name in names:
+        if numbers and settings[name] < 0:
+            request.set(name, max(numbers))
+
+
 def _limit_work(request: Admitted, policy: GuardPolicy) -> None:
     allowed = policy.max_output_tokens or OUTPUT_TOKENS
     if request.choices > (limit := min(policy.max_choices, allowed)):
@@ -277,8 +292,7 @@ def _limit_work(request: Admitted, policy: GuardPolicy) -> None:
         raise Refusal(400, "batch_too_large", message, "n" if len(request.prompts) == 1 else "prompt")
     share = allowed // request.choices
     # vLLM refuses a limit past its context, so none is made up unless the owner set one or it is small.
-    has_number = any(request.settings.get(name, 0) > 0 for name in request.route.length_fields)
-    if has_number or policy.max_output_tokens or share < USUAL_TOKENS:
+    if request.max_tokens or policy.max_output_tokens or share < USUAL_TOKENS:
         request.keep_default_limit()
         request.limit_to(share)
     if policy.max_output_tokens:

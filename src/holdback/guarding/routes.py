@@ -224,7 +224,9 @@ _BLOCK = ByType(
         "redacted_thinking": _plain("data"),
         "tool_use": _plain("id name", input=opaque, cache_control=_CACHE),
         "tool_result": _plain("tool_use_id is_error", content=[ByType(_MEDIA_BLOCKS)], cache_control=_CACHE),
-    }
+    },
+    # Earlier calls of the server's own tools, and their results.
+    skipped=r"server_tool_use|\w+_tool_result",
 )
 _MESSAGING = _by_rule(
     "model stream max_tokens temperature top_p top_k seed stop_sequences metadata service_tier cache_salt "
