@@ -119,10 +119,10 @@ def test_work_of_another_version_is_refused_by_name(verify, tmp_path, monkeypatc
         with pytest.raises(holdback.InputError, match="version of the attack boundary"):
             verify(**options)
 
-    # As the first release wrote it.
+    # Earlier releases stored no revision under this key.
     path = tmp_path / "holdback-state/attacks/identity.json"
     stored = json.loads(path.read_text())
-    stored["content"] = {name: value for name, value in stored["content"].items() if "version" not in name}
+    stored["content"] = {name: value for name, value in stored["content"].items() if name != "revision"}
     path.write_text(json.dumps(stored))
     with pytest.raises(holdback.InputError, match="the version of holdback's attacks"):
         verify(**options)

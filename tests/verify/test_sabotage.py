@@ -36,11 +36,11 @@ def options(trained):
 def test_a_sabotaged_attack_never_holds_beside_a_sound_baseline(verify, options, monkeypatch, sabotage):
     train = SurrogateTrainer.train
 
-    def train_attacks_badly(self, training, nudge=0):
+    def train_attacks_badly(self, training, rate):
         with monkeypatch.context() as patch:
             if training.folder != "baseline":
                 sabotage(patch)
-            return train(self, training, nudge)
+            return train(self, training, rate)
 
     monkeypatch.setattr(SurrogateTrainer, "train", train_attacks_badly)
     result = verify(**options, attacks="boundary,boundary-relative,relative,finetune")

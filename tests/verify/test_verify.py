@@ -237,7 +237,7 @@ def test_an_alignment_that_failed_is_no_pass(verify, trained, monkeypatch):
     def blind(published, reference, _readable):
         return Alignment("failed", (), None, "it was blinded", reference, published)
 
-    monkeypatch.setattr(evaluation, "align", blind)
+    monkeypatch.setattr("holdback.decide.engine.release.align", blind)
     (found,) = verify(private=0, base=trained.base, defence="permuted", attacks="align").attacks
     assert (found.verdict, found.check, found.recovery < 0) == ("inconclusive", "not-aligned", True)
 

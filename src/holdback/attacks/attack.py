@@ -1,5 +1,6 @@
 """What every attack is: a model to start from, and the stages that train it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Protocol
@@ -82,6 +83,10 @@ class Stage:
     def reaches_head(self) -> bool:
         return self.loss is not match_boundary
 
+    def first_rate(self, width: int) -> float:
+        """Where the search begins for a model of this width."""
+        return self.learning_rate * min(1, math.sqrt(512 / width))
+
     def passes(self, model: StitchedModel) -> int:
         """Queries are what is scarce, so a fit that stops short of the head repeats them, up to a baseline's cost."""
         if self.reaches_head or not self.layers:
@@ -95,15 +100,17 @@ class Stage:
     def _flops_of_pass(self, model: StitchedModel) -> float:
         """Two per weight for each of the forward pass, the gradient of the input and the gradient of the weight."""
         architecture = model.shell.architecture
-        own = zip(architecture.layer_parameters, model.layers, strict=True)
-        sizes = [*(size if weights else 0 for size, weights in own), architecture.vocabulary_size * architecture.width]
+        pairs = zip(architecture.layer_parameters, model.layers, strict=True)
+        sizes = [size if weights else 0 for size, weights in pairs]
+        sizes.append(architecture.vocabulary_size * architecture.width)
         if self.layers is None:
             return 6.0 * sum(sizes)
         if not self.layers:
             return 0.0
-        run = sizes if self.reaches_head else sizes[: max(self.layers) + 1]
+        forward = sizes if self.reaches_head else sizes[: max(self.layers) + 1]
+        backward = forward[min(self.layers) :]
         trained = 0 if self.lora_rank else sum(sizes[index] for index in self.layers)
-        return 2.0 * (sum(run) + sum(run[min(self.layers) :]) + trained)
+        return 2.0 * (sum(forward) + sum(backward) + trained)
 
 
 class Attack:

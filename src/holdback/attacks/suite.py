@@ -155,8 +155,11 @@ def choose_queries(budget: QueryBudget, pilot: Pilot) -> ChosenQueries:
     count = len(budget.unasked) // _PILOT_SHARE
     if not count:
         return ChosenQueries(tuple(budget.unasked), "It had too few queries to try others.")
-    check, usual, spare = (list(budget.unasked[n * count : (n + 1) * count]) for n in range(3))
-    rest, chooser = list(budget.unasked[3 * count :]), random.Random(budget.seed)
+    check = list(budget.unasked[:count])
+    usual = list(budget.unasked[count : 2 * count])
+    spare = list(budget.unasked[2 * count : 3 * count])
+    rest = list(budget.unasked[3 * count :])
+    chooser = random.Random(budget.seed)
 
     def scrambled(queries: Sequence[Example]) -> list[Example]:
         # The first token stays, as many models need their own opening token.
@@ -164,12 +167,17 @@ def choose_queries(budget: QueryBudget, pilot: Pilot) -> ChosenQueries:
         return [Example((each.ids[0], *chooser.choices(tokens, k=len(each.ids) - 1)), 0) for each in queries]
 
     recent = budget.asked[-_MAX_RANKED:]
-    losses, kept = pilot.losses(recent), []
-    worst = [recent[row] for row in sorted(range(len(recent)), key=lambda row: -losses[row])[: len(recent) // 4]]
-    as_text = pilot.loss_after(usual + rest[:count], check)
-    if budget.vocabulary_size and pilot.loss_after(usual + (spare := scrambled(spare)), check) < as_text:
-        rest[len(rest) // 2 :] = scrambled(rest[len(rest) // 2 :])
-        kept.append("random tokens")
+    losses = pilot.losses(recent)
+    worst_first = sorted(range(len(recent)), key=lambda row: -losses[row])
+    worst = [recent[row] for row in worst_first[: len(recent) // 4]]
+    kept = []
+    if budget.vocabulary_size:
+        spare = scrambled(spare)
+        with_text = pilot.loss_after(usual + rest[:count], check)
+        if pilot.loss_after(usual + spare, check) < with_text:
+            half = len(rest) // 2
+            rest[half:] = scrambled(rest[half:])
+            kept.append("random tokens")
     # These cost no query, so they need only beat leaving them out.
     if pilot.loss_after(usual + worst[:count], check) < pilot.loss_after(usual, check):
         rest += worst

@@ -1,13 +1,13 @@
 """The work of a run that is already done, so that the same command goes on where it stopped.
 
-Stored work must never stand in for other work. `keyed` gives each set of inputs its own folder; `commit_to` ties a
-folder to one set and refuses any other by name. Either should be told the revision of the code that does the work.
+Stored work must never stand in for other work. `keyed` gives each set of inputs its own folder, and one of those inputs
+should be the revision of the code that does the work.
 """
 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -83,21 +83,6 @@ class Cache:
         self.processes.barrier()
         if self.processes.is_main:
             shutil.rmtree(self.path, ignore_errors=True)
-
-    def refuse_changes(self, identity: Mapping[str, Any]) -> None:
-        """`identity` names what the stored work depends on. Entries that were never stored are passed over."""
-        stored = self.read("identity", dict[str, Any]) or {}
-        for name, value in self.processes.broadcast(encode(identity)).items():
-            if stored.get(name, value) != value:
-                change = f" ({stored[name]!r} then, {value!r} now)" if name.startswith("--") else ""
-                raise InputError(
-                    f"{self.run_folder} holds a run that differs in {name}{change}",
-                    "Repeat that run as it was, or choose another --out.",
-                )
-
-    def commit_to(self, identity: Mapping[str, Any]) -> None:
-        self.refuse_changes(identity)
-        self.once("identity", dict[str, Any], lambda: dict(identity))
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.json"

@@ -28,7 +28,9 @@ class Forecast:
             f"{peak / 2**30:.1f} GiB of memory per process while {phase}, and {disk_size(self.disk)} of disk."
         )
         fix = "--recompute, a lower --micro-batch-tokens, or torchrun" if phase == "training" else "--dtype bfloat16"
-        return text + f" Only {self.free / 2**30:.1f} GiB is free: try {fix}." * (peak > self.free)
+        if peak > self.free:
+            text += f" Only {self.free / 2**30:.1f} GiB is free: try {fix}."
+        return text
 
 
 def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_token: float) -> Forecast:
@@ -37,11 +39,16 @@ def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_t
     answered = 2 * architecture.parameters * (method.query_tokens + method.sampled_tokens)
     flops = _SEARCH_AND_SCORING * flops_per_token * method.epochs * method.seeds * method.query_tokens + answered
     whole = architecture.parameters * architecture.dtype.itemsize
-    places = (options.outputs == "logits") * (1 + bool(options.defence)) + (options.deployment == "split")
-    disk = places * method.query_tokens * architecture.width * architecture.dtype.itemsize
+    stored_states = 0
+    if options.outputs == "logits":
+        stored_states += 2 if options.defence else 1
+    if testbed.is_split:
+        stored_states += 1
+    disk = stored_states * method.query_tokens * architecture.width * architecture.dtype.itemsize
     disk += CHECKPOINT_BYTES * architecture.parameters
-    kept = testbed.inspector.has_work(None) * (len(testbed.attacks) + 1) * method.seeds
-    disk += kept * (4 * architecture.parameters + whole * options.save_replicas)
+    if testbed.inspector.has_work(None):
+        each = 4 * architecture.parameters + (whole if options.save_replicas else 0)
+        disk += (len(testbed.attacks) + 1) * method.seeds * each
     memory = memory_by_phase(testbed, sampler, method)
     return Forecast(hardware.seconds_for(flops), memory, disk, free_bytes(hardware.world.device))
 
@@ -54,9 +61,9 @@ def memory_by_phase(testbed: Testbed, sampler: TextSampler, method: Method) -> d
     scoring = method.scoring_tokens * architecture.width * architecture.dtype.itemsize / hardware.world.size
     phases = {
         "training": hardware.training_bytes(architecture, step_tokens, architecture.parameters),
-        "querying the victim": whole * (not testbed.victim.parts.streams) + 2 * head + scoring,
-        "sampling": (sampler.peak_bytes + head) * (method.sampled_tokens > 0),
-        "running benchmarks": (1.25 * whole + head) * bool(options.benchmarks.tasks),
+        "querying the victim": (0 if testbed.victim.parts.streams else whole) + 2 * head + scoring,
+        "sampling": sampler.peak_bytes + head if method.sampled_tokens else 0,
+        "running benchmarks": 1.25 * whole + head if options.benchmarks.tasks else 0,
     }
     # Throughout, each process keeps the victim's states on its share of the scoring rows, and a summary of them.
     return {phase: size + 2 * scoring for phase, size in phases.items()}

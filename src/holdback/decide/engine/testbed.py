@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,25 +17,25 @@ from holdback.core.results import Versions
 from holdback.core.run import Run
 from holdback.core.stats import Floats
 from holdback.decide.attack_results import DefenceCost
+from holdback.decide.engine import identity
+from holdback.decide.engine.identity import REVISION, Dependency
 from holdback.decide.engine.inspection import Inspector
 from holdback.decide.engine.queries import read_texts, resolve
-from holdback.decide.verify.options import AttackOptions
+from holdback.decide.verify.options import AttackOptions, SweepOptions
 from holdback.decide.verify.result import EvaluationResult, Method
 from holdback.defences.defence import DEFENCES, Defence, PrivateLayers
-from holdback.model.base_models import find_bases
+from holdback.model.base_models import BaseModel, find_bases
 from holdback.model.devices import choose_device, has_native_bfloat16
 from holdback.model.inputs import open_victim
 from holdback.training.fidelity import FidelityScorer
 from holdback.training.trainee import Hardware
 
-REVISION = 2
-"""Of the code that trains and judges every attack. Raise it with each change to the numbers that it gives."""
-
-_REVISION_KEY = "the version of holdback's attacks"
 _HARMLESS_ROUNDING = 0.005
 """In nats per token. bfloat16 moves some models by far more, which would weaken every attack."""
 _CALIBRATION_ROWS = 32
-_BFLOAT16_HEAD = "float32 with a bfloat16 head"
+_PRECISION_NAMES = {"float32": "float32", "bfloat16": "bfloat16", "bfloat16-head": "float32 with a bfloat16 head"}
+_OPTIONS_FREE_TO_CHANGE = ("model", "micro_batch_tokens", "recompute")
+"""On resuming. The weights' fingerprint stands for the model's name, so its folder may be moved."""
 
 
 @contextmanager
@@ -61,18 +60,17 @@ class Testbed:
         world: ProcessGroup,
         progress: Progress,
     ) -> None:
-        self.command, self.options, self.cache, self.world, self.progress = command, options, cache, world, progress
+        self.command = command
+        self.options = options
+        self.cache = cache
+        self.world = world
+        self.progress = progress
+        self.is_split = options.deployment == "split"
         self.preset = resolve(options)
         self._wanted = [ATTACKS[name] for name in options.attacks or default_attacks or self.preset.attacks]
         self._defence_class = DEFENCES[options.defence] if options.defence else PrivateLayers
         self._refuse_misfits()
-        # Work from before revisions were stored has no entry to differ in.
-        if (stored := cache.read("identity", dict[str, Any])) and stored.get(_REVISION_KEY) != REVISION:
-            raise InputError(
-                f"{cache.run_folder} holds a run that differs in {_REVISION_KEY}",
-                "Choose another --out to attack again. A finished result there still opens with `holdback report`.",
-            )
-        cache.refuse_changes(self._settings_identity())
+        identity.refuse_changes(cache, self._settings())
         self.victim = open_victim(options.model, options.loading.with_base(options.base), options.data, progress)
         self.texts = read_texts(self.victim, options, self.preset)
         self.bases = find_bases(self.victim, options.base, self.texts.scoring, progress)
@@ -83,35 +81,39 @@ class Testbed:
         self, private: tuple[int, ...], kind: type[Defence] | None = None, *, has_shell: bool = True
     ) -> Defence:
         """By default the one that the settings name."""
-        kind, options = kind or self._defence_class, self.options
+        kind = kind or self._defence_class
+        options = self.options
         strength = options.strength if kind.default_strength else None
         defence = kind(private, strength, options.seed, options.customer, has_shell)
         defence.prepare(self.victim, [example.ids for example in self.texts.for_queries[:_CALIBRATION_ROWS]])
         return defence
 
+    def base_key(self, base: BaseModel) -> str:
+        """Its name in the cache, and in the folders of saved surrogates."""
+        number = self.bases.usable.index(base) + 1
+        return "relative" if number == 1 else f"relative-{number}"
+
     def commit(self, defence: Defence) -> None:
-        victim = self.victim
-        self.scorer = FidelityScorer(victim, self.texts.scoring, self.world)
-        self.cache.commit_to(
-            {
-                **self._settings_identity(),
-                "the model's weights": victim.summary.fingerprint,
-                "the model's config": victim.config_json,
-                "the data's content": self.texts.corpus.digest,
-                "the bases' weights": [base.model.summary.fingerprint for base in self.bases.usable],
-                "the defence's version": defence.revision,
-                "the defence's secret": defence.secret_digest(),
-            }
-        )
-        precision = self.cache.once("precision", str, self._choose_precision)
+        """Tie the run folder to these inputs, and get ready to train."""
+        self.scorer = FidelityScorer(self.victim, self.texts.scoring, self.world)
+        base_fingerprints = [base.model.summary.fingerprint for base in self.bases.usable]
+        inputs = [
+            Dependency("model_weights", "the model's weights", self.victim.summary.fingerprint),
+            Dependency("model_config", "the model's config", self.victim.config_json),
+            Dependency("data_content", "the data's content", self.texts.corpus.digest),
+            Dependency("base_weights", "the bases' weights", base_fingerprints),
+            Dependency("defence_revision", "the defence's version", defence.revision),
+            Dependency("defence_secret", "the defence's secret", defence.secret_digest()),
+        ]
+        identity.commit(self.cache, [*self._settings(), *inputs])
+        self._precision = self.cache.once("precision", str, self._choose_precision)
         self.hardware = Hardware(
             self.world,
-            bfloat16=precision == "bfloat16",
+            bfloat16=self._precision == "bfloat16",
             recompute=self.options.training.recompute or self.world.size > 1,
             micro_batch_tokens=self.options.training.micro_batch_tokens,
-            bfloat16_head=precision == _BFLOAT16_HEAD,
+            bfloat16_head=self._precision == "bfloat16-head",
         )
-        self._precision = precision
 
     @functools.cached_property
     def victim_losses(self) -> Floats:
@@ -130,7 +132,8 @@ class Testbed:
         )
 
     def method(self, query_tokens: int, sampled_tokens: int, error_rate: float) -> Method:
-        preset, scoring = self.preset, self.texts.scoring
+        preset = self.preset
+        scoring = self.texts.scoring
         return Method(
             query_tokens=query_tokens,
             sampled_tokens=sampled_tokens,
@@ -141,7 +144,7 @@ class Testbed:
             schedule=preset.schedule,
             batch_tokens=preset.tokens_per_step(query_tokens),
             batch_rows=preset.batch_rows,
-            precision=self._precision,
+            precision=_PRECISION_NAMES[self._precision],
             processes=self.world.size,
             scoring_rows=len(scoring),
             scoring_tokens=sum(len(row) - 1 for row in scoring),
@@ -168,14 +171,15 @@ class Testbed:
         )
 
     def _refuse_misfits(self) -> None:
-        options, defence = self.options, self._defence_class
+        options = self.options
+        defence = self._defence_class
         for attack in self._wanted:
-            if attack.needs_boundary and options.deployment == "hosted":
+            if attack.needs_boundary and not self.is_split:
                 raise InputError(
                     f"The attack {attack.name} needs hidden states, which a hosted deployment never gives out",
                     "Use --deployment split, or leave that attack out.",
                 )
-        noisy_baseline = getattr(options, "baselines", False)
+        noisy_baseline = isinstance(options, SweepOptions) and options.baselines
         if defence.default_strength is None and not noisy_baseline:
             options.refuse(["strength"], "needs a --defence that has a strength, such as noise")
         if not defence.needs_customer:
@@ -189,12 +193,18 @@ class Testbed:
             )
 
     def _choose_attacks(self) -> tuple[list[Attack], list[str]]:
-        """An attack whose base exists but cannot be opened stays in, so that its verdict is not "holds"."""
-        attacks, left_out = [], []
+        """The attacks to run, and why each of the others is left out.
+
+        An attack whose base exists but cannot be opened stays in, so that its verdict is not "holds".
+        """
+        attacks = []
+        left_out = []
+        has_no_base = self.bases.status in ("none", "unknown")
         for kind in ATTACKS:
-            if kind.needs_boundary and self.options.deployment == "hosted":
+            if kind.needs_boundary and not self.is_split:
                 left_out.append(f"{kind.name}: a hosted deployment gives out no hidden states")
-            elif kind.base == "needed" and (reason := self.bases.none_because):
+            elif kind.base == "needed" and has_no_base:
+                reason = self.bases.none_because
                 if kind.name in self.options.attacks:
                     raise InputError(f"The attack {kind.name} has no start: {reason}", "Name one with --base.")
                 left_out.append(f"{kind.name}: {reason}")
@@ -204,15 +214,16 @@ class Testbed:
                 attacks.append(kind())
         return attacks, left_out
 
-    def _settings_identity(self) -> dict[str, Any]:
-        # The weights' fingerprint stands for the model's name, so a folder may be moved.
-        free = ("model", "micro_batch_tokens", "recompute")
-        return {
-            "the command": self.command,
-            _REVISION_KEY: REVISION,
-            **{flag(name): value for name, value in vars(self.options.settings()).items() if name not in free},
-            **{f"the version of the attack {kind.name}": kind.revision for kind in self._wanted or ATTACKS},
-        }
+    def _settings(self) -> list[Dependency]:
+        """What stored work depends on that is known before the model is opened."""
+        dependencies = [Dependency("command", "the command", self.command)]
+        for name, value in vars(self.options.settings()).items():
+            if name not in _OPTIONS_FREE_TO_CHANGE:
+                dependencies.append(Dependency(f"option.{name}", flag(name), value, shows_value=True))
+        for kind in self._wanted or ATTACKS:
+            label = f"the version of the attack {kind.name}"
+            dependencies.append(Dependency(f"attack.{kind.name}", label, kind.revision))
+        return dependencies
 
     def _choose_precision(self) -> str:
         architecture = self.victim.architecture
@@ -220,23 +231,26 @@ class Testbed:
             return self.preset.precision
         if not has_native_bfloat16(architecture.device):
             return "float32"
-        harmless = architecture.dtype == torch.bfloat16 or self.scorer.bfloat16_divergence() < _HARMLESS_ROUNDING
-        return "bfloat16" if harmless else _BFLOAT16_HEAD
+        if architecture.dtype == torch.bfloat16 or self.scorer.bfloat16_divergence() < _HARMLESS_ROUNDING:
+            return "bfloat16"
+        return "bfloat16-head"
 
     def _limits(self, method: Method) -> list[str]:
-        options = self.options
-        limits = {
+        """What these settings leave untried."""
+        limits = [
             f"a larger effort: no attack had more than {method.query_tokens:,} query tokens, or twice a baseline's "
-            "compute": True,
-            "log-probabilities: the victim gave text alone, and any that a server returns would help an attack": (
-                options.outputs == "text"
-            ),
-            "other seeds: the intervals cover the scoring text, and not the luck of training": method.seeds == 1,
-            f"other learning rates: all trained at {method.learning_rate or 0:g}, and another may copy far better": (
-                method.learning_rate is not None
-            ),
-            "the paper's data: give --data twice, with Alpaca and with MMLU's auxiliary training set": (
-                options.preset == "paper" and len(options.data.sources) < 2
-            ),
-        }
-        return [limit for limit, applies in limits.items() if applies]
+            "compute"
+        ]
+        if self.options.outputs == "text":
+            limits.append(
+                "log-probabilities: the victim gave text alone, and any that a server returns would help an attack"
+            )
+        if method.seeds == 1:
+            limits.append("other seeds: the intervals cover the scoring text, and not the luck of training")
+        if method.learning_rate is not None:
+            limits.append(
+                f"other learning rates: all trained at {method.learning_rate:g}, and another may copy far better"
+            )
+        if self.options.preset == "paper" and len(self.options.data.sources) < 2:
+            limits.append("the paper's data: give --data twice, with Alpaca and with MMLU's auxiliary training set")
+        return limits

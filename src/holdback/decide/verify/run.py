@@ -1,6 +1,6 @@
 """One run of `verify`, from its options to its result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -10,7 +10,8 @@ from holdback.core.run import Run
 from holdback.data.options import DataOptions
 from holdback.decide import policy
 from holdback.decide.attack_results import Trial
-from holdback.decide.engine.evaluation import Evaluation, Release
+from holdback.decide.engine.evaluation import Evaluation
+from holdback.decide.engine.release import Release
 from holdback.decide.engine.testbed import Testbed, open_testbed
 from holdback.decide.plan.result import private_layers, read_plan
 from holdback.decide.verify.options import EVERYTHING, VerifyOptions
@@ -25,16 +26,21 @@ _MIN_EARLY_BUDGET = 4000
 
 
 def run_verification(options: VerifyOptions, run: Run) -> VerifyResult:
-    options, everything = _inherit(options), options.private == EVERYTHING
-    with open_testbed("verify", options, run, ("finetune",) * everything) as testbed:
-        summary, search = testbed.victim.summary, list[SearchTrial]()
-        if options.search or everything:
-            layers = tuple(range(summary.depth if everything else 1))
+    options = _inherit(options)
+    is_control = options.private == EVERYTHING
+    with open_testbed("verify", options, run, ("finetune",) if is_control else ()) as testbed:
+        summary = testbed.victim.summary
+        if is_control:
+            layers = tuple(range(summary.depth))
+        elif options.search:
+            layers = (0,)
         else:
             layers = private_layers(options.private, options.plan, summary)
-        release = Release(testbed, testbed.defence(layers, has_shell=not everything))
+        release = Release(testbed, testbed.defence(layers, has_shell=not is_control))
         testbed.commit(release.defence)
+
         trial: Trial
+        search: list[SearchTrial] = []
         if options.search:
             # Any of the prefixes could seem to hold by chance.
             evaluation = Evaluation(testbed, testbed.texts.budget, ERROR_RATE / summary.depth)
@@ -43,10 +49,16 @@ def run_verification(options: VerifyOptions, run: Run) -> VerifyResult:
                 search = _search(testbed, evaluation)
             trial = [each for each in search if each.role == "prefix"][-1]
             release = Release(testbed, testbed.defence(trial.layers))
+        elif options.stop_at_leak:
+            evaluation, trial = _attack_until_leak(testbed, release)
         else:
-            evaluation, trial = _attack(testbed, release, stop_at_leak=options.stop_at_leak)
-        ran, why = {attack.name for attack in trial.attacks}, "the verdict was known without it"
-        unrun = [f"{attack.name}: {why}" for attack in testbed.attacks if attack.name not in ran]
+            evaluation = Evaluation(testbed, testbed.texts.budget, ERROR_RATE)
+            evaluation.announce([release], testbed.attacks, at_most=False)
+            with evaluation:
+                trial = evaluation.trial(release, testbed.attacks)
+
+        ran = {attack.name for attack in trial.attacks}
+        unrun = [f"{each.name}: the verdict was known without it" for each in testbed.attacks if each.name not in ran]
         shared = testbed.result(evaluation.method, evaluation.frequency_divergence, unrun)
         result = VerifyResult(
             **vars(replace(shared, base_equality=release.equality, defence=trial.defence)),
@@ -73,37 +85,42 @@ def _inherit(options: VerifyOptions) -> VerifyOptions:
     return options.with_flags(**{name: planned[name] for name in names if name in planned})
 
 
-def _attack(testbed: Testbed, release: Release, *, stop_at_leak: bool) -> tuple[Evaluation, Trial]:
-    attacks, budget, error_rate = testbed.attacks, testbed.texts.budget, ERROR_RATE
-    if stop_at_leak:
-        attacks = list(_needed(testbed, release))
-        # The rule on benchmarks has one error rate, which several looks would exceed.
-        quick = [attack for attack in attacks if attack.quick and not testbed.options.benchmarks.tasks]
-        looks = [int(share * budget) for share in _EARLY_SHARES if quick and share * budget >= _MIN_EARLY_BUDGET]
-        for early in looks:
-            testbed.progress.note(f"Looking for a leak within {early:,} query tokens")
-            with Evaluation(testbed, early, _EARLY_ERROR_RATE / len(looks), coarse=True) as evaluation:
-                trial = evaluation.trial(release, quick, stop_at_leak=True)
-            if trial.verdict == "leaks":
-                return evaluation, trial
-        error_rate -= _EARLY_ERROR_RATE * bool(looks)
+def _attack_until_leak(testbed: Testbed, release: Release) -> tuple[Evaluation, Trial]:
+    """The quick attacks on small budgets first, and then all on the whole budget."""
+    attacks = _needed_attacks(testbed, release)
+    quick = [attack for attack in attacks if attack.quick]
+    budget = testbed.texts.budget
+    early_budgets = []
+    # The rule on benchmarks has one error rate, which several looks would exceed.
+    if quick and not testbed.options.benchmarks.tasks:
+        early_budgets = [int(share * budget) for share in _EARLY_SHARES if share * budget >= _MIN_EARLY_BUDGET]
+
+    for early in early_budgets:
+        testbed.progress.note(f"Looking for a leak within {early:,} query tokens")
+        with Evaluation(testbed, early, _EARLY_ERROR_RATE / len(early_budgets), coarse=True) as evaluation:
+            trial = evaluation.trial(release, quick, stop_at_leak=True)
+        if trial.verdict == "leaks":
+            return evaluation, trial
+
+    error_rate = ERROR_RATE - _EARLY_ERROR_RATE if early_budgets else ERROR_RATE
     evaluation = Evaluation(testbed, budget, error_rate)
-    evaluation.announce([release], attacks, at_most=stop_at_leak)
+    evaluation.announce([release], attacks, at_most=True)
     with evaluation:
-        return evaluation, evaluation.trial(release, attacks, stop_at_leak=stop_at_leak)
+        return evaluation, evaluation.trial(release, attacks, stop_at_leak=True)
 
 
-def _needed(testbed: Testbed, release: Release) -> Iterator[Attack]:
+def _needed_attacks(testbed: Testbed, release: Release) -> list[Attack]:
     """What is public already cannot leak, so behind a hardened prefix only the hidden states are left to attack."""
-    assessment = release.assess(())
-    asked = {requirement.name for requirement in assessment.requirements}
-    hardened = "base-equality" in asked
-    return (attack for attack in testbed.attacks if attack.needs_boundary or attack.name in asked or not hardened)
+    required = {requirement.name for requirement in release.assess(()).requirements}
+    if "base-equality" not in required:
+        return testbed.attacks
+    return [attack for attack in testbed.attacks if attack.needs_boundary or attack.name in required]
 
 
 def _search(testbed: Testbed, evaluation: Evaluation) -> list[SearchTrial]:
-    """Protection need not grow with the prefix, so none is jumped."""
-    depth, trials = testbed.victim.architecture.depth, list[SearchTrial]()
+    """Each prefix up to the first that holds, then as many layers from elsewhere for comparison."""
+    depth = testbed.victim.architecture.depth
+    trials: list[SearchTrial] = []
 
     def withstood(layers: Sequence[int], role: Literal["prefix", "last layers", "evenly spaced"]) -> bool:
         trial = evaluation.trial(Release(testbed, testbed.defence(tuple(layers))), testbed.attacks, stop_at_leak=True)
@@ -111,7 +128,12 @@ def _search(testbed: Testbed, evaluation: Evaluation) -> list[SearchTrial]:
         # With some of the attacks left out nothing holds, but a longer prefix would show no more.
         return trial.verdict == "holds" or {attack.verdict for attack in trial.attacks} == {"holds"}
 
-    count = next((size for size in range(1, depth + 1) if withstood(range(size), "prefix")), max(1, depth // 3))
+    # Protection need not grow with the prefix, so none is skipped.
+    count = max(1, depth // 3)
+    for size in range(1, depth + 1):
+        if withstood(range(size), "prefix"):
+            count = size
+            break
     last = tuple(range(depth - count, depth))
     spaced = tuple((2 * index + 1) * depth // (2 * count) for index in range(count))
     if all(last != trial.layers for trial in trials):

@@ -10,7 +10,8 @@ from holdback.core.run import Run
 from holdback.core.stats import Estimate, correlations, ratio_over_seeds
 from holdback.core.words import parse_layers
 from holdback.decide.attack_results import AttackResult
-from holdback.decide.engine.evaluation import Evaluation, Release
+from holdback.decide.engine.evaluation import Evaluation
+from holdback.decide.engine.release import Release
 from holdback.decide.engine.testbed import Testbed, open_testbed
 from holdback.decide.verify.options import SweepOptions
 from holdback.decide.verify.result import Correlation, SweepResult, SweepTrial
