@@ -51,6 +51,7 @@ VARIANTS = {
         },
         0,
     ),
+    "patterns of modules": ("llama", {"target_modules": r".*\.[12]\..*_proj", "exclude_modules": ["k_proj"]}, 0),
     "dora": ("llama", {"target_modules": [*QV, *ENDS], "use_dora": True}, 0),
     "conv1d": ("gpt2", {"target_modules": ALL, "fan_in_fan_out": True, "bias": "all"}, 0),
     "conv1d dora": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True, "bias": "lora_only"}, 0),
@@ -135,6 +136,12 @@ def adapter(tiny_folder, tmp_path):
         ({"r": 16}, "has rank 4"),
         ({"use_dora": True}, "lacks .*lora_magnitude_vector"),
         ({"target_modules": ["q_proj"]}, "v_proj has a LoRA, and is not among its target_modules"),
+        ({"target_modules": ".*q_proj"}, "v_proj has a LoRA, and is not among"),
+        ({"layers_to_transform": [0]}, "layers.1.* has a LoRA, and is not among"),
+        ({"exclude_modules": ["2.self_attn.q_proj"]}, "layers.2.* has a LoRA, and is not among"),
+        ({"exclude_modules": ".*3.*"}, "layers.3.* has a LoRA, and is not among"),
+        ({"lora_bias": True}, "adds a bias .* to modules that have none"),
+        ({"target_modules": "("}, "adapter_config.json .* is not valid"),
         ({"lora_alpha": "big"}, "adapter_config.json .* is not valid"),
         ({"rank_pattern": {"(": 2}}, "adapter_config.json .* is not valid"),
         ({"base_model_name_or_path": "/gone/base"}, "no folder '/gone/base'.*--base"),
@@ -249,8 +256,21 @@ def test_an_adapter_beside_its_bases_weights_is_applied(adapter, tiny_folder):
     beneath = open_base(model, str(adapter), named_by_user=False)
     assert beneath.summary.fingerprint == opened(tiny_folder()).summary.fingerprint
 
-    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(adapter))
-    assert opened(adapter).summary.fingerprint == expected
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_an_adapter_that_names_its_own_folder_is_applied_once(tiny_folder, tmp_path, merged):
+    base, folder = tiny_folder(), tmp_path / "both"
+    tuned = tiny.save_lora(base, folder, target_modules=QV)
+    expected = tuned(IDS).logits
+    weights = tiny.save(tuned.merge_and_unload(), tmp_path / "merged") if merged else base
+    shutil.copytree(weights, folder, dirs_exist_ok=True)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(folder))
+    (folder / "README.md").write_text(f"---\nbase_model: {folder}\n---\n")
+    with pytest.raises(InputError, match=r"cannot tell if it is merged.*same folder"):
+        opened(folder)
+    torch.testing.assert_close(logits(opened(folder, fallback_base=str(base))), expected, atol=1e-4, rtol=1e-4)
+    (folder / "README.md").write_text(f"---\nbase_model: {base}\n---\n")
+    torch.testing.assert_close(logits(opened(folder)), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -285,9 +305,25 @@ def test_an_adapter_beside_weights_of_neither_kind_is_refused(adapter, tiny_fold
         opened(adapter)
 
 
-@pytest.mark.parametrize("name", ["non_lora_trainables.bin", "embeddings.safetensors", "model.safetensors", "head.pt"])
+HARMLESS = [
+    *("optimizer.pt", "training_args.bin", "rng_state_0.pth", "scheduler.pt", "adapter_model.pt", "scaler.pt"),
+    *("random_states_0.pkl", "optim_world_size_2_rank_0.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"),
+    *("ref/adapter_model.safetensors", "merged/config.json", "merged/model.safetensors"),
+]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("non_lora_trainables.bin", "embeddings.safetensors", "model.safetensors", "head.pt", "embeddings.npy"),
+        *("optimized_embeddings.safetensors", "adapter_model.extra.safetensors", "embeddings.pkl"),
+        *("extra/embeddings.safetensors", "model_embed_scaler.pt"),
+    ],
+)
 def test_other_trained_tensors_beside_an_adapter_are_not_passed_over(adapter, name):
-    for harmless in ["optimizer.pt", "training_args.bin", "rng_state_0.pth", "scheduler.pt", "adapter_model.pt"]:
+    for each in [*HARMLESS, name]:
+        (adapter / each).parent.mkdir(exist_ok=True)
+    for harmless in HARMLESS:
         (adapter / harmless).touch()
     opened(adapter)
     save_file({"model.norm.weight": torch.ones(32)}, adapter / name)

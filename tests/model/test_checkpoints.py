@@ -251,6 +251,15 @@ def test_two_different_sets_of_weights_are_refused_unless_the_config_chooses(tin
     assert not np.allclose(first, losses(tmp_path))
 
 
+def test_an_old_index_does_not_hide_a_newer_set_of_shards(tiny_folder, tmp_path):
+    tiny.save(plain.load(tiny_folder()), tmp_path / "both", max_shard_size="100KB")
+    newer = tiny.save(tiny.perturbed(tiny.config_of("llama"), seed=1), tmp_path / "newer", max_shard_size="50KB")
+    for shard in newer.glob("model-*"):
+        shutil.copy(shard, tmp_path / "both")
+    with pytest.raises(InputError, match="two different models"):
+        opened(tmp_path / "both")
+
+
 def test_one_changed_weight_changes_the_fingerprint(edited, tiny_folder):
     def nudge(tensors):
         tensors["model.layers.2.mlp.up_proj.weight"][40, 17] += 1e-3

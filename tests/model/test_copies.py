@@ -230,6 +230,24 @@ def test_a_credential_in_the_settings_is_not_copied(mistral, tmp_path):
     assert json.loads(contents(copy_of(opened(folder), tmp_path / "copy"))["tokenizer_config.json"]) == settings
 
 
+def test_secrets_and_private_places_in_the_config_are_not_copied(mistral, tmp_path):
+    folder = shutil.copytree(mistral, tmp_path / "model")
+    public = {"vision_tower": "maker/clip", "paper": "https://example.org/a.txt", "image_token": "<a/b.json>"}
+    private = {
+        "wandb_api_key": "one",
+        "HF_TOKEN": "two",
+        "dbPassword": "three",
+        "aws_secret_access_key": "four",
+        "output": "s3://acme-private/run",
+        "tracker": "https://me:five@example.org",
+        "train": "data/acme/tickets.jsonl",
+        "logging_dir": "runs/acme",
+    }
+    settings = json.loads((folder / "config.json").read_text()) | public
+    write_files(folder, {"config.json": json.dumps(settings | private)})
+    assert json.loads(contents(copy_of(opened(folder), tmp_path / "copy"))["config.json"]) == settings
+
+
 def test_a_trusted_tokenizers_own_code_is_copied_with_what_it_imports(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = shutil.copytree(tiny_folder(), tmp_path / "model")

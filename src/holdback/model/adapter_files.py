@@ -26,10 +26,12 @@ _PLAIN_OPTIONS = {"use_rslora", "eva_config", "loftq_config", "runtime_config"}
 _PLAIN_STARTS = {"gaussian", "eva", "orthogonal", "nora", "mica"}
 """The other initialisations, such as PiSSA's, also change the base."""
 _VARIANT_OPTIONS = {"lora_bias", "target_parameters", "trainable_token_indices", "token_indices"}
-_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|npz)", re.IGNORECASE)
+_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|npz|npy|pkl)", re.IGNORECASE)
 _NOT_THE_MODELS = re.compile(
-    r"adapter_model\.|(\d+_)?adapters\.|pytorch_model_fsdp|v(alue)?_head\."
-    r"|.*(training_args|optim|scheduler|scaler|sampler|dataloader|rng_state|random_state|(recipe|trainer|training)_state)"
+    r"(adapter_model|(\d+_)?adapters|pytorch_model_fsdp|v(alue)?_head|custom_checkpoint"
+    r"|(.*[_.-])?(training_args|optim|optimizer|scheduler|sampler|dataloader|rng|random_states)|((grad|amp)_)?scaler"
+    r"|(recipe|trainer|training)_state)"
+    r"([_-](states?|dict|rank|world|size|of|\d+))*\.\w+"
 )
 """The adapter again, a value head, and a trainer's own state."""
 _WHOLE_WEIGHTS = re.compile(r"(pytorch_)?model\.(safetensors|bin)|.*-\d+-of-\d+\.(safetensors|bin)")
@@ -78,7 +80,14 @@ def refuse_other_tensors(source: Source) -> None:
         name
         for name in source.listing()
         if "/" not in name and not name.startswith(".")
-        if _TENSOR_FILE.fullmatch(name) and not _NOT_THE_MODELS.match(name)
+        if _TENSOR_FILE.fullmatch(name) and not _NOT_THE_MODELS.fullmatch(name)
+    ]
+    # A folder with a config of its own is another model or a checkpoint.
+    others += [
+        f"{path.parent.name}/{path.name}"
+        for path in source.folder.glob("[!.]*/*.safetensors")
+        if not any(path.parent.glob("*config.json")) and not _NOT_THE_MODELS.fullmatch(path.name)
+        if not path.parent.name.startswith("checkpoint")
     ]
     if others and source.has_weights():
         others = [name for name in others if not _WHOLE_WEIGHTS.fullmatch(name) and name != "consolidated.safetensors"]
@@ -114,8 +123,12 @@ def _refuse_other_kinds(name: str, config: Mapping[str, Any]) -> None:
 def _is_well_formed(config: Mapping[str, Any]) -> bool:
     try:
         patterns = {**(config.get("rank_pattern") or {}), **(config.get("alpha_pattern") or {})}
+        for key in ("target_modules", "exclude_modules"):
+            if isinstance(config.get(key), str):
+                re.compile(config[key])
         return (
-            all(re.compile(f"({pattern})") for pattern in patterns)
+            isinstance(config.get("exclude_modules") or [], list | str)
+            and all(re.compile(f"({pattern})") for pattern in patterns)
             and all(map(math.isfinite, (config.get("lora_alpha", 8), *patterns.values())))
             and isinstance(config.get("modules_to_save") or [], list)
         )

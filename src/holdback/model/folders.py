@@ -26,10 +26,17 @@ from holdback.model.weights import Weights
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 512 * 2**20
-_PATH = re.compile(r"(~|\.\.?)/[^/\s]|/[^/\s]+/|[A-Za-z]:[\\/]")
+_PATH = re.compile(r"(~|\.\.?)/[^/\s]|/[^/\s]+/|[A-Za-z]:[\\/]|\S+/\S+\.(jsonl?|csv|tsv|parquet|arrow|txt)$")
+_PRIVATE_ADDRESS = re.compile(r"(?!https?:)[a-z][a-z0-9+]*://|https?://[^/\s]*@")
+"""A bucket, a database, or a web address with a password."""
+_PLACE_KEY = re.compile(r"_(dir|folder|files?)$")
 _TEXT_KEY = re.compile(r"(_tokens?|tokens_decoder|template|stop_strings)$")
 """What these hold may look like a path, and the model needs it."""
-_CREDENTIAL_KEYS = {"token", "use_auth_token", "auth_token", "access_token", "hf_token", "hub_token", "api_key"}
+_CREDENTIAL_KEY = re.compile(
+    r"(^token|(hf|hub|auth|access|api|session|bearer)_?token|(api|access|secret|private)_?key(_id)?"
+    r"|secret|password|credentials?)$",
+    re.IGNORECASE,
+)
 """transformers saves the arguments that a tokenizer or config was loaded with."""
 _SETTINGS_FILES = (
     "generation_config.json",
@@ -228,9 +235,13 @@ def _is_private(key: str, value: object) -> bool:
     """Whether a setting is a credential, or says where the owner keeps something."""
     if not isinstance(value, str) or not value:
         return False
-    if key in _CREDENTIAL_KEYS or key.endswith("name_or_path"):
+    if _CREDENTIAL_KEY.search(key) or key.endswith("name_or_path"):
         return True
-    return _PATH.match(value) is not None and not _TEXT_KEY.search(key)
+    if _TEXT_KEY.search(key):
+        return False
+    if _PRIVATE_ADDRESS.match(value) or (_PLACE_KEY.search(key) and "/" in value):
+        return True
+    return _PATH.match(value) is not None and not value.startswith(("http://", "https://"))
 
 
 def own_code(model: Model) -> list[Path]:

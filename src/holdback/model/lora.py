@@ -131,7 +131,7 @@ class MergedTensors(Tensors):
             if len(change.matrices) == 1:
                 raise adapter.misfit(f"{change.module} has only one of LoRA's two matrices")
             if change.matrices and not self._is_target(change.module):
-                raise adapter.misfit(f"{change.module} has a LoRA, and is not among its target_modules")
+                raise adapter.misfit(f"{change.module} has a LoRA, and is not among its target_modules and layers")
 
     def _place(self, parameter: str, in_memory: str) -> str:
         # An adapter from before experts were stacked names them as the files do.
@@ -145,9 +145,22 @@ class MergedTensors(Tensors):
 
     def _is_target(self, module: str) -> bool:
         """PEFT would pass over the matrices of any other module, and other programs would not."""
-        targets = self._adapter.config.get("target_modules")
-        if not isinstance(targets, list) or not targets:
+        config = self._adapter.config
+        targets, excluded = config.get("target_modules"), config.get("exclude_modules") or []
+        if isinstance(excluded, str):
+            if re.fullmatch(excluded, module):
+                return False
+        elif any(f".{module}".endswith(f".{name}") for name in excluded):
+            return False
+        if isinstance(targets, str):
+            return targets == "all-linear" or re.fullmatch(targets, module) is not None
+        if not isinstance(targets, list) or not targets or module in targets:
             return True
+        layers = config.get("layers_to_transform")
+        if layers is not None and layers != []:
+            index = re.search(r"\.(\d+)\.", module)
+            if index is None or int(index[1]) not in (layers if isinstance(layers, list) else [layers]):
+                return False
         return module.rpartition(".")[2] in {str(target).rpartition(".")[2] for target in targets}
 
     def _settle_ties(self, embedding: str) -> bool:

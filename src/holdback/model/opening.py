@@ -17,7 +17,7 @@ from holdback.model.check import check_replay
 from holdback.model.config import read_tokenizer
 from holdback.model.devices import choose_device, dtype_name, free_bytes
 from holdback.model.saved import SavedModel
-from holdback.model.source import ADAPTER_CONFIG, NeedsConsentError, Source, locate
+from holdback.model.source import ADAPTER_CONFIG, NeedsConsentError, Source, identity, locate
 from holdback.model.stitching import PartCache
 from holdback.model.tokenizer_files import take_adapter_settings
 from holdback.model.weights import Checkpoint
@@ -119,11 +119,8 @@ def _weights_beside_adapter(source: Source, options: LoadOptions) -> SavedModel:
     saved = SavedModel(source, options)
     try:
         adapter = read_adapter(source, allow_pickle=options.allow_pickle)
-        if _names_itself(source):
-            held = Held.NOTHING
-        else:
-            base = _base_of(source, options)
-            held = held_by(saved, base.tensors, base.merged_with(adapter))
+        base = _earlier_base(source, options) if _names_itself(source) else _base_of(source, options)
+        held = held_by(saved, base.tensors, base.merged_with(adapter))
     except NeedsConsentError:
         raise
     except InputError as error:
@@ -135,7 +132,7 @@ def _weights_beside_adapter(source: Source, options: LoadOptions) -> SavedModel:
         return saved
     refuse_other_tensors(source)
     saved.apply(adapter)
-    saved.notes.append("The weights are the base of the adapter beside them, which was applied to them.")
+    saved.notes.append(f"The weights equal those of {base.source.name}, so the adapter beside them was applied.")
     return saved
 
 
@@ -145,6 +142,16 @@ def _names_itself(adapter: Source) -> bool:
     if adapter.repository is not None:
         return named == adapter.repository
     return os.path.isdir(named) and adapter.folder.samefile(named)  # noqa: PTH112 (pathlib raises for a long name)
+
+
+def _earlier_base(adapter: Source, options: LoadOptions) -> SavedModel:
+    """A merge that was saved over its base leaves an adapter that names its own folder, so that name shows nothing."""
+    if options.fallback_base and identity(options.fallback_base) != identity(adapter.name):
+        return SavedModel(locate(options.fallback_base, with_code=options.trust_remote_code), options)
+    parents = [name for name in adapter.bases() if identity(name) != identity(adapter.name)]
+    if not parents:
+        raise InputError("the adapter names this same folder as its base, and no --base was given", "")
+    return SavedModel(locate(parents[0]), replace(options, trust_remote_code=False, allow_pickle=False))
 
 
 def _merged_or_not(source: Source, cause: str) -> InputError:

@@ -114,6 +114,8 @@ def _merge(network: Network, config: Any, adapter: Adapter) -> Network:
     size = len(ends[0].weight)
     probe = torch.tensor([[*torch.linspace(0, size - 1, _PROBE_TOKENS).long().tolist(), *_trained_tokens(adapter)[:8]]])
     tuned = peft.get_peft_model(network, config).eval()
+    if adapter.config.get("lora_bias"):
+        _refuse_bias_without_place(tuned, adapter)
     saved = {_key_for_peft(key): tensor for key, tensor in adapter.tensors.read(adapter.tensors.names).items()}
     report = peft.set_peft_model_state_dict(tuned, saved)
     if report.unexpected_keys:
@@ -133,6 +135,16 @@ def _merge(network: Network, config: Any, adapter: Adapter) -> Network:
             "If you will serve the merged model, save that with merge_and_unload and give the new folder.",
         )
     return merged
+
+
+def _refuse_bias_without_place(tuned: nn.Module, adapter: Adapter) -> None:
+    for name, module in tuned.named_modules():
+        if name.endswith(".base_layer") and getattr(module, "bias", True) is None:
+            raise InputError(
+                f"{adapter.name} adds a bias (lora_bias) to modules that have none, so no weights of its base's "
+                "architecture equal it",
+                "Train the adapter without lora_bias.",
+            )
 
 
 def _key_for_peft(key: str) -> str:

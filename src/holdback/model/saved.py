@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,10 @@ _TRAINING_ONLY = re.compile(r"(^|\.)(v_head|value_head|medusa_heads?)\.|\._extra
 """Value heads, draft heads and bookkeeping. None takes part in the logits."""
 
 
+class TwoModelsError(InputError):
+    """A folder holds two different sets of weights, so neither can stand for it."""
+
+
 class SavedModel:
     """A config and tensors that `Checkpoint` can take as they are."""
 
@@ -41,8 +46,7 @@ class SavedModel:
         paths = source.weight_files(allow_pickle=options.allow_pickle)
         self.config_json.pop("transformers_weights", None)
         self.tensors: Tensors = TensorFiles(paths)
-        if [path.name for path in paths] == ["model.safetensors"]:
-            self._refuse_second_model()
+        self._refuse_second_model(paths)
         if options.dequantise:
             self.tensors = DequantisedTensors(source, self.tensors, self.architecture.outline)
         self._unwrap()
@@ -75,14 +79,14 @@ class SavedModel:
                 "The adapter changes the tied head and embedding differently, so they were kept apart, as when it runs."
             )
 
-    def _refuse_second_model(self) -> None:
+    def _refuse_second_model(self, paths: list[Path]) -> None:
         """save_pretrained leaves an earlier single file beside new shards, and programs differ in which they read."""
-        shards = self.source.shards_beside_single_file()
-        if shards and TensorFiles(shards).digest() != self.tensors.digest():
-            raise InputError(
-                f"{self._name} holds two different models: model.safetensors, and the shards from {shards[0].name} on",
-                "Move away the one that is left from an earlier save.",
-            )
+        for shards in self.source.other_sets_of_shards(paths):
+            if TensorFiles(shards).digest() != self.tensors.digest():
+                raise TwoModelsError(
+                    f"{self._name} holds two different models: one in {paths[0].name}, and one in {shards[0].name}",
+                    "Move away the files that are left from an earlier save.",
+                )
 
     def _build(self) -> None:
         device = choose_device(self._options.device)

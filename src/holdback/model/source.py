@@ -105,17 +105,23 @@ class Source:
         raise self._no_weights("model.safetensors")
 
     def shards_beside_single_file(self) -> list[Path]:
-        """A whole set of shards in a local folder that has model.safetensors too."""
+        return next(iter(self.other_sets_of_shards([self.folder / "model.safetensors"])), [])
+
+    def other_sets_of_shards(self, chosen: list[Path]) -> list[list[Path]]:
+        """The whole sets of shards that a local folder has beside the `chosen` files, with or without an index."""
         if self.repository is not None or self.config_json().get("transformers_weights"):
             return []
-        index = "model.safetensors.index.json"
-        try:
-            has_index = (self.folder / index).is_file()
-            names = self._shard_names(index) if has_index else self._unindexed_shards(".safetensors")
-            return [self._shard(name) for name in names if name != "model.safetensors"]
-        except InputError:
-            # What is left of an earlier model.
-            return []
+        numbered: dict[tuple[str, int], list[str]] = {}
+        for name in sorted(self.listing()):
+            if (part := _SHARD.fullmatch(name)) and _is_model_shard(name) and part["suffix"] == chosen[0].suffix:
+                numbered.setdefault((part["stem"], int(part["count"])), []).append(name)
+        # A set that lacks a shard is what is left of an earlier model.
+        sets = [names for (_, count), names in numbered.items() if len(names) >= count]
+        if chosen[0].name == "model.safetensors":
+            with suppress(InputError, FileNotFoundError):
+                sets.append(self._shard_names("model.safetensors.index.json"))
+        others = [[self.folder / name for name in names] for names in sets]
+        return [paths for paths in others if all(path.is_file() and path not in chosen for path in paths)]
 
     def adapter_file(self, *, allow_pickle: bool) -> Path:
         if self.has_mlx_adapter:
