@@ -33,6 +33,7 @@ CHAT = "User: Hi\nAssistant: Hello\nUser: A colour?\nAssistant:| Green"
 REQUEST = {"model": "m", "messages": ASKED}
 RESPONSE = {"object": "chat.completion", "choices": [{"index": 0, "message": {**ANSWER, "tool_calls": None}}]}
 CHUNKS = [{"choices": [{"index": 0, "delta": delta}]} for delta in ({"content": "Gre"}, {"content": "en"}, {})]
+PIECES = ("Gre", "en", "")
 GEMINI = [
     {"role": role, "parts": [{"text": each["content"]}]}
     for role, each in zip(["user", "model"] * 2, [*ASKED, ANSWER], strict=True)
@@ -61,6 +62,20 @@ LOGS = {
     "chunks": {"request": REQUEST, "response": CHUNKS},
     "events": {"request": REQUEST, "response": "".join(f"data: {json.dumps(c)}\n\n" for c in CHUNKS) + "data: [DONE]"},
     "anthropic's events": {"request": REQUEST, "response": 'event: x\ndata: {"delta": {"text": "Green"}}\n\n'},
+    "events after a comment": {
+        "request": REQUEST,
+        "response": ": PROCESSING\n\n" + "".join(f"data:{json.dumps(c)}\n\n" for c in CHUNKS),
+    },
+    "ollama's lines": {
+        "request": REQUEST,
+        "response": "\n".join(
+            json.dumps({"model": "m", "message": turn("assistant", text), "done": not text}) for text in PIECES
+        ),
+    },
+    "gemini's chunks": {
+        "request": REQUEST,
+        "response": [{"candidates": [{"content": {"role": "model", "parts": [{"text": text}]}}]} for text in PIECES],
+    },
     "anthropic": {
         "request": REQUEST,
         "response": turn("assistant", [{"type": "text", "text": "Green"}], type="message"),
@@ -125,6 +140,9 @@ def test_a_logged_completion_is_no_chat(response, save, texts):
         {"response": json.dumps({"error": {"message": "Overloaded"}})},
         {"response": "Bad gateway", "status_code": 502},
         {"response": "Timed out", "status": "failure"},
+        {"response": "Timed out", "error": "Timeout"},
+        {"response": "Rate limit", "level": "ERROR"},
+        {"response": "redacted-by-litellm"},
         {"response": [*CHUNKS[:1], {"error": {"message": "Lost"}}]},
         {"response": {"choices": [{"message": turn("assistant", "redacted-by-litellm")}]}},
     ],
@@ -132,6 +150,48 @@ def test_a_logged_completion_is_no_chat(response, save, texts):
 @pytest.mark.parametrize("asked", [{"messages": ASKED}, {"request": REQUEST}])
 def test_neither_an_error_nor_an_earlier_turn_stands_in_for_the_answer(asked, failure, save, texts):
     assert texts(save("a.jsonl", [asked | failure, asked | {"response": RESPONSE}])) == [CHAT]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"error": "model not found"},
+        {"object": "error", "message": "Too long", "code": 400},
+        {"promptFeedback": {"blockReason": "SAFETY"}},
+        {"object": "list", "data": [{"embedding": [0.1, 0.2]}]},
+        {"choices": []},
+        {},
+        "<html>502 Bad Gateway</html>",
+        json.dumps(RESPONSE)[:60],
+        'data: {"unknown": "event"}',
+    ],
+)
+def test_a_response_that_is_not_understood_is_no_answer(response, save, texts):
+    rows = [{"request": REQUEST, "response": each, "error": None} for each in (response, RESPONSE)]
+    assert texts(save("a.jsonl", rows)) == texts(save("a.csv", as_csv(rows))) == [CHAT]
+
+
+QUIZ = '{"choices": [{"index": 0, "text": "Paris"}], "question": "Capital?"}'
+
+
+@pytest.mark.parametrize("names", [("prompt", "completion"), ("input", "output"), ("question", "response")])
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [
+        ("Write a quiz", QUIZ),
+        ("Write an error", '{"error": {"message": "x"}}'),
+        ("Write an event", "event: party\ndata: {}"),
+        ('{"model": "sdxl", "prompt": "a cat", "steps": 30}', "Thirty steps"),
+        ('{"model": "sedan", "input": "petrol"}', "A car"),
+    ],
+)
+def test_a_plain_row_that_looks_like_a_body_stays_as_written(names, prompt, answer, save, texts):
+    rows = [dict(zip(names, (prompt, answer), strict=True))]
+    assert texts(save("a.jsonl", rows)) == texts(save("a.csv", as_csv(rows))) == [f"{prompt}| {answer}"]
+
+
+def test_json_that_answers_bare_messages_stays_as_written(save, texts):
+    assert texts(save("a.jsonl", [{"messages": ASKED, "response": QUIZ}])) == [CHAT.replace("Green", QUIZ)]
 
 
 @pytest.mark.parametrize(
@@ -223,11 +283,60 @@ def test_a_conversation_ends_at_its_last_wanted_answer(mark, save, texts):
     assert texts(save("a.jsonl", [{"messages": row} for row in rows])) == [CHAT, CHAT.replace("Hello", "Loud")]
 
 
+def classified(column, labels, times=3):
+    pairs = [*labels.items()] * times
+    return [{"prompt": f"Case {n}", "completion": answer, column: label} for n, (answer, label) in enumerate(pairs)]
+
+
+def explained(column, good, bad):
+    labels = {f"There are {n} reasons for this": bad if n % 2 else good for n in range(30)}
+    return classified(column, labels, times=1)
+
+
+@pytest.mark.parametrize(
+    ("column", "rows"),
+    [
+        ("label", classified("label", {"True": True, "False": False}, times=1)),
+        ("label", [*classified("label", {"yes": True, "no": False}, times=9), *classified("label", {"no": True}, 1)]),
+        ("label", explained("label", 1, 0)),
+        ("approved", explained("approved", True, False)),
+        ("status", explained("status", "passed", "failed")),
+        ("meta.label", explained("meta", {"label": 1}, {"label": 0})),
+    ],
+)
+def test_a_column_that_may_be_a_class_or_a_verdict_is_refused_until_it_is_named(column, rows, save, load, texts):
+    path = save("a.jsonl", rows)
+    with pytest.raises(InputError, match=f"--columns class={column} .* --columns verdict={column}"):
+        load(path)
+    assert len(texts(path, columns=f"class={column}")) == len(rows)
+    assert len(texts(path, columns=f"prompt=prompt,verdict={column}")) == (len(rows) + 1) // 2
+
+
+def test_a_stray_class_does_not_turn_off_verdicts(save, texts):
+    rows = [*explained("label", True, False), {"prompt": "Why?", "completion": "So", "label": 2}]
+    assert len(texts(save("a.jsonl", rows))) == 16
+
+
+def test_each_file_of_a_folder_has_its_own_kind_of_label(save, texts, tmp_path):
+    save("set/classes.jsonl", classified("label", {"yes": True, "no": False}))
+    save("set/verdicts.jsonl", explained("label", True, False))
+    assert len(texts(str(tmp_path / "set"))) == 6 + 15
+
+
 @pytest.mark.parametrize(
     "rows",
     [
         [{"text": "A dull film", "label": 0}, {"text": "A fine film", "label": 1}],
-        [{"prompt": "Is ice hot?", "completion": "False", "label": False}],
+        classified("label", {"yes": True, "no": False}),
+        classified("label", {"The mood is positive.": 1, "The mood is negative.": 0}),
+        classified("approved", {"We approve": True, "We decline": False}),
+        classified("status", {"We approve": "approved", "We decline": "rejected"}),
+        classified("metadata", {"spam": {"label": 1}, "ham": {"label": 0}, "advert": {"label": 2}}, times=1),
+        [
+            {"prompt": f"Is {n} odd?", "completion": f"{'No' if n % 2 == 0 else 'Yes'}, see {n}", "label": n % 2 == 1}
+            for n in range(40)
+        ],
+        [{"question": f"Which {n}?", "choices": ["x", "y", "z"], "answer": "ABC"[n], "correct": n} for n in range(3)],
         [{"prompt": "The topic?", "completion": f"Topic {label}", "label": label} for label in (0, 1, 0, 2)],
         [{"prompt": "The topic?", "completion": f"Topic {label}", "label": label} for label in (0, 2)],
         [{"question": "Which?", "choices": ["this", "that"], "label": 0}],

@@ -41,7 +41,9 @@ _LAST_RESORTS = (
 REQUEST_COLUMNS = ("request_body", "requestbody", "proxy_server_request", "request", "inputs", "input")
 RESPONSE_COLUMNS = ("response_body", "responsebody", "response", "outputs", "output", "completion")
 KNOWN_NAMES = {name for roles in _SHAPES.values() for names in roles.values() for name in names}
-_ROLES = (*(role for roles in _SHAPES.values() for role in roles), *_ANSWER_ROLES)
+# Whether a label judges the answer, or is only a class. These may be given several times.
+_LABEL_ROLES = ("verdict", "class")
+_ROLES = (*(role for roles in _SHAPES.values() for role in roles), *_ANSWER_ROLES, *_LABEL_ROLES)
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def parse_columns(flag: str | None) -> dict[str, str]:
                 "Name one text column, or give each role once, as in prompt=q,completion=a. "
                 f"The roles are: {', '.join(_ROLES)}.",
             )
-        named[role] = column.strip()
+        if role not in _LABEL_ROLES:
+            named[role] = column.strip()
     if named.keys() == {"question", "answer"}:
         return named
     if named.keys() == {"messages", "completion"}:
@@ -101,6 +104,12 @@ def parse_columns(flag: str | None) -> dict[str, str]:
             f"Use the roles of one shape: {'; '.join(', '.join(roles) for roles in _SHAPES.values())}.",
         )
     return named
+
+
+def columns_with_role(flag: str | None, role: str) -> set[str]:
+    """The plain names of the columns that --columns calls a `verdict`, or a `class`."""
+    pairs = (pair.partition("=") for pair in (flag or "").split(","))
+    return {plain_name(column) for given, _, column in pairs if column and plain_name(given) == role}
 
 
 def find_layout(columns: Iterable[str], named: Mapping[str, str]) -> ColumnRoles | None:

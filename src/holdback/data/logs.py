@@ -1,10 +1,12 @@
 """The requests and responses that gateways log, and the conversations that chat tools export."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from holdback.data.cells import UnusableRowError, as_text, decode_cell, field_at, is_empty, plain_keys
 from holdback.data.conversations import is_conversation, is_turn
+from holdback.data.labels import reports_failure
 from holdback.data.layouts import REQUEST_COLUMNS, RESPONSE_COLUMNS
 
 _WRAPPERS = ("body", "json", "payload", "data", "kwargs", "chat", "snapshot", "inputbodyjson", "outputbodyjson")
@@ -12,6 +14,13 @@ _WRAPPERS = ("body", "json", "payload", "data", "kwargs", "chat", "snapshot", "i
 _MAX_DEPTH = 3
 _BESIDE_REQUEST = ("system", "system_instruction", "systeminstruction", "tools", "functions")
 _REDACTED = "redacted-by-litellm"
+_REDACTED_REASON = "the log holds no text, since it was redacted"
+_FAILED_REASON = "the request failed"
+_API_OBJECTS = ("chat.completion", "chat.completion.chunk", "text_completion", "response", "list", "error")
+_EVENTS = re.compile(r"\s*(:.*\s+)*(data: ?\{|event: ?[\w.]+\s+data:)")
+"""Server-sent events, which may open with comments."""
+_PROTOCOL_TEXT = re.compile(r'\s*(\[?\s*\{\s*"|<!doctype html|<html)', re.IGNORECASE)
+"""JSON that was cut or is in lines, and a proxy's error page."""
 
 Turns = list[dict[str, Any]]
 
@@ -30,13 +39,71 @@ def find_request(row: Mapping[str, object]) -> dict[str, Any] | None:
     return next((request for request in map(read_request, places) if request and "messages" in request), None)
 
 
-def find_response(row: Mapping[str, object]) -> Turns | None:
+def find_response(row: Mapping[str, object], *, to_request: bool) -> Turns | None:
     """The answer in a response column, or in the row itself where a logger merged the two bodies."""
     fields = plain_keys(dict(row))
-    places = [fields[name] for name in RESPONSE_COLUMNS if name in fields]
-    if "choices" in fields:
-        places.append({"choices": decode_cell(fields["choices"])})
-    return next((answer for answer in map(read_response, places) if answer is not None), None)
+    for name in RESPONSE_COLUMNS:
+        # Beside bare messages, a `completion` is a data set's column rather than a log's.
+        if name in fields and (to_request or name != "completion" or is_response(fields[name])):
+            check_succeeded(row, fields[name])
+            if answer := answer_in(fields[name], to_request=to_request):
+                return answer
+    return _first_choice(decode_cell(fields.get("choices")))
+
+
+def check_succeeded(entry: Mapping[str, object], response: object) -> None:
+    if reports_failure(entry) or isinstance(field_at(response, ("error", "message")), str):
+        raise UnusableRowError(_FAILED_REASON)
+    if response == _REDACTED:
+        raise UnusableRowError(_REDACTED_REASON)
+
+
+def request_in(prompt: object, column: str, completion: object) -> dict[str, Any] | None:
+    """None for a prompt that is text, even JSON with a request's fields, unless the row shows that it is a log's."""
+    request = read_request(prompt)
+    if request is None or not isinstance(prompt, str):
+        return request
+    if column in REQUEST_COLUMNS and column != "input":
+        return request
+    answer = decode_cell(completion)
+    if is_response(completion) or is_turn(answer) or is_conversation(answer):
+        return request
+    holds_turns = "messages" in request and not isinstance(field_at(prompt, ("input",)), str)
+    return request if holds_turns and column not in ("prompt", "question") else None
+
+
+def is_response(value: object) -> bool:
+    """Whether a field is a server's response by its own look. Text that is other JSON is a model's answer."""
+    decoded = decode_cell(value)
+    if _chunks(decoded):
+        return True
+    if not isinstance(value, str):
+        return isinstance(value, dict | list) and not is_turn(value) and not is_conversation(value)
+    if not isinstance(decoded, dict):
+        return False
+    body = plain_keys(decoded)
+    if body.get("object") in _API_OBJECTS and not body.keys().isdisjoint(("id", "model", "usage", "code")):
+        return True
+    if "model" in body and "done" in body:
+        return True
+    holders = (("choices", "0", "message"), ("candidates", "0", "content"), ("output", "message"))
+    if any(is_turn(field_at(body, path)) for path in holders):
+        return True
+    return "usage" in body and "choices" in body
+
+
+def answer_in(value: object, *, to_request: bool) -> Turns | None:
+    """None if the field is the answer as it stands. What follows a logged request is never taken for text unread."""
+    if not to_request and not is_response(value):
+        return None
+    if answer := _read_response(value):
+        return answer
+    decoded = decode_cell(value)
+    if not to_request or is_empty(value) or is_turn(decoded) or is_conversation(decoded):
+        return None
+    if isinstance(decoded, dict | list) or _PROTOCOL_TEXT.match(str(value)) or _EVENTS.match(str(value)):
+        raise UnusableRowError("the response holds no answer that holdback can read")
+    return None
 
 
 def read_request(value: object, depth: int = 0) -> dict[str, Any] | None:
@@ -66,8 +133,7 @@ def read_request(value: object, depth: int = 0) -> dict[str, Any] | None:
     return None
 
 
-def read_response(value: object, depth: int = 0) -> Turns | None:
-    """The turns of a response's answer. None if it is no response, as when a model's own answer is JSON."""
+def _read_response(value: object, depth: int = 0) -> Turns | None:
     decoded = decode_cell(value)
     if chunks := _chunks(decoded):
         return _streamed(chunks)
@@ -75,13 +141,13 @@ def read_response(value: object, depth: int = 0) -> Turns | None:
         return _first_choice(decoded)
     if not isinstance(decoded, dict):
         return None
-    if isinstance(field_at(decoded, ("error", "message")), str):
-        raise UnusableRowError("the request failed")
-    if turns := _answer_in(plain_keys(decoded)):
+    if decoded.get("error") or decoded.get("object") == "error":
+        raise UnusableRowError(_FAILED_REASON)
+    if turns := _answer_of_body(plain_keys(decoded)):
         if _REDACTED in (turn.get("content") for turn in turns):
-            raise UnusableRowError("the log holds no text, since it was redacted")
+            raise UnusableRowError(_REDACTED_REASON)
         return turns
-    inside = (read_response(plain_keys(decoded).get(key), depth + 1) for key in _WRAPPERS if depth < _MAX_DEPTH)
+    inside = (_read_response(plain_keys(decoded).get(key), depth + 1) for key in _WRAPPERS if depth < _MAX_DEPTH)
     return next(filter(None, inside), None)
 
 
@@ -110,7 +176,7 @@ def _named_turn(turn: dict[str, Any]) -> dict[str, Any]:
     return {**turn, "role": role, "content": turn.get("text") or turn.get("content")}
 
 
-def _answer_in(body: dict[str, Any]) -> Turns | None:
+def _answer_of_body(body: dict[str, Any]) -> Turns | None:
     if turns := _first_choice(body.get("choices")):
         return turns
     # Anthropic's body is the turn; Ollama's and Bedrock's hold it, and Gemini's holds several.
@@ -143,24 +209,37 @@ def _is_said(item: dict[str, Any]) -> bool:
 
 def _chunks(value: object) -> Turns:
     """The events of a streamed response, kept as a list or as they were sent."""
-    if isinstance(value, str) and value.lstrip().startswith(("data: {", "event: ")):
-        lines = (line.removeprefix("data:") for line in value.split("\n") if line.startswith("data:"))
-        return _objects([decode_cell(line) for line in lines])
+    if isinstance(value, str) and _EVENTS.match(value):
+        lines = [line.removeprefix("data:") for line in value.split("\n") if line.startswith("data:")]
+        value = [decode_cell(line) for line in lines]
+    elif isinstance(value, str) and value.lstrip().startswith("{"):
+        value = [decode_cell(line) for line in value.split("\n")]
     chunks = _objects(value)
-    return chunks if any(isinstance(field_at(chunk, ("choices", "0", "delta")), dict) for chunk in chunks) else []
+    return chunks if any(_text_of_chunk(chunk) is not None for chunk in chunks) else []
+
+
+def _text_of_chunk(chunk: dict[str, Any]) -> str | None:
+    choices = [choice for choice in _objects(chunk.get("choices")) if not choice.get("index")]
+    parts = _objects(field_at(chunk, ("candidates", "0", "content", "parts")))
+    if parts:  # Gemini
+        return "".join(str(part.get("text", "")) for part in parts if not part.get("thought"))
+    if "model" in chunk and "done" in chunk:  # Ollama
+        text = chunk.get("response", field_at(chunk, ("message", "content")))
+    elif chunk.get("type") == "response.output_text.delta":
+        text = chunk.get("delta")
+    elif chunk.get("object") == "text_completion":
+        text = field_at(choices, ("0", "text"))
+    elif choices:
+        text = field_at(choices, ("0", "delta", "content"))
+    else:  # Anthropic
+        text = field_at(chunk, ("delta", "text"))
+    return text if isinstance(text, str) else None
 
 
 def _streamed(chunks: Turns) -> Turns:
     if any(chunk.get("error") for chunk in chunks):
-        raise UnusableRowError("the request failed")
-    pieces = []
-    for chunk in chunks:
-        choices = [choice for choice in _objects(chunk.get("choices")) if not choice.get("index")]
-        # Anthropic's events have a delta of their own.
-        piece = field_at(choices, ("0", "delta", "content")) or field_at(chunk, ("delta", "text"))
-        if isinstance(piece, str):
-            pieces.append(piece)
-    return [_said("".join(pieces))]
+        raise UnusableRowError(_FAILED_REASON)
+    return [_said("".join(_text_of_chunk(chunk) or "" for chunk in chunks))]
 
 
 def _exported_branch(body: dict[str, Any]) -> Turns:

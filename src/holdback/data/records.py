@@ -8,7 +8,7 @@ from holdback.core.errors import InputError
 from holdback.data import logs
 from holdback.data.cells import UnusableRowError, as_text, decode_cell, field_at, is_empty, plain_keys, required_text
 from holdback.data.conversations import Conversation, Message, as_turns, is_conversation, is_turn, read_conversation
-from holdback.data.layouts import ColumnRoles
+from holdback.data.layouts import REQUEST_COLUMNS, ColumnRoles, plain_name
 from holdback.data.reading import Reading
 
 
@@ -24,6 +24,14 @@ class Record:
     @property
     def characters(self) -> int:
         return len(self.prompt) + len(self.answer) + (self.conversation.characters if self.conversation else 0)
+
+    def exchange(self) -> tuple[str, str]:
+        """What was asked and what was answered. Of a multiple-choice answer, only the letter."""
+        if self.shape == "chat" and self.conversation:
+            asked = self.conversation.before_answer().messages
+            answer = self.conversation.messages[len(asked)]
+            return "\n".join(message.content for message in asked), answer.content or str(answer.calls)
+        return self.prompt, self.answer.partition(".")[0] if self.shape == "choice" else self.answer
 
 
 def build_record(row: Mapping[str, object], layout: ColumnRoles, reading: Reading) -> Record:
@@ -45,7 +53,7 @@ def _lay_out(row: Mapping[str, object], layout: ColumnRoles, reading: Reading) -
         case "alpaca":
             return _alpaca(fields, row)
         case "completion":
-            return _completion(fields["prompt"], fields["completion"], row)
+            return _exchange(fields["prompt"], fields["completion"], plain_name(layout.columns["prompt"]), row)
         case _:
             # A preference pair with no prompt of its own holds two whole conversations.
             if "chosen" in layout.columns["text"].lower() and is_conversation(turns := decode_cell(fields["text"])):
@@ -59,10 +67,11 @@ def _chat(turns: object, row: Mapping[str, object]) -> Record:
 
 def _logged_chat(turns: object, row: Mapping[str, object]) -> Record:
     """The messages may lie in a request or an export, and their answer in a response."""
-    if not isinstance(turns, list) and (request := logs.read_request(turns) or logs.find_request(row)):
+    request = None if isinstance(turns, list) else logs.read_request(turns) or logs.find_request(row)
+    answer = logs.find_response(row, to_request=request is not None)
+    if request:
         turns, row = request.get("messages"), {**row, **request}
     turns = logs.named_turns(turns)
-    answer = logs.find_response(row)
     return _chat(logs.with_answer(turns, answer) if answer else turns, row)
 
 
@@ -84,15 +93,23 @@ def _alpaca(fields: Mapping[str, object], row: Mapping[str, object]) -> Record:
     )
 
 
-def _completion(prompt: object, completion: object, row: Mapping[str, object]) -> Record:
-    # Logs, and OpenAI's preference pairs, wrap the messages and the tools in one object.
-    request, answer = logs.read_request(prompt) or {}, logs.read_response(completion)
+def _exchange(prompt: object, completion: object, column: str, row: Mapping[str, object]) -> Record:
+    """A prompt and its completion, either of which may be the body of a logged request or response."""
+    request = logs.request_in(prompt, column, completion) or {}
+    logs_messages = column in REQUEST_COLUMNS and is_conversation(decode_cell(prompt))
+    if request or logs_messages or logs.is_response(completion):
+        logs.check_succeeded(row, completion)
+    answer = logs.answer_in(completion, to_request=bool(request))
     if "prompt" in request:
-        prompt, completion = request["prompt"], answer[-1].get("content") if answer else completion
-    elif "messages" in request:
+        return _completion(request["prompt"], answer[-1].get("content") if answer else completion, row)
+    if request:
         prompt, row = request["messages"], {**row, **request}
-    if answer and "prompt" not in request:
-        return _chat(logs.with_answer(prompt if "messages" in request else as_turns(prompt, "user"), answer), row)
+    if answer:
+        return _chat(logs.with_answer(prompt if request else as_turns(prompt, "user"), answer), row)
+    return _completion(prompt, completion, row)
+
+
+def _completion(prompt: object, completion: object, row: Mapping[str, object]) -> Record:
     if any(is_conversation(side) or is_turn(side) for side in map(decode_cell, (prompt, completion))):
         before, after = as_turns(prompt, "user"), as_turns(completion, "assistant")
         # The answer may repeat the turns before it.

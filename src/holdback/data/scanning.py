@@ -10,8 +10,8 @@ from typing import TypeVar
 from holdback.core.errors import InputError, first_line
 from holdback.data.cells import UnusableRowError, is_empty
 from holdback.data.conversations import BESIDE_MESSAGES, is_conversation
-from holdback.data.labels import UnwantedRowError, is_label, is_unwanted, numbers_a_class
-from holdback.data.layouts import ColumnRoles, list_names, plain_name
+from holdback.data.labels import LabelColumn, Meaning, UnwantedRowError, is_label, labels_in
+from holdback.data.layouts import ColumnRoles, columns_with_role, list_names, plain_name
 from holdback.data.reading import Reading, Row
 from holdback.data.records import Record, build_record
 from holdback.data.sources import open_source
@@ -44,7 +44,7 @@ def draw(items: Iterable[Item], count: int, seed: str, keep: Callable[[Item], Ke
 
 
 class _MisreadError(Exception):
-    """A later row has shown that earlier ones were misread: they lack a field, or their label 0 is a class."""
+    """A later row has shown that earlier ones were misread: they lack a field, or their label is a class."""
 
 
 class Scan:
@@ -53,7 +53,10 @@ class Scan:
         self.reading = reading
         self._fuller: dict[tuple[str, frozenset[str]], ColumnRoles] = {}
         """By file and the columns that a simpler shape would use, the shape that such rows fail to fill."""
-        self._files_with_classes: set[str] = set()
+        self._classes: set[tuple[str, str]] = set()
+        """The files and columns whose labels have turned out to be classes."""
+        self._named_verdicts = columns_with_role(reading.options.columns, "verdict")
+        self._named_classes = columns_with_role(reading.options.columns, "class")
         self._begin()
 
     def check(self) -> None:
@@ -87,11 +90,13 @@ class Scan:
         self._columns: set[str] = set()
         self._layout: ColumnRoles | None = None
         self._layouts: dict[frozenset[str], ColumnRoles] = {}
+        self._labels: dict[str, LabelColumn] = {}
         self.reading.answers = None
 
     def records(self) -> Iterator[Record]:
         """At least one record, or an InputError."""
         place = self.source
+        known_classes = len(self._classes)
         try:
             for name, rows in open_source(self.source, self.reading):
                 place = name
@@ -101,7 +106,10 @@ class Scan:
                         yield record
                     elif not self.shapes and self.rows - self._unwanted >= MAX_LEADING_SKIPS:
                         raise self._nothing_usable()
+                self._settle_labels()
             place = self.source
+            if len(self._classes) > known_classes:
+                raise _MisreadError
             if not self.shapes:
                 raise self._nothing_usable()
         except InputError as error:
@@ -131,7 +139,7 @@ class Scan:
     def _build(self, value: object) -> Record:
         if isinstance(value, dict):
             record = build_record(value, layout := self._layout_of(list(value)), self.reading)
-            if record.shape != "text" and self._is_unwanted(value, layout):
+            if record.shape != "text" and self._is_unwanted(value, layout, record):
                 raise UnwantedRowError
             if not self._unused_noted:
                 self._note_unused(list(value), layout, record)
@@ -142,19 +150,41 @@ class Scan:
             return build_record({"messages": value}, _CHAT, self.reading)
         raise UnusableRowError("not an object, a string or a list of messages")
 
-    def _is_unwanted(self, row: dict[str, object], layout: ColumnRoles) -> bool:
+    def _is_unwanted(self, row: dict[str, object], layout: ColumnRoles, record: Record) -> bool:
+        """Each label counts as a verdict until the end of the file shows otherwise."""
         used = layout.used - {layout.columns[role] for role in layout.paths}
         others = {str(column): None if column in used else value for column, value in row.items()}
-        if self._file not in self._files_with_classes and numbers_a_class(others):
-            self._files_with_classes.add(self._file)
-            if self._unwanted:
-                raise _MisreadError
-        # In data for a classifier, the label may repeat the answer.
-        answer = row.get(layout.columns.get("completion") or layout.columns.get("output", ""))
-        for column in [column for column in others if plain_name(column) == "label"]:
-            if self._file in self._files_with_classes or _same_word(others[column], answer):
-                del others[column]
-        return is_unwanted(others)
+        unwanted = False
+        for label in labels_in(others, self._named_verdicts):
+            if plain_name(label.column) in self._named_classes:
+                continue
+            if (self._file, label.column) in self._classes:
+                self.reading.note(f"the column {label.column!r} was taken for a class, not a verdict on the answer")
+                continue
+            if plain_name(label.column) not in self._named_verdicts:
+                if label.column not in self._labels:
+                    self._labels[label.column] = LabelColumn()
+                self._labels[label.column].add(label, *record.exchange())
+            unwanted |= label.unwanted
+        return unwanted
+
+    def _settle_labels(self) -> None:
+        for column, labels in self._labels.items():
+            if not labels.unwanted:
+                continue
+            meaning = labels.meaning()
+            if meaning is Meaning.UNKNOWN:
+                raise InputError(
+                    f"the column {column!r} may be a class, or may mean that {labels.unwanted:,} of the answers "
+                    "are labelled as unwanted",
+                    f"Pass --columns class={column} to read every row, or --columns verdict={column} to skip those.",
+                )
+            if meaning is Meaning.CLASS:
+                self._classes.add((self._file, column))
+            else:
+                self.reading.note(
+                    f"the column {column!r} was taken for a verdict (--columns class={column} reads every row)"
+                )
 
     def _layout_of(self, columns: list[str]) -> ColumnRoles:
         # A row that only lacks fields keeps the shape: a question without its choices is no prompt.
@@ -190,6 +220,10 @@ class Scan:
     def _nothing_usable(self) -> InputError:
         if not self.rows:
             return InputError("it is empty", "Give a file with at least one row of data.")
+        if self._unwanted == self.rows:
+            return InputError(
+                "every answer is labelled as unwanted", "If the label is a class, pass --columns class=COLUMN."
+            )
         if self._unknown_columns and self._layout is None:
             flag = self.reading.options.columns
             wanted = f"--columns {flag}" if flag else "a known row shape"
@@ -202,7 +236,3 @@ class Scan:
             f"no usable row among the first {self.rows:,} ({self.skips.most_common(1)[0][0]})",
             "Fill in the rows, or choose other columns with --columns.",
         )
-
-
-def _same_word(first: object, second: object) -> bool:
-    return isinstance(second, str | int) and str(first).strip().casefold() == str(second).strip().casefold()

@@ -7,7 +7,6 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 
 import charset_normalizer
@@ -21,6 +20,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _MAX_CHAOS = 0.6
 """charset-normalizer's measure. Western text is mostly near 0, and other scripts read as Windows-1252 above 1."""
 _ENCODING_FIX = "Name the file's encoding with --encoding, or save it as UTF-8."
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+"""A zero byte, or one that could not be decoded."""
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive, or an Excel workbook under another name",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -33,25 +34,24 @@ _SIGNATURES = {
 
 def read_text(path: Path, reading: Reading) -> Iterator[str]:
     """The file in pieces of bounded size, cut at arbitrary places."""
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
-    try:
-        for piece in _decode(_read_blocks(path), reading):
-            # Joined files have byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
-            text = line_ends.decode(piece.replace("\ufeff", "").replace("\x1a", ""))
-            if "\x00" in text:
-                line += text.partition("\x00")[0].count("\n")
-                raise InputError(
-                    f"line {line} holds a zero byte, which is not text",
-                    "Remove it, or name the file's encoding with --encoding.",
-                )
-            line += text.count("\n")
-            yield text
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-        raise InputError(f"line {line} does not fit the encoding in which the file was read", _ENCODING_FIX) from None
-    yield line_ends.decode("", final=True)
+    with path.open("rb") as file:
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        _refuse_other_kinds(stream.peek(8))
+        encoding = _encoding_of(_sample(stream), reading)
+        stream.seek(0)
+        line = 1
+        try:
+            with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+                while piece := text.read(_BLOCK_BYTES):
+                    if odd := _NOT_TEXT.search(piece):
+                        line += piece.count("\n", 0, odd.start())
+                        cause = "holds a zero byte" if odd[0] == "\0" else f"does not fit the encoding {encoding}"
+                        raise InputError(f"line {line} {cause}", _ENCODING_FIX)
+                    line += piece.count("\n")
+                    # Joined files have byte-order marks in the middle, and DOS tools end a file with Ctrl-Z.
+                    yield piece.replace("\ufeff", "").replace("\x1a", "")
+        except UnicodeError:
+            raise InputError(f"it does not fit the encoding {encoding}", _ENCODING_FIX) from None
 
 
 def split_lines(pieces: Iterable[str]) -> Iterator[str]:
@@ -70,27 +70,19 @@ def split_lines(pieces: Iterable[str]) -> Iterator[str]:
         yield pending
 
 
-def _read_blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        while block := stream.read(_BLOCK_BYTES):
-            yield block
-
-
-def _decode(blocks: Iterator[bytes], reading: Reading) -> Iterator[str]:
-    head = next(blocks, b"")
+def _refuse_other_kinds(head: bytes) -> None:
     for signature, kind in _SIGNATURES.items():
         if head.startswith(signature):
             raise InputError(f"this is {kind}, not text", "Export its rows as JSONL, CSV or UTF-8 text.")
-    is_named = reading.options.encoding and reading.only_file
-    for block in chain([head], blocks):
-        # ASCII reads the same in every candidate, so the choice waits for another byte.
-        if block.isascii() and b"\0" not in block and not is_named:
-            yield block.decode("ascii")
-            continue
-        more = next(blocks, b"")
-        sample = _whole_characters(block + more) if len(more) == _BLOCK_BYTES else block + more
-        yield from codecs.iterdecode(chain([block, more], blocks), _encoding_of(sample, reading))
+
+
+def _sample(stream: io.BufferedIOBase) -> bytes:
+    """The bytes around the first that is not ASCII, since ASCII reads the same in UTF-8 and Windows-1252."""
+    while block := stream.read(_BLOCK_BYTES):
+        if not block.isascii() or b"\0" in block:
+            more = stream.read(_BLOCK_BYTES)
+            return _whole_characters(block + more) if len(more) == _BLOCK_BYTES else block + more
+    return b""
 
 
 def _whole_characters(block: bytes) -> bytes:
