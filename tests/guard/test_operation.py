@@ -273,7 +273,7 @@ def test_the_guard_is_light_and_stops_in_a_long_request_without_a_traceback(upst
     upstream.reply = late
     script = (
         "import sys, holdback; holdback.GuardMiddleware(None); print('prometheus_client' in sys.modules);"
-        "from holdback.web import listening; listening._SECONDS_TO_FINISH = 0.1;"
+        "from holdback.guarding import listening; listening._SECONDS_TO_FINISH = 0.1;"
         "holdback.guard(sys.argv[1], keys=sys.argv[2], port=0, progress=True);"
         "print({'torch', 'numpy'} & set(sys.modules))"
     )

@@ -4,14 +4,14 @@ import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 
 from holdback.guarding import counting
 from holdback.guarding.asgi import Refusal, Scope
 from holdback.guarding.keys import Customer
-from holdback.guarding.requests import OUTPUT_TOKENS, USUAL_TOKENS, Admitted
-from holdback.guarding.upstream import Upstream
+from holdback.guarding.requests import COMPLETION_TOKENS, OUTPUT_TOKENS, USUAL_TOKENS, Admitted
+from holdback.guarding.upstream import Listing, Upstream
 from holdback.guarding.usage import Usage
 
 _ACTIVE_SECONDS = 10
@@ -21,16 +21,18 @@ _TEMPLATE_TOKENS = 4096
 _LONGEST_PROMPT_TOKEN = 8
 """In bytes, on average. A prompt that would not fit even so is refused without being counted."""
 _VAIN_COUNTS_A_MINUTE = 8
-_AMPLE_TOKENS = 4 * OUTPUT_TOKENS
+_STEP_TOKENS = 1024
+"""A long answer is paid for this much at a time, so that few of its tokens wait for the usage file."""
 
 
 @dataclass
 class _Account:
-    queue: asyncio.Lock = field(default_factory=asyncio.Lock)
+    slot_queue: asyncio.Lock = field(default_factory=asyncio.Lock)
     slot_freed: asyncio.Event = field(default_factory=asyncio.Event)
-    settled: asyncio.Condition = field(default_factory=asyncio.Condition)
+    quota_queue: asyncio.Lock = field(default_factory=asyncio.Lock)
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
     running: int = 0
-    reservations: int = 0
+    reservations: list["Reservation"] = field(default_factory=list)
     last_seen: float = 0.0
     template_tokens: int = 0
     """The most by which a prompt of this key has passed its bound, as under a long system prompt of the owner's."""
@@ -38,29 +40,51 @@ class _Account:
     """When the server counted a prompt for a request that was then refused."""
 
 
-class Reservation:
-    """What was charged in advance for one request. Until it is settled, all of it counts as spent."""
+@dataclass(frozen=True)
+class Allowance:
+    """What one choice of a request may write, in tokens."""
 
-    def __init__(self, usage: Usage, customer: Customer, prompt: int, answer: int) -> None:
+    longest: int
+    """The most that the server will write."""
+    held: int
+    """What is set aside for it."""
+    new_limit: int | None = None
+    """The limit that the request must be given."""
+
+
+class Reservation:
+    """What is set aside for one request.
+
+    The prompt and the start of the answer are charged at once, and the rest before it is sent. Until then the rest is
+    held in memory only, so a crash takes little more from a key than it was sent.
+    """
+
+    def __init__(self, usage: Usage, customer: Customer, prompt: int, choices: int, allowance: Allowance) -> None:
         self._usage, self._customer = usage, customer
         self.prompt = prompt
-        self._answer = answer
-        self.charged = prompt + answer
+        self.longest = allowance.longest
+        answer = choices * allowance.held
+        usage.require(customer, prompt + answer)
+        self.charged = prompt + min(answer, USUAL_TOKENS)
+        usage.charge(customer, self.charged)
+        self.held = prompt + answer - self.charged
         self.unforeseen = 0
         """By how much the server's count of a prompt passed the guard's bound."""
         self._withheld = False
 
     def cover(self, written: int) -> None:
-        """Charges for an answer that is longer than was reserved, or refuses it."""
-        if (more := written - self._answer) <= 0:
+        """Charges for an answer that has grown past what was paid for, or refuses it."""
+        unpaid = self.prompt + written - self.charged
+        if unpaid <= 0:
             return
+        tokens = max(unpaid, min(self.held, _STEP_TOKENS))
         try:
-            self._usage.charge(self._customer, more)
+            self._usage.charge(self._customer, tokens)
         except Refusal:
             self._withheld = True
             raise
-        self._answer += more
-        self.charged += more
+        self.charged += tokens
+        self.held = max(0, self.held - tokens)
 
     def settle(self, used: int) -> None:
         """Corrects the charge, which may be done again. What the key could not pay for was not sent, and is free."""
@@ -68,6 +92,7 @@ class Reservation:
             used = min(used, self.charged)
         self._usage.settle(self._customer, self.charged, used)
         self.charged = used
+        self.held = 0
 
 
 class Accounts:
@@ -80,54 +105,66 @@ class Accounts:
     async def reserving(
         self, customer: Customer, request: Admitted, scope: Scope, upstream: Upstream
     ) -> AsyncIterator[Reservation]:
-        """Charges the most that a request can cost first, so that no crash or burst of requests passes the quota."""
+        """Sets aside the most that a request can cost, so that no burst of requests passes the quota."""
         account = self._accounts[customer.name]
         prompt = counting.most_read(request.body, request.route) + len(request.prompts) * account.template_tokens
-        is_open = bool(request.route.length_fields) and not request.max_tokens
-        context = await self._context(customer, request, scope, upstream) if is_open else None
-        longest = (context or OUTPUT_TOKENS // request.choices) if is_open else request.max_tokens or 0
-        answer = request.choices * longest
+        listing = await upstream.listing(scope) if _is_open(request) else Listing([])
+        most = prompt + request.choices * _longest_answer(request, listing)
 
-        def has_room() -> bool:
-            spare = (account.reservations + 1) * _TEMPLATE_TOKENS
-            return not account.reservations or self._left(customer) >= prompt + answer + spare
-
-        async with account.settled:
-            # What this key's other requests leave unused comes back.
-            await account.settled.wait_for(has_room)
+        async with self._room_for(customer, most):
             counted = None
-            if _needs_count(request, prompt, self._left(customer)):
+            if _needs_count(request, prompt, self._free(customer)):
                 counted = await self._counted(account, request, scope, upstream)
             prompt = counted or prompt
-            if is_open:
-                answer = request.choices * _limit_to_quota(request, self._left(customer), prompt, context)
+            allowance = allowance_for(request, listing, self._free(customer), prompt)
+            if allowance.new_limit:
+                request.limit_to(allowance.new_limit)
             request.spell_out_limit()
-            self._usage.charge(customer, prompt + answer)
+            reservation = Reservation(self._usage, customer, prompt, request.choices, allowance)
+            account.reservations.append(reservation)
             if counted:
                 account.vain_counts.pop()
-            account.reservations += 1
-        reservation = Reservation(self._usage, customer, prompt, answer)
         try:
             yield reservation
         finally:
             account.template_tokens = max(account.template_tokens, min(reservation.unforeseen, _TEMPLATE_TOKENS))
-            account.reservations -= 1
-            async with account.settled:
-                account.settled.notify_all()
+            account.reservations.remove(reservation)
+            account.settled.set()
+
+    @contextlib.asynccontextmanager
+    async def _room_for(self, customer: Customer, tokens: int) -> AsyncIterator[None]:
+        """Waits until the key has these tokens free, or no other request that could give some back."""
+        account = self._accounts[customer.name]
+
+        def has_room() -> bool:
+            spare = (len(account.reservations) + 1) * _TEMPLATE_TOKENS
+            return not account.reservations or self._free(customer) >= tokens + spare
+
+        async with contextlib.AsyncExitStack() as stack:
+            with self._counted_as_waiting():
+                await stack.enter_async_context(account.quota_queue)
+                while not has_room():
+                    account.settled.clear()
+                    await account.settled.wait()
+            yield
 
     def require_quota(self, customer: Customer) -> None:
         """Refuses a key that has nothing left, and nothing that could come back."""
         if not self._accounts[customer.name].reservations:
             self._usage.require(customer, 1)
 
-    def _left(self, customer: Customer) -> int:
-        return self._usage.left(customer) or 0
+    def _free(self, customer: Customer) -> int:
+        """What is left of the quota, and not held for another request."""
+        held = sum(each.held for each in self._accounts[customer.name].reservations)
+        return (self._usage.left(customer) or 0) - held
 
-    async def _context(self, customer: Customer, request: Admitted, scope: Scope, upstream: Upstream) -> int | None:
-        """The server's context, where a limit that is made up could pass it."""
-        if request.states_limit or not USUAL_TOKENS <= self._left(customer) < _AMPLE_TOKENS:
-            return None
-        return (await upstream.listing(scope)).context
+    @contextlib.contextmanager
+    def _counted_as_waiting(self) -> Iterator[None]:
+        self.waiting += 1
+        try:
+            yield
+        finally:
+            self.waiting -= 1
 
     @staticmethod
     async def _counted(account: _Account, request: Admitted, scope: Scope, upstream: Upstream) -> int | None:
@@ -144,14 +181,11 @@ class Accounts:
         """Requests wait here, each behind its own key's, and not in the server's queue, which serves in order."""
         account = self._accounts[customer.name]
         account.last_seen = time.monotonic()
-        self.waiting += 1
-        try:
-            async with account.queue:
+        with self._counted_as_waiting():
+            async with account.slot_queue:
                 while account.running and account.running >= self._share():
                     account.slot_freed.clear()
                     await account.slot_freed.wait()
-        finally:
-            self.waiting -= 1
         account.running += 1
         try:
             yield
@@ -177,18 +211,45 @@ def _needs_count(request: Admitted, bound: int, left: int) -> bool:
     return left < bound + (least_answer if request.max_tokens else bound)
 
 
-def _limit_to_quota(request: Admitted, left: int, prompt: int, context: int | None) -> int:
-    """Gives a request with no limit one, unless its key can pay for the longest answer. Returns a choice's charge."""
-    share = max(1, (left - prompt) // request.choices)
-    longest = OUTPUT_TOKENS // request.choices
-    # A context holds the prompt too.
-    can_pay = left >= request.choices * context if context else share >= longest
+def allowance_for(request: Admitted, listing: Listing, free: int, prompt: int) -> Allowance:
+    """A request with no limit is given one, unless its key can pay for the longest answer."""
+    longest = _longest_answer(request, listing)
+    if not _is_open(request):
+        return Allowance(longest, held=longest)
+    affordable = max(1, (free - prompt) // request.choices)
+    # This context holds the prompt too, and the server refuses a limit past it.
+    context = listing.context
+    can_pay = free >= request.choices * context if context else affordable >= longest
     if can_pay and not request.states_limit:
         # The server's own default stands, and a longer answer is paid for as it comes.
-        return min(share, USUAL_TOKENS)
+        return Allowance(longest, held=min(affordable, longest, USUAL_TOKENS))
+    limit = min(affordable, longest)
     if context and context > prompt:
-        longest = context - prompt
-    if context or share < USUAL_TOKENS:
-        request.keep_default_limit()
-    request.limit_to(min(share, longest))
-    return request.max_tokens or share
+        limit = min(limit, context - prompt)
+    has_short_default = request.route.api == "completions" and not request.states_limit
+    if has_short_default and (context or affordable < USUAL_TOKENS):
+        limit = min(limit, COMPLETION_TOKENS)
+    return Allowance(limit, held=limit, new_limit=limit)
+
+
+def _is_open(request: Admitted) -> bool:
+    """Whether it writes text, and sets no end to it."""
+    return bool(request.route.length_fields) and not request.max_tokens
+
+
+def _longest_answer(request: Admitted, listing: Listing) -> int:
+    """Of one choice."""
+    if not _is_open(request):
+        return request.max_tokens or 0
+    if listing.context:
+        return listing.context
+    allowed = OUTPUT_TOKENS // request.choices
+    return min(allowed, _slot_context(listing) or allowed)
+
+
+def _slot_context(listing: Listing) -> int | None:
+    """That of llama.cpp, which ends an answer there but takes any limit."""
+    sizes = [model["meta"].get("n_ctx") if isinstance(model.get("meta"), dict) else None for model in listing.models]
+    if sizes and all(type(size) is int for size in sizes):
+        return max(size or 0 for size in sizes)
+    return None

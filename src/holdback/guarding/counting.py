@@ -79,6 +79,31 @@ def _bytes(text: str) -> int:
     return len(text.encode(errors="surrogatepass"))
 
 
+def echo_tokens(body: Json) -> int:
+    """How much of the caller's own text may come back in the reply, by the measure of `Tally.least_written`.
+
+    llama.cpp repeats a last assistant message, which it continues. vLLM and SGLang repeat what `echo` asks for.
+    """
+    if body.get("echo") and "prompt" in body:
+        return _prompt_echo(body["prompt"])
+    messages = body.get("messages") or body.get("input")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    if isinstance(last, dict) and (body.get("echo") or last.get("role") == "assistant"):
+        return _prompt_echo("".join(_texts(last)))
+    return 0
+
+
+def _prompt_echo(prompt: Any) -> int:
+    if isinstance(prompt, list):
+        return sum(map(_prompt_echo, prompt))
+    return _fewest_tokens(len(prompt.split()), _bytes(prompt)) + 1 if isinstance(prompt, str) else 1
+
+
+def _fewest_tokens(words: int, size: int) -> int:
+    """No tokenizer in use needs fewer for a text of so many words and bytes."""
+    return max(words // 2, size // _LONGEST_MEAN_TOKEN)
+
+
 def usage_in(item: Json, api: Api) -> Json:
     """The server's counts in a reply or an event, by their own names."""
     holder = item.get("response") or item.get("message") if "type" in item else None
@@ -104,7 +129,6 @@ class Tally:
         """The server's count of what it wrote."""
         self._choices: set[Any] = set()
         self._bytes = self._words = self._pieces = 0
-        self._streamed = False
 
     @property
     def read(self) -> int | None:
@@ -121,7 +145,6 @@ class Tally:
 
     def add(self, item: Json, *, streamed: bool) -> None:
         """Takes a whole reply, or the next event of a stream."""
-        self._streamed = streamed
         self._choices.update(choice.get("index", 0) for choice in item.get("choices") or ())
         self._add_text(item)
         usage = usage_in(item, self._api)
@@ -152,24 +175,25 @@ class Tally:
             # A count holds only for the text that came before it.
             self.counted = None
 
-    def least_written(self) -> int:
-        """No tokenizer in use needs fewer tokens for this text."""
-        return max(0, max(self._pieces, self._words // 2, self._bytes // _LONGEST_MEAN_TOKEN) - _EXTRA_PIECES)
+    def least_written(self, echo: int = 0) -> int:
+        """The fewest tokens that the server can have written. `echo` is from `echo_tokens`."""
+        by_text = _fewest_tokens(self._words, self._bytes) - echo
+        return max(0, max(self._pieces, by_text) - _EXTRA_PIECES)
 
-    def written(self) -> int:
-        """The server's count if it can be true, and otherwise the most that the text can be."""
-        least = self.least_written()
+    def written(self, longest: int | None = None, echo: int = 0) -> int:
+        """The server's count if it can be true, and otherwise the most that the text can be.
+
+        `longest` is where the server ends a choice that has no limit.
+        """
+        least = self.least_written(echo)
         # llama.cpp counts only one of several choices.
         if self.counted is not None and self.counted >= least and len(self._choices) <= 1:
             return self.counted
         most = max(self._bytes, self._pieces)
-        if self._limit and least <= (allowed := self._limit * max(1, len(self._choices))):
+        allowed = (self._limit or longest or 0) * max(1, len(self._choices))
+        if allowed and least <= allowed:
             most = min(most, allowed)
         return max(most, self.counted or 0)
-
-    def due(self) -> int:
-        """What must be paid for before more is sent. A stream within its limit was paid for in advance."""
-        return self.least_written() if self._streamed and self._limit else self.written()
 
 
 def _texts(value: Any, name: str = "") -> Iterator[str]:

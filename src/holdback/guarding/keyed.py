@@ -1,5 +1,6 @@
 """The guard of a server whose callers have keys."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
@@ -48,7 +49,8 @@ class KeyedGuard(GuardMiddleware):
             access.check(request)
             reply.reword = access.concealed
         if not route.runs_model:
-            return await super()._serve(scope, listen, reply, request)
+            await super()._serve(scope, listen, reply, request)
+            return
         self._accounts.require_quota(scope[CUSTOMER])
         if route.length_fields:
             await self._trials.adapt(scope, request)
@@ -57,15 +59,41 @@ class KeyedGuard(GuardMiddleware):
         if body.get("stream") and route.api in ("chat", "completions"):
             reply.shows_usage = bool(body.get("stream_options", {}).get("include_usage"))
             body["stream_options"] = {"include_usage": True}
+        await self._serve_unless_abandoned(scope, listen, reply, request)
+
+    async def _serve_unless_abandoned(
+        self, scope: Scope, listen: Receive, reply: GuardedReply, request: Admitted
+    ) -> None:
+        """A caller who hangs up before anything was sent to the server leaves the queues, and pays nothing."""
+        hang_up = asyncio.create_task(asgi.until_disconnect(listen))
+        answer = asyncio.create_task(self._serve_paid(scope, listen, reply, request))
+
+        def leave_the_queue(_: object) -> None:
+            if not any(reader.sent for reader in reply.parts):
+                answer.cancel()
+
+        hang_up.add_done_callback(leave_the_queue)
+        try:
+            await answer
+        except asyncio.CancelledError:
+            serving = asyncio.current_task()
+            if serving and serving.cancelling():
+                # The guard is stopping, or the reply's time is up.
+                raise
+        finally:
+            hang_up.cancel()
+
+    async def _serve_paid(self, scope: Scope, listen: Receive, reply: GuardedReply, request: Admitted) -> None:
         async with self._accounts.reserving(scope[CUSTOMER], request, scope, self._upstream) as reservation:
-            reply.pay = lambda: reservation.cover(sum(reader.tally.due() for reader in reply.parts))
-            reply.settle = lambda: _settle(reservation, reply, request)
+            bill = _Bill(reservation, reply, request)
+            reply.pay = bill.pay
+            reply.settle = bill.settle
             try:
                 # Each choice goes alone. It then has a count of its own, and waits for a slot of its own.
                 await self._relay(scope, listen, reply, request, request.parts(self._key, one_choice_each=True))
-                await self._count_lost_prompts(scope, reply, route)
+                await self._count_lost_prompts(scope, reply, request.route)
             finally:
-                reply.settle()
+                bill.settle()
                 asgi.visit_of(scope).tokens = reservation.charged
 
     def _turn(self, scope: Scope) -> contextlib.AbstractAsyncContextManager[None]:
@@ -84,21 +112,41 @@ class KeyedGuard(GuardMiddleware):
                         reader.tally.note_read(await self._upstream.prompt_tokens(scope, route, reader.part.body))
 
 
-def _settle(reservation: Reservation, reply: GuardedReply, request: Admitted) -> None:
-    """A part that the server refused is free. A prompt is paid for once, however many choices it has."""
-    by_prompt: dict[int, list[ReplyReader]] = {}
-    for reader in reply.parts:
-        if reader.sent and reader.status < 400:
-            by_prompt.setdefault(reader.part.first_index // request.body.get("n", 1), []).append(reader)
-    used = 0
-    for readers in by_prompt.values():
-        bound = counting.most_read(readers[0].part.body, request.route)
+class _Bill:
+    """What one request costs its key, from the replies to its parts."""
+
+    def __init__(self, reservation: Reservation, reply: GuardedReply, request: Admitted) -> None:
+        self._reservation, self._reply, self._request = reservation, reply, request
+        self._echoes: dict[ReplyReader, int] = {}
+
+    def pay(self) -> None:
+        self._reservation.cover(sum(map(self._written, self._reply.parts)))
+
+    def settle(self) -> None:
+        """A prompt is paid for once, however many choices it has. What the server refused is free."""
+        sent = [reader for reader in self._reply.parts if reader.sent]
+        answered = [reader for reader in sent if reader.status < 400]
+        if len(answered) < len(sent) and not self._reply.streams:
+            # The caller got the error, and nothing of the other parts.
+            answered = []
+        by_prompt: dict[int, list[ReplyReader]] = {}
+        for reader in answered:
+            by_prompt.setdefault(reader.part.first_index // self._request.body.get("n", 1), []).append(reader)
+        self._reservation.settle(sum(map(self._read, by_prompt.values())) + sum(map(self._written, answered)))
+
+    def _read(self, readers: list[ReplyReader]) -> int:
+        """The tokens of the prompt that these parts share."""
+        bound = counting.most_read(readers[0].part.body, self._request.route)
         counts = [reader.tally.read for reader in readers if reader.tally.read is not None]
         if counts:
-            used += max(counts)
-            reservation.unforeseen = max(reservation.unforeseen, max(counts) - bound)
-        elif not any(reader.complete and reader.tally.counted is not None for reader in readers):
+            self._reservation.unforeseen = max(self._reservation.unforeseen, max(counts) - bound)
+            return max(counts)
+        if any(reader.complete and reader.tally.counted is not None for reader in readers):
             # A finished count that names no prompt means 0, which Ollama leaves out.
-            used += min(bound, reservation.prompt)
-        used += sum(reader.tally.written() for reader in readers)
-    reservation.settle(used)
+            return 0
+        return min(bound, self._reservation.prompt)
+
+    def _written(self, reader: ReplyReader) -> int:
+        if reader not in self._echoes:
+            self._echoes[reader] = counting.echo_tokens(reader.part.body)
+        return reader.tally.written(self._reservation.longest, self._echoes[reader])
