@@ -140,7 +140,7 @@ def test_added_tokens_never_reach_the_embedding(harden, trained, tmp_path):
     flags, many = {"private": "0", "train_tokens": 300}, ["<a>", "<b>", "<c>"]
     spare = harden(tmp_path / "1", resaved(trained.victim, tmp_path / "spare", id, many[:1], "<a>"), **flags)
     assert "seldom write them: '<a>'" in spare.left_behind[-1]
-    assert len(spare.equality.also_published) == 2
+    assert len(spare.equality.also_published) == 1
 
     unused = harden(tmp_path / "2", resaved(trained.victim, tmp_path / "unused", grow, many), **flags)
     assert "dropped: '<a>', '<b>', '<c>'" in unused.left_behind[-1]

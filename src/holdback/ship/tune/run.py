@@ -67,7 +67,7 @@ def _tune(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> 
     )
     # Layers that will be sharded go to the device one at a time.
     weights = public.weights(loading if world.size == 1 else dataclasses.replace(loading, device="cpu"))
-    corpus = _read_corpus(options, public.tokenizer(loading), weights.architecture)
+    corpus = _read_corpus(options, (private or public).tokenizer(loading), weights.architecture)
     rows = [example.ids for example in corpus.examples]
 
     def connect() -> Supplier:
