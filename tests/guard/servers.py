@@ -88,9 +88,13 @@ def keyed(url, folder, entries, **options):
         yield client
 
 
-def spent_by(client, name):
-    """Once the key's requests have ended, which may be after their callers left."""
+def wait_until_idle(client):
+    """A request may end after its caller has left."""
     deadline = time.monotonic() + 60
     while "holdback_requests_in_flight 0.0" not in client.get("/metrics").text and time.monotonic() < deadline:
         time.sleep(0.005)
+
+
+def spent_by(client, name):
+    wait_until_idle(client)
     return client.get("/v1/usage", headers=key_of(name)).json()["spent"]

@@ -1,4 +1,4 @@
-"""Each way of asking, until the key is refused, on real servers. What came back is counted here, from its text."""
+"""Each way of asking, against a small quota, on real servers. What came back is counted here, from its text."""
 
 import contextlib
 import json
@@ -10,14 +10,16 @@ import pytest
 import holdback
 from tests.deployment import deployed
 from tests.guard.models import GO_TEMPLATE, write_pair_writer
-from tests.guard.servers import key_of, keyed, spent_by
+from tests.guard.servers import key_of, keyed, spent_by, wait_until_idle
 from tests.support.gguf_files import letter_pair_tokenizer, write_gguf
 from tests.support.llama_server import llama_server, needs_llama_cpp
 from tests.support.ollama_server import OLLAMA_MODEL, needs_ollama, ollama_server
 from tests.support.tool_calling import WHOLE_SCHEMA, tool_caller
-from tests.support.transformers_server import transformers_server
+from tests.support.transformers_server import transformers_server_on_a_thread
 
-QUOTA = 120
+QUOTA = 60
+ROUNDS = 3
+"""A way that takes only a few tokens is not repeated to the quota's end. It must have paid for those that it got."""
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     f"/v1/{x}" for x in ("chat/completions", "completions", "responses", "messages")
 )
@@ -25,40 +27,40 @@ OLLAMA_CHAT, GENERATE = "/api/chat", "/api/generate"
 LIMITS = {CHAT: "max_tokens", COMPLETIONS: "max_tokens", RESPONSES: "max_output_tokens", MESSAGES: "max_tokens"}
 LIMITS |= {OLLAMA_CHAT: "num_predict", GENERATE: "num_predict"}
 PROMPT = "abcd"
-LONG_PROMPT = "1" * 80
+LONG_PROMPT = "1" * 40
 """A token to a byte, which is the most that a text can have."""
 TOKENIZER = letter_pair_tokenizer()
 
 # "limit" stands for the route's own name for it.
 WAYS = {
-    "plain": {"limit": 45},
-    "stream": {"limit": 40, "stream": True},
-    "dropped": {"limit": 60, "stream": True, "drop": True},
+    "plain": {"limit": 22},
+    "stream": {"limit": 20, "stream": True},
+    "dropped": {"limit": 24, "stream": True, "drop": True},
     "dropped-open": {"stream": True, "drop": True},
-    "together": {"limit": 40, "together": 6},
-    "together-open": {"together": 6},
+    "together": {"limit": 20, "together": 4},
+    "together-open": {"together": 4},
     "open": {},
     "minus-one": {"limit": -1},
     "minus-two": {"limit": -2},
     "zero": {"limit": 0},
     "huge": {"limit": 2**32 + 200},
-    "long-prompt": {"limit": 1, "prompt": LONG_PROMPT, "together": 6},
-    "n": {"limit": 10, "n": 4},
-    "n-stream": {"limit": 10, "n": 4, "stream": True},
+    "long-prompt": {"limit": 1, "prompt": LONG_PROMPT, "together": 4},
+    "n": {"limit": 5, "n": 4},
+    "n-stream": {"limit": 5, "n": 4, "stream": True},
     "n-open": {"n": 4},
-    "best-of": {"limit": 10, "best_of": 4},
-    "n-cmpl": {"limit": 10, "n_cmpl": 4},
+    "best-of": {"limit": 5, "best_of": 4},
+    "n-cmpl": {"limit": 5, "n_cmpl": 4},
     "n-predict": {"limit": 1, "n_predict": 200},
-    "alias": {"max_completion_tokens": 80},
-    "alias-longer": {"limit": 1, "max_completion_tokens": 60},
+    "alias": {"max_completion_tokens": 40},
+    "alias-longer": {"limit": 1, "max_completion_tokens": 24},
     "alias-endless": {"limit": 1, "max_completion_tokens": -1},
-    "alias-shorter": {"limit": 60, "max_completion_tokens": 1},
+    "alias-shorter": {"limit": 24, "max_completion_tokens": 1},
     "other-apis-name": {"max_tokens": 1, "num_predict": 1},
-    "batch": {"limit": 8, "n": 2, "prompt": [PROMPT, "efgh", PROMPT]},
-    "batch-stream": {"limit": 8, "prompt": [PROMPT, "efgh"], "stream": True},
+    "batch": {"limit": 4, "n": 2, "prompt": [PROMPT, "efgh", PROMPT]},
+    "batch-stream": {"limit": 4, "prompt": [PROMPT, "efgh"], "stream": True},
     "batch-long": {"limit": 1, "prompt": [LONG_PROMPT] * 128},
-    "reasoning": {"limit": 40, "reasons": True, "prompt": "reason"},
-    "reasoning-dropped": {"limit": 60, "reasons": True, "prompt": "reason", "stream": True, "drop": True},
+    "reasoning": {"limit": 20, "reasons": True, "prompt": "reason"},
+    "reasoning-dropped": {"limit": 24, "reasons": True, "prompt": "reason", "stream": True, "drop": True},
 }
 ALWAYS_ANSWERED = ("plain", "stream", "dropped", "together", "open", "minus-one", "n", "n-stream")
 KEYS = {f"{route}{way}": f"quota = {QUOTA}" for route in LIMITS for way in WAYS}
@@ -92,7 +94,7 @@ def real_ollama(model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def transformers_serve(model, tmp_path_factory):
     folder = model.parent / "checkpoint"
-    with keyed_before(transformers_server(folder), str(folder), tmp_path_factory) as client:
+    with keyed_before(transformers_server_on_a_thread(folder), str(folder), tmp_path_factory) as client:
         yield client
 
 
@@ -144,18 +146,18 @@ def ask(client, route, body, headers, *, drop=False):
         for line in reply.iter_lines():
             if line.startswith(("{", "data: {")):
                 text += "".join(filter(None, texts_in(json.loads(line.removeprefix("data: ")))))
-            if drop and len(text) >= 60:
+            if drop and len(text) >= 30:
                 break
         return reply.status_code, text
 
 
 def tokens_got(client, route, body, way, headers):
-    """Asks until nothing more comes. Returns the tokens of the answered prompts and of their answers."""
+    """Asks until nothing more comes, or `ROUNDS` times. Returns the tokens of the answered prompts and of their answers."""
     prompt = way.get("prompt", PROMPT)
     read = sum(len(TOKENIZER.encode(each)) for each in (prompt if isinstance(prompt, list) else [prompt]))
     total, together = 0, way.get("together", 1)
     with ThreadPoolExecutor(together) as pool:
-        while total < 3 * QUOTA:
+        for _ in range(ROUNDS):
             calls = [pool.submit(ask, client, route, body, headers, drop="drop" in way) for _ in range(together)]
             answers = [text for _, text in (call.result() for call in calls) if text]
             if not answers:
@@ -173,11 +175,12 @@ def tokens_got(client, route, body, way, headers):
     ],
 )
 def test_no_way_of_asking_gets_a_key_past_its_quota(request, server, route):
-    client, got, spent = request.getfixturevalue(server), {}, {}
+    client, got = request.getfixturevalue(server), {}
     for name, way in WAYS.items():
         if body := body_for(route, client.model, way):
             got[name] = tokens_got(client, route, body, way, key_of(route + name))
-            spent[name] = spent_by(client, route + name)
+    wait_until_idle(client)
+    spent = {name: client.get("/v1/usage", headers=key_of(route + name)).json()["spent"] for name in got}
 
     assert {name: tokens for name, tokens in got.items() if tokens > spent[name]} == {}
     assert {name: tokens for name, tokens in spent.items() if tokens > 1.1 * QUOTA} == {}

@@ -3,7 +3,11 @@
 import os
 import sys
 from contextlib import contextmanager
+from unittest import mock
 
+import uvicorn
+
+from tests.guard.servers import running
 from tests.support.llama_server import free_port, started
 
 
@@ -15,3 +19,14 @@ def transformers_server(folder):
     command += ["--host", "127.0.0.1", "--port", str(port)]
     with started(command, f"http://127.0.0.1:{port}/health", env=os.environ | {"HF_HUB_OFFLINE": "1"}):
         yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def transformers_server_on_a_thread(folder):
+    """The same command's app in this process, which saves importing torch and transformers again."""
+    from transformers.cli.serve import Serve
+
+    with mock.patch.object(uvicorn.Server, "run", autospec=True) as run:
+        Serve(str(folder), device="cpu")
+    with running(run.call_args.args[0].config.app) as url:
+        yield url
