@@ -27,6 +27,6 @@ def transformers_server_on_a_thread(folder):
     from transformers.cli.serve import Serve
 
     with mock.patch.object(uvicorn.Server, "run", autospec=True) as run:
-        Serve(str(folder), device="cpu")
+        Serve(str(folder), device="cpu", log_level="error")
     with running(run.call_args.args[0].config.app) as url:
         yield url
