@@ -152,7 +152,7 @@ def ask(client, route, body, headers, *, drop=False):
 
 
 def tokens_got(client, route, body, way, headers):
-    """Asks until nothing more comes, or `ROUNDS` times. Returns the tokens of the answered prompts and of their answers."""
+    """Asks until nothing more comes, or `ROUNDS` times. Returns the tokens of the answers and their prompts."""
     prompt = way.get("prompt", PROMPT)
     read = sum(len(TOKENIZER.encode(each)) for each in (prompt if isinstance(prompt, list) else [prompt]))
     total, together = 0, way.get("together", 1)
