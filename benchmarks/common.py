@@ -1,18 +1,15 @@
 """Timing, peak memory and stored steps, for the benchmarks. Run each with OMP_NUM_THREADS=1."""
 
 import argparse
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 from holdback.core.files import write_text
 
 WORK = Path("holdback-runs/benchmarks")
-RELEASE = "41c2ec6"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA_14M, PYTHIA_70M = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 
@@ -32,16 +29,14 @@ def parser(description, *, data=True):
     return arguments
 
 
-def release_source():
-    """The `src` folder of the release that ratios are taken against, to put on PYTHONPATH."""
-    folder = (WORK / f"release-{RELEASE}").resolve()
-    if not folder.exists():
-        archive = subprocess.run(
-            ["git", "archive", RELEASE, "src"], cwd=Path(__file__).parents[1], capture_output=True, check=True
-        )
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(folder, filter="data")
-    return folder / "src"
+def run_part(description, *parts):
+    """The first argument names one of a script's parts, which reads the other arguments itself."""
+    by_name = {part.__name__: part for part in parts}
+    command = argparse.ArgumentParser(description=description)
+    command.add_argument("part", choices=by_name)
+    name = command.parse_args(sys.argv[1:2]).part
+    sys.argv[:2] = [f"{sys.argv[0]} {name}"]
+    by_name[name]()
 
 
 def processor_seconds():

@@ -1,4 +1,4 @@
-"""`serve` under load on loopback, beside the release: 16 clients, an abusive key, and connections that never read.
+"""`serve` under load on loopback: 16 clients, an abusive key, and connections that never read.
 
 The clients speak the wire and run no model, so the server is all that is measured. Each load stops by itself.
 """
@@ -6,20 +6,18 @@ The clients speak the wire and run no model, so the server is all that is measur
 import asyncio
 import contextlib
 import json
-import os
 import socket
 import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import httpx
 import psutil
 import torch
 
 import holdback
-from benchmarks.common import SMOLLM2, parser, release_source, step
+from benchmarks.common import SMOLLM2, parser, step
 from holdback.ship.bundles import read_manifest
 from holdback.ship.halves.caches import transcribe
 from holdback.ship.serve import wire
@@ -133,14 +131,14 @@ def unread_mib(server, connections=150):
 
 
 @contextlib.contextmanager
-def started(home, *flags, source=None):
+def started(home, *flags):
     words = ["serve", home / "private", "--keys", home / "keys.toml", "--device", "cpu", "--port", 0, *flags]
-    with mock.patch.dict(os.environ, {"PYTHONPATH": str(source)} if source else {}), commanded(*words) as process:
+    with commanded(*words) as process:
         yield Server(process, read_manifest(home / "private" / "holdback.json").split_id)
 
 
-def measure_split(home, seconds, source=None):
-    with started(home, "--accept-leak", source=source) as server:
+def measure_split(home, seconds):
+    with started(home, "--accept-leak") as server:
         figures = {"requests": throughput(server, seconds), "unread_mib": unread_mib(server)}
         server.settle(5)
         abuses = {
@@ -166,7 +164,7 @@ def measure_whole(home, seconds):
 if __name__ == "__main__":
     command = parser(__doc__, data=False)
     command.add_argument("--private", default="0")
-    command.add_argument("--only", choices=["split", "whole", "release"])
+    command.add_argument("--only", choices=["split", "whole"])
     command.add_argument("--seconds", type=float, default=3)
     arguments = command.parse_args()
     private, seconds = arguments.private, arguments.seconds
@@ -177,7 +175,6 @@ if __name__ == "__main__":
         measures = {
             "split": lambda: measure_split(home, seconds),
             "whole": lambda: measure_whole(home, seconds),
-            "release": lambda: measure_split(home, seconds, release_source()),
         }
         for name in [arguments.only] if arguments.only else measures:
             step(f"serve-load-{name}-{private}", measures[name])

@@ -27,7 +27,11 @@ def whole(flags, rate):
     model = open_model(MODEL, LoadOptions(device=flags["device"], dtype="float32"))
     settings = TuneOptions.of(dict(public="none", url="none", **flags))
     examples = load_corpus(
-        settings.data, model.tokenizer, rows=settings.rows, max_tokens=settings.max_tokens, seed=settings.seed
+        settings.data.sources,
+        model.tokenizer,
+        rows=settings.rows,
+        max_tokens=settings.data.max_tokens,
+        seed=settings.seed,
     ).examples
     objective = NextTokenLoss([example.ids for example in examples], [example.answer_start for example in examples])
     trainee = Trainee.of(StitchedModel.whole(model.weights), None, Hardware(ProcessGroup(model.architecture.device)))

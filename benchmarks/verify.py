@@ -1,24 +1,50 @@
-"""Each defence against its best attack, with the cost to copy, as a Markdown table. It resumes.
-
-The victims are pythia-14m as tuned on --data, and SmolLM2-135M-Instruct, each with a public base. A victim's defences
-share its queries and its baselines, as the sets of a `sweep` do. The budgets are what two cores can afford.
-"""
+"""`verify` and `check`: their time, and each defence against its best attack."""
 
 import os
+import tempfile
 
-from benchmarks import harden_gain
-from benchmarks.common import PYTHIA_14M, SMOLLM2, WORK, parser
+from benchmarks import harden as hardening
+from benchmarks.common import PYTHIA_14M, SMOLLM2, WORK, parser, run_measured, run_part, step
 from benchmarks.finetunes import finetune
 from holdback.attacks.attack import ATTACKS
 from holdback.core.progress import Progress
 from holdback.core.run import Run
 from holdback.core.words import layer_ranges, percent
-from holdback.decide.engine.evaluation import Evaluation, Release
+from holdback.decide.engine.evaluation import Evaluation
+from holdback.decide.engine.release import Release
 from holdback.decide.engine.testbed import open_testbed
 from holdback.decide.verify.options import VerifyOptions
 from holdback.decide.verify.report import recovery, tokens_to_copy
 from holdback.defences.defence import DEFENCES
 from holdback.reports import load_result
+
+SIX = "boundary,boundary-relative,relative,frozen,finetune,skip"
+
+
+def timed_command(command, *words):
+    with tempfile.TemporaryDirectory() as out:
+        seconds, peak, result = run_measured("holdback", command, *words, "--out", out, "--json", "--quiet")
+    result = result.get("verification", result)
+    attacks = {attack["name"]: attack["curve"][-1]["divergence"] for attack in result["attacks"]}
+    spent = result["method"]["query_tokens"]
+    return {"seconds": seconds, "peak_gib": peak, "verdict": result["verdict"], "query_tokens": spent, "kl": attacks}
+
+
+def six_attacks(data, budget):
+    folder = finetune("pythia-14m-full", data)
+    words = [folder / "model", "--base", PYTHIA_14M, "--private", 0, "--data", data, "--attacks", SIX]
+    return timed_command("verify", *words, "--budget", budget, "--scoring-rows", max(12, 48 * budget // 100_000))
+
+
+def speed():
+    """The processor time of `check` to the first leak and, with --data, of six attacks."""
+    options = parser(speed.__doc__)
+    options.add_argument("--budget", type=int, default=25_000, help="of the six attacks")
+    given = options.parse_args()
+    step("check-first-leak", lambda: timed_command("check", PYTHIA_14M, "--private", 0, "--deployment", "split"))
+    if given.data:
+        step(f"verify-six-{given.budget}", lambda: six_attacks(given.data[0], given.budget))
+
 
 STRENGTHS = [("private", None), ("permuted", None), ("rotated", None), ("noise", 0.1), ("noise", 1.0), ("marked", None)]
 BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 4000, "finetune": 25_000}
@@ -73,9 +99,9 @@ def row(name, trial, defence=None):
 
 def table(name, data, budget, attacks):
     if name == "pythia-14m":
-        model, base, harden = finetune("pythia-14m-full", data) / "model", PYTHIA_14M, harden_gain.pythia
+        model, base, harden = finetune("pythia-14m-full", data) / "model", PYTHIA_14M, hardening.pythia
     else:
-        model, base, harden = SMOLLM2, SMOLLM2.removesuffix("-Instruct"), harden_gain.instruct
+        model, base, harden = SMOLLM2, SMOLLM2.removesuffix("-Instruct"), hardening.instruct
     wanted = [((0,), kind, strength, attacks) for kind, strength in STRENGTHS]
     for trial in trials(name, model, base, data, budget, wanted):
         row(name, trial)
@@ -92,8 +118,13 @@ def from_random_layers(data, budget):
         row("SmolLM2", trial)
 
 
-if __name__ == "__main__":
-    options = parser(__doc__)
+def defences():
+    """Each defence against its best attack, with the cost to copy, as a Markdown table. It resumes.
+
+    The victims are pythia-14m as tuned on --data, and SmolLM2-135M-Instruct, each with a public base. A victim's
+    defences share its queries and its baselines, as the sets of a `sweep` do. The budgets suit two cores.
+    """
+    options = parser(defences.__doc__)
     options.add_argument("models", nargs="*", default=list(BUDGETS), help=", ".join(BUDGETS))
     options.add_argument("--budget", type=int, help="as for verify")
     options.add_argument("--attacks", help="as for verify, with align first")
@@ -105,3 +136,7 @@ if __name__ == "__main__":
             from_random_layers(given.data[0], given.budget or BUDGETS[name])
         else:
             table(name, given.data[0], given.budget or BUDGETS[name], given.attacks or SUITES[name])
+
+
+if __name__ == "__main__":
+    run_part(__doc__, speed, defences)

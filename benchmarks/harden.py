@@ -1,14 +1,16 @@
-"""What `harden` keeps of real fine-tunes, what the published part then gives away, and what a customer can still gain.
-
-Each step resumes. `--data` is the file of instructions that `benchmarks/finetunes.py` takes.
-"""
+"""`harden`: what it keeps of real fine-tunes, and how good its estimate of the time is."""
 
 import dataclasses
+import sys
+import time
 from pathlib import Path
 
 import holdback
-from benchmarks.common import SMOLLM2, WORK, parser, step, timed
+from benchmarks.common import SMOLLM2, WORK, parser, run_part, step, timed
 from benchmarks.finetunes import ROW_TOKENS, finetune
+from holdback import cli
+from holdback.core.countdown import Countdown
+from holdback.ship.harden import run as hardener
 
 RUNS = WORK / "harden"
 # Far below the defaults, to fit minutes on one core.
@@ -94,9 +96,13 @@ def customer(data, task):
     print(f"From the plain split's start, it is {(plain['before'] - hardened['after']) / gains[0]:.1%}.")
 
 
-if __name__ == "__main__":
+def gain():
+    """What `harden` keeps of real fine-tunes, what the published part gives away, and what a customer still gains.
+
+    Each step resumes. `--data` is the file of instructions that `benchmarks/finetunes.py` takes.
+    """
     steps = {each.__name__: each for each in (pythia, outsider, smollm2, instruct_curve)}
-    command = parser(__doc__)
+    command = parser(gain.__doc__)
     command.add_argument("steps", nargs="*", default=list(steps), help=", ".join(steps))
     command.add_argument("--task", help="also tune on this file as a customer, on the plain split and the hardened one")
     arguments = command.parse_args()
@@ -104,3 +110,39 @@ if __name__ == "__main__":
         steps[name](arguments.data[0])
     if arguments.task:
         customer(arguments.data[0], arguments.task)
+
+
+class TimedCountdown(Countdown):
+    def __init__(self, work, progress, *, at_most):
+        super().__init__(work, progress, at_most=at_most, clock=time.process_time)
+        self.began, self.first_estimate = time.process_time(), self.seconds_left()
+        COUNTDOWNS.append(self)
+
+    def show(self):
+        for kind, work in self.work.items():
+            print(f"{kind}: forecast {work.seconds:.1f} s, its steps took {self.tallies[kind].timed_seconds:.1f} s")
+        print(f"In all: forecast {self.first_estimate:.1f} s, took {time.process_time() - self.began:.1f} s")
+
+
+COUNTDOWNS = []
+
+
+def forecast():
+    """`harden`'s first estimate of its time, against the time that it then takes.
+
+    Arguments are those of `holdback harden`. Both are in processor seconds. Run it on one thread.
+    """
+    if sys.argv[1:] in ([], ["--help"]):
+        parser(forecast.__doc__, data=False).parse_args(["--help"])
+    time.perf_counter = time.process_time
+    hardener.Countdown = TimedCountdown
+    sys.argv = ["holdback", "harden", *sys.argv[1:]]
+    try:
+        cli.main()
+    finally:
+        for countdown in COUNTDOWNS:
+            countdown.show()
+
+
+if __name__ == "__main__":
+    run_part(__doc__, gain, forecast)
