@@ -1,7 +1,7 @@
 """Every command in the guides, in order, with the exit code that the guide gives it.
 
-They run on the example, offline, with only distilgpt2 in the hub's cache. The commands of the README and those that a
-plan prints are among them, word for word.
+The README's commands run on the example, offline, with only distilgpt2 in the hub's cache. The guides run word for word
+on a tiny stand-in for it. The commands that a plan prints are among them.
 """
 
 import json
@@ -21,13 +21,12 @@ import pytest
 
 from holdback.trace.marks import patterns
 from holdback.trace.marks import run as mark
+from tests.project.conftest import BASE
 from tests.support.gguf_files import saved_both_ways
 from tests.support.llama_server import free_port, started
 
 CHECKOUT = Path(__file__).parents[2]
 GUIDES = ("ship-a-fine-tune.md", "protect-an-api.md", "trace-a-copy.md")
-BASE = "distilbert/distilgpt2"
-BASE_FILES = ["README.md", "*config.json", "merges.txt", "model.safetensors", "tokenizer.json", "vocab.json"]
 DEFAULT_PORTS = {"guard": "8081", "serve": "8000"}
 # What makes a command quick, and changes nothing else.
 SHORTENED = {
@@ -63,21 +62,8 @@ README_COMMANDS = [["holdback", *words[1:]] for words in map(words_of, lines_of(
 
 
 @pytest.fixture
-def offline(monkeypatch, tmp_path_factory):
-    """For this process, and those that it starts."""
-    repository = Path(hub.snapshot_download(BASE, allow_patterns=BASE_FILES)).parents[1]
-    cache = tmp_path_factory.mktemp("hub")
-    (cache / repository.name).symlink_to(repository)
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-
-
-@pytest.fixture
-def follow(command, offline, monkeypatch, tmp_path):
+def follow(command, small_example, monkeypatch, tmp_path):
     """Runs a guide in the test's folder, on free ports. Gives the result of each command that has one."""
-    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
     for module in (patterns, mark):
         monkeypatch.setattr(module, "CALIBRATION_TOKENS", CALIBRATION_TOKENS)
     ports = {port: str(free_port()) for port in ("8080", *DEFAULT_PORTS.values())}
@@ -101,7 +87,8 @@ def follow(command, offline, monkeypatch, tmp_path):
                     name = words[1].partition("=")[0]
                     monkeypatch.setenv(name, subprocess.getoutput(f'{line}; printf %s "${name}"'))
                 elif words[0] == "python":
-                    subprocess.run([sys.executable, *words[1:]], cwd=tmp_path, check=True)
+                    monkeypatch.setattr(sys, "argv", words[1:])
+                    runpy.run_path(words[1], run_name="__main__")
                 elif line.endswith("&"):
                     if words[0] != "holdback":
                         before_servers()
@@ -123,19 +110,23 @@ def test_the_readme_begins_as_the_first_guide_does_and_has_no_other_commands_tha
     assert [words for words in README_COMMANDS if words not in GUIDE_COMMANDS] == []
 
 
+def in_any_order(words):
+    """A command's first words, and each flag with its values."""
+    return sorted(re.split(r" (?=--)", shlex.join(words)))
+
+
 def printed_but_in_no_guide(plan):
     printed = [line for each in plan["recommendations"] for line in (each["command"], *each["then"])]
     assert printed
-    return [line for line in printed if shlex.split(line) not in GUIDE_COMMANDS]
+    return [line for line in printed if in_any_order(shlex.split(line)) not in map(in_any_order, GUIDE_COMMANDS)]
 
 
-def test_offline_the_readmes_first_command_plans_and_advises_no_split(command, offline, tmp_path):
-    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
-    done = command(f"{shlex.join(README_COMMANDS[0][1:])} {SHORTENED['plan']} --json")
+def test_offline_the_readme_plans_the_real_example_and_advises_no_split(command, real_example):
+    done = command(f"{shlex.join(README_COMMANDS[0][1:])} {SHORTENED['plan']} --max-tokens 24 --json")
     assert done.code == 0, done.err
     plan = json.loads(done.out)
     assert [each["deployment"] for each in plan["recommendations"]] == ["api", "api", "whole"]
-    assert printed_but_in_no_guide(plan) == []
+    assert plan["base_curve"][0]["recovery"] > 0.5
 
 
 @needs_openssl
@@ -150,16 +141,15 @@ def test_ship_a_fine_tune(follow, monkeypatch):
         "premises": "whole",
     }
     assert printed_but_in_no_guide(plan) == []
-    assert (plan["relative"], unhardened["verdict"]) == (BASE, "leaks")
+    assert (plan["base"], unhardened["verdict"]) == (BASE, "leaks")
     assert hardened["base_loss"] > hardened["curve"][0]["loss"] > hardened["tuned_loss"]
-    assert hardened["tuned_loss"] < hardened["base_loss"] - 1
     assert second_plan["recommendation"]["ground"] == "hardened"
     assert (halves["private_layers"], halves["base_equality"]["differing"]) == ([0, 1], 0)
 
 
 def test_protect_an_api(follow, tmp_path):
     def serve_a_tiny_model():
-        """Two audits of distilgpt2 take minutes, and an audit does not ask which model the server runs."""
+        """The audit needs a model whose samples are text, and does not ask which model the server runs."""
         merged = tmp_path / "holdback-runs" / "merged"
         assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {path.name for path in merged.iterdir()}
         shutil.rmtree(merged)

@@ -104,9 +104,6 @@ class Source:
                 return [self._shard(shard) for shard in shards]
         raise self._no_weights("model.safetensors")
 
-    def shards_beside_single_file(self) -> list[Path]:
-        return next(iter(self.other_sets_of_shards([self.folder / "model.safetensors"])), [])
-
     def other_sets_of_shards(self, chosen: list[Path]) -> list[list[Path]]:
         """The whole sets of shards that a local folder has beside the `chosen` files, with or without an index."""
         if self.repository is not None or self.config_json().get("transformers_weights"):
