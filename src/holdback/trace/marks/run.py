@@ -35,6 +35,8 @@ from holdback.trace.options import MarkOptions
 _FOLDER = "model"
 _REVISION = 2
 _CARD = "A causal language model. Load it with `transformers.AutoModelForCausalLM`."
+_UNNAMED_BASE = "(a local base model)"
+"""No hub name has this form, so nobody can publish a model under it."""
 _FIRST_STRENGTH = 0.005
 _SPENT = 0.75
 """Of the budget, on the text at hand. The rest is left for other text."""
@@ -143,10 +145,8 @@ def _make_copy(options: MarkOptions, marker: _Marker, run: Run, state: Cache) ->
     cache = state.keyed(VERSION, _REVISION, model.summary, corpus.digest, options.kl, marker.pattern.identity)
     found = cache.once("strength", Calibration, find_strength)
     run.progress.note(f"Writing {run.folder('mark') / _FOLDER}")
-    # A base's path on the owner's machine is not the customer's business.
-    bases = [name for name in model.source.bases() if not os.path.exists(name) and name.count("/") < 2]  # noqa: PTH110
     tensors = stream(marker.tensors(found.strength))
-    write_model(model, copy, tensors, card=_CARD, bases=bases, shard_bytes=options.shard_mib * 2**20)
+    write_model(model, copy, tensors, card=_CARD, bases=_bases_for_card(model), shard_bytes=options.shard_mib * 2**20)
     z = marker.z(_tensors_in(copy))
     if z < max(_LEAST_Z, _LEAST_KEPT * math.sqrt(min(marker.count, SAMPLED_WEIGHTS))):
         state.drop()
@@ -171,6 +171,15 @@ def _make_copy(options: MarkOptions, marker: _Marker, run: Run, state: Cache) ->
         marked_parameters=marker.count,
         z=z,
     )
+
+
+def _bases_for_card(model: Model) -> list[str]:
+    """A base's path is not the customer's business. That there is a base must stay known, or `split` would miss it."""
+    names = []
+    for name in model.source.bases():
+        is_path = os.path.exists(name) or name.count("/") > 1 or name.startswith((".", "~", "/"))  # noqa: PTH110
+        names.append(_UNNAMED_BASE if is_path else name)
+    return list(dict.fromkeys(names))
 
 
 def _refuse_marked(model: Model, secret: Secret) -> None:

@@ -2,32 +2,31 @@
 
 import functools
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-
-import torch
+from collections.abc import Sequence
 
 from holdback.auditing.served import tokens_of
 from holdback.core.progress import Progress
-from holdback.model.base_models import BaseModel
-from holdback.model.opening import Model
 from holdback.trace.marks.evidence import SAMPLED_WEIGHTS, Term, sampled_rows, weight_term
 from holdback.trace.marks.patterns import Secret
 from holdback.trace.marks.weights import layer_matrices
-from holdback.trace.match.decision import RELATED, RESIZED_EMBEDDING, UNRELATED, Ancestry, WeightEvidence
+from holdback.trace.match.ancestors import Ancestors, ancestor_layer
+from holdback.trace.match.decision import RELATED, RESIZED_EMBEDDING, UNRELATED, WeightEvidence
 from holdback.trace.match.lineage import Descent, cosine
-from holdback.trace.match.pairing import MatricesOf, Pair, Place, as_matrix, embedding_fit, pair_up, places_in
+from holdback.trace.match.pairing import (
+    MatricesOf,
+    Pair,
+    Place,
+    as_matrix,
+    embedding_fit,
+    ends_of,
+    pair_up,
+    places_in,
+    shared_tokens,
+)
 from holdback.trace.match.result import Lineage
 from holdback.trace.match.suspect import Suspect
 
-
-@dataclass(frozen=True)
-class Ancestors:
-    """Of the owner's model."""
-
-    ancestry: Ancestry
-    usable: tuple[BaseModel, ...]
-    why_unusable: str
+_END_TOKENS = 4096
 
 
 class WeightComparison:
@@ -40,7 +39,7 @@ class WeightComparison:
         self._rearranged = 0
         self._has_more_matrices = suspect.matrices.depth > self._owner.architecture.depth
         self._descents = [Descent() for _ in ancestors.usable]
-        self._ancestor_layer = functools.lru_cache(len(ancestors.usable))(_layer_of)
+        self._ancestor_layer = functools.lru_cache(len(ancestors.usable))(ancestor_layer)
         markable = layer_matrices(self._owner.weights)
         self._markable = {(matrix.layer, matrix.name): matrix for matrix in markable}
         self._marked_rows = sampled_rows(secret, markable, SAMPLED_WEIGHTS) if secret else {}
@@ -54,6 +53,8 @@ class WeightComparison:
         if self._undone:
             for descent in self._descents:
                 descent.drop_misaligned()
+        if self._found and ancestors.usable:
+            self._add_ends()
 
     def evidence(self) -> WeightEvidence:
         ancestors, suspect = self._ancestors, self._suspect
@@ -61,6 +62,8 @@ class WeightComparison:
             descent.as_control(base.name, public=base.is_public)
             for base, descent in zip(ancestors.usable, self._descents, strict=True)
         ]
+        if ancestors.untuned_from:
+            controls.insert(0, ancestors.untuned_from)
         is_alike = self._similarity is not None and self._similarity >= RELATED
         return WeightEvidence(
             similarity=self._similarity,
@@ -75,6 +78,7 @@ class WeightComparison:
             ancestry=ancestors.ancestry,
             controls=tuple(controls),
             base_is_assumed=suspect.base_is_assumed,
+            has_other_models=bool(suspect.other_models),
         )
 
     def lineage(self) -> Lineage:
@@ -112,6 +116,26 @@ class WeightComparison:
                 if before.shape == own.shape:
                     descent.add(own, theirs, before)
 
+    def _add_ends(self) -> None:
+        """The embedding and the head, on some of the tokens that the two models share."""
+        suspect, own_tokens = self._suspect, tokens_of(self._owner.tokenizer)
+        size = self._owner.architecture.vocabulary_size
+        shared = shared_tokens(own_tokens[:size], suspect.tokens or own_tokens)
+        their_ends = ends_of(suspect.weights) if suspect.weights else [suspect.matrices.embedding()]
+        versions = [(their_ends, shared)]
+        if suspect.aligned:
+            in_place = {own: own for own in shared}
+            versions.append((ends_of(suspect.aligned), in_place if suspect.is_renumbered else shared))
+        own_ends = ends_of(self._owner.weights)
+        for base, descent in zip(self._ancestors.usable, self._descents, strict=True):
+            base_ends = ends_of(base.weights)
+            for ends, ids in versions:
+                for own, theirs, before in zip(own_ends, ends, base_ends, strict=False):
+                    rows = [row for row, their_row in ids.items() if their_row < len(theirs) and row < len(before)]
+                    if rows and own.shape[1] == theirs.shape[1] == before.shape[1]:
+                        rows = rows[:: -(-len(rows) // _END_TOKENS)]
+                        descent.add_end(own[rows], theirs[[ids[row] for row in rows]], before[rows])
+
     def _share(self, places: Sequence[Place]) -> float:
         return sum(place.size for place in places) / max(1, sum(place.size for place in self._places))
 
@@ -136,19 +160,3 @@ class WeightComparison:
             return None
         own = MatricesOf(self._owner.weights).embedding()
         return embedding_fit(own, tokens_of(self._owner.tokenizer), suspect.matrices.embedding(), suspect.tokens)
-
-
-def similarity_to_ancestor(owner: Model, base: BaseModel) -> float:
-    """The median cosine of their matrices, in the middle layer."""
-    index, width = owner.architecture.depth // 2, owner.architecture.width
-    own, theirs = owner.weights.layer(index).state_dict(), _layer_of(base, index)
-    similarities = [
-        cosine(as_matrix(own[place.name], width), as_matrix(theirs[place.name], width))
-        for place in places_in(owner.architecture)
-        if place.layer == index and place.name in theirs and own[place.name].shape == theirs[place.name].shape
-    ]
-    return statistics.median(similarities) if similarities else 0
-
-
-def _layer_of(base: BaseModel, index: int) -> Mapping[str, torch.Tensor]:
-    return base.weights.layer(index).state_dict() if index < base.weights.architecture.depth else {}

@@ -24,9 +24,14 @@ ENOUGH_COMPARED = 0.9
 RESIZED_EMBEDDING = 0.6
 """From this fit on, the suspect's embedding may be the owner's, rotated, narrowed or widened."""
 
+LEAST_SLOPE_OF_A_COPIED_MATRIX = 0.7
+
 _LARGEST_STDERR = 0.08
 _LARGEST_FIRST_STDERR = 0.048
 _LARGEST_SLOPE_OF_A_BASE = 0.3
+_LEAST_SLOPE_OF_A_MERGE = 0.03
+_KEPT_BY_A_MERGE = 0.8
+"""Of its slope, as the leading directions are left out."""
 _LEAST_SLOPE_OF_A_COPY = 0.95
 _LARGEST_FALL = 0.08
 """Of the slope, as the leading directions are left out. Whatever its rate, a sibling's falls by about twice that."""
@@ -48,6 +53,8 @@ class Control:
     """The median cosine of the owner's matrices with the ancestor's."""
     slopes: tuple[Slope, ...]
     """With more and more leading directions left out. Empty if the owner changed none of the compared matrices."""
+    copied: int = 0
+    """How many single matrices hold most of the owner's change."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +76,8 @@ class WeightEvidence:
     controls: tuple[Control, ...]
     base_is_assumed: bool
     """The suspect is an adapter, and was applied to the owner's base for lack of its own."""
+    has_other_models: bool = False
+    """The suspect's folder holds further weights, which were not read."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,13 @@ class OriginDecision:
 
 
 def decide_from_weights(evidence: WeightEvidence) -> OriginDecision:
+    decision = _from_what_was_read(evidence)
+    if decision.origin in ("base", "unrelated") and evidence.has_other_models:
+        return OriginDecision(None, "other_models", decision.control)
+    return decision
+
+
+def _from_what_was_read(evidence: WeightEvidence) -> OriginDecision:
     if evidence.similarity is None or evidence.similarity < RELATED:
         return _when_not_alike(evidence)
     if not evidence.controls:
@@ -159,6 +175,10 @@ def decide_against(control: Control) -> OriginDecision:
         return OriginDecision(None, "changed_too_much", control)
     last = slopes[-1]
     if last.slope + 3 * last.stderr < _LARGEST_SLOPE_OF_A_BASE:
+        if control.copied:
+            return OriginDecision(None, "some_matrices_yours", control)
+        if _may_be_a_merge(slopes):
+            return OriginDecision(None, "partly_your_tuning", control)
         return OriginDecision("base", "lacks_your_tuning", control)
     if _holds_it_as_a_descendant(slopes):
         return OriginDecision("yours", "holds_your_tuning", control)
@@ -168,6 +188,14 @@ def decide_against(control: Control) -> OriginDecision:
 def exact_slopes(control: Control) -> tuple[Slope, ...]:
     """Those that are exact enough to mean something."""
     return tuple(each for each in control.slopes if each.stderr <= _LARGEST_STDERR)
+
+
+def _may_be_a_merge(slopes: Sequence[Slope]) -> bool:
+    """A merge holds the same share of the owner's change in every direction."""
+    first, last = slopes[0], slopes[-1]
+    if last.slope - 3 * last.stderr < _LEAST_SLOPE_OF_A_MERGE:
+        return False
+    return last.slope >= _KEPT_BY_A_MERGE * first.slope
 
 
 def _holds_it_as_a_descendant(slopes: Sequence[Slope]) -> bool:
@@ -204,8 +232,12 @@ def _is_above_one(slope: Slope) -> bool:
     return slope.slope > 1 + min(0.1 * slope.residual, 0.1) + 3 * slope.stderr + ROUNDING
 
 
-def text_cannot_decide(ancestry: Ancestry, similarities: Sequence[float]) -> OriginDecision | None:
+def text_cannot_decide(
+    ancestry: Ancestry, similarities: Sequence[float], untuned_from: Control | None
+) -> OriginDecision | None:
     """Why a server's text can give no origin, if it cannot. `similarities` are the owner's with each ancestor."""
+    if untuned_from:
+        return OriginDecision(None, "nothing_tuned", untuned_from)
     if ancestry == "unusable":
         return OriginDecision(None, "base_unusable")
     if ancestry == "not_named":

@@ -13,6 +13,10 @@ _SENTENCES: dict[OriginCode, str] = {
     "no more than someone else's fine-tune of it can have.",
     "partly_your_tuning": "Your tuning changed the weights of {base}. The suspect has {share} of that change, but not "
     "in the pattern of a copy. A merge with your model, or a fine-tune on the same data, could do that.",
+    "some_matrices_yours": "Your tuning changed the weights of {base}. The suspect lacks most of that change, but has "
+    "it in some matrices, or in the embedding or the head. Those may have been taken from your model.",
+    "other_models": "The weights that were read are no copy of yours, but the suspect also holds GGUF files, which "
+    "were not read. Match each of those too.",
     "nothing_tuned": "Your model's matrices are those of {base}, so they hold nothing of yours to recognise.",
     "changed_too_much": "The suspect was changed by so much more than your tuning that yours cannot be measured in it.",
     "other_weights": "Neither its embedding nor its matrices are a version of yours, in any order or basis tried.",

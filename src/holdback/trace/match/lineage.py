@@ -1,5 +1,6 @@
 """Measuring how much of the owner's change from a base a suspect holds. `decision` says what the figures mean."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.functional import normalize
 
-from holdback.trace.match.decision import ROUNDING, Control
+from holdback.trace.match.decision import LEAST_SLOPE_OF_A_COPIED_MATRIX, ROUNDING, Control
 from holdback.trace.match.result import Slope
 
 _REMOVED = (0, 2, 8, 32)
@@ -43,32 +44,19 @@ class Descent:
     levels: dict[int, list[Sums]] = field(default_factory=lambda: {removed: [] for removed in _REMOVED})
     similarities: list[float] = field(default_factory=list)
     """Of the owner's matrices with the base's."""
+    copied: int = 0
+    """How many matrices hold most of the owner's change. The embedding and the head count too."""
 
     def add(self, own: torch.Tensor, theirs: torch.Tensor, base: torch.Tensor) -> None:
-        own, theirs, base = (_part_of(each).double() for each in (own, theirs, base))
         self.similarities.append(cosine(own, base))
-        # Whoever saves the base in the owner's precision gets the same rounding errors, which are nobody's work.
-        lower = next(
-            (kind for kind in (torch.bfloat16, torch.float16) if torch.equal(own.to(kind).double(), own)), None
-        )
-        base = base.to(lower).double() if lower else base
-        if (own - base).norm() <= 1e-6 * base.norm():
-            return
-        # Weight decay and a quantiser's scale move any model along the weights themselves.
-        along = normalize(base)
-        change, rest = (each - along * (each * along).sum(1, keepdim=True) for each in (own - base, theirs - own))
-        gap = float((theirs - own).norm() / own.norm())
-        sums = {removed: Sums(gap=gap) for removed in _REMOVED}
-        # Directions that are chosen on half the columns and tested on the others cannot be fitted to noise.
-        for chosen, tested in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
-            leading = [_leading(each[:, chosen]) for each in (change, change + rest)]
-            basis = torch.linalg.qr(torch.stack(leading, 2).flatten(1))[0]
-            for removed, total in sums.items():
-                total.add(change[:, tested], rest[:, tested], basis[:, : 2 * min(removed, len(change) // 4)])
-        for removed, total in sums.items():
-            # Of a LoRA nothing is left past its rank.
-            if total.dd > 1e-6 * sums[0].dd > 0:
-                self.levels[removed].append(total)
+        levels = _measure(own, theirs, base)
+        for removed, sums in levels.items():
+            self.levels[removed].append(sums)
+        self.copied += _is_copied(levels)
+
+    def add_end(self, own: torch.Tensor, theirs: torch.Tensor, base: torch.Tensor) -> None:
+        """An embedding or a head is often replaced, so it can show a copy but takes no part in the slopes."""
+        self.copied += _is_copied(_measure(own, theirs.nan_to_num(0, 0, 0), base))
 
     def drop_misaligned(self) -> None:
         """For a suspect that was disguised. An alignment may miss in a few matrices, which then say nothing."""
@@ -82,7 +70,41 @@ class Descent:
             public=public,
             similarity=statistics.median(self.similarities) if self.similarities else 0,
             slopes=tuple(_slope(removed, matrices) for removed, matrices in self.levels.items() if matrices),
+            copied=self.copied,
         )
+
+
+def _measure(own: torch.Tensor, theirs: torch.Tensor, base: torch.Tensor) -> dict[int, Sums]:
+    """One matrix, for each number of directions left out at which some of the owner's change remains."""
+    own, theirs, base = (_part_of(each).double() for each in (own, theirs, base))
+    # Whoever saves the base in the owner's precision gets the same rounding errors, which are nobody's work.
+    for precision in (torch.bfloat16, torch.float16):
+        if torch.equal(own.to(precision).double(), own):
+            base = base.to(precision).double()
+            break
+    if (own - base).norm() <= 1e-6 * base.norm():
+        return {}
+    # Weight decay and a quantiser's scale move any model along the weights themselves.
+    along = normalize(base)
+    change, rest = (each - along * (each * along).sum(1, keepdim=True) for each in (own - base, theirs - own))
+    gap = float((theirs - own).norm() / own.norm())
+    sums = {removed: Sums(gap=gap) for removed in _REMOVED}
+    # Directions that are chosen on half the columns and tested on the others cannot be fitted to noise.
+    for chosen, tested in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
+        leading = [_leading(each[:, chosen]) for each in (change, change + rest)]
+        basis = torch.linalg.qr(torch.stack(leading, 2).flatten(1))[0]
+        for removed, total in sums.items():
+            total.add(change[:, tested], rest[:, tested], basis[:, : 2 * min(removed, len(change) // 4)])
+    # Of a LoRA nothing is left past its rank.
+    return {removed: total for removed, total in sums.items() if total.dd > 1e-6 * sums[0].dd > 0}
+
+
+def _is_copied(levels: dict[int, Sums]) -> bool:
+    if not levels:
+        return False
+    last = levels[max(levels)]
+    slope, stderr = 1 + last.dr / last.dd, math.sqrt(last.variance) / last.dd
+    return slope - 3 * stderr > LEAST_SLOPE_OF_A_COPIED_MATRIX
 
 
 def cosine(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -254,6 +254,23 @@ def _pair_layers(owner: Matrices, places: Sequence[Place], suspect: Matrices) ->
     return found or in_order
 
 
+def ends_of(weights: Weights) -> list[torch.Tensor]:
+    """The embedding and the head, with a row for each token."""
+    shell = weights.shell()
+    return [end.weight.data for end in (shell.get_input_embeddings(), shell.get_output_embeddings())]
+
+
+def shared_tokens(own: Sequence[bytes | None], theirs: Sequence[bytes | None]) -> dict[int, int]:
+    """From the owner's id of each token that both have to the suspect's."""
+    their_ids = {token: index for index, token in enumerate(theirs) if token is not None}
+    shared = {}
+    for index, token in enumerate(own):
+        if token in their_ids:
+            # A vocabulary may hold the same bytes twice.
+            shared[index] = index if index < len(theirs) and theirs[index] == token else their_ids[token]
+    return shared
+
+
 def embedding_fit(
     own: torch.Tensor, own_tokens: Sequence[bytes | None], theirs: torch.Tensor, their_tokens: Sequence[bytes | None]
 ) -> float | None:
@@ -261,8 +278,7 @@ def embedding_fit(
 
     It is near 1 for a copy that was rotated, narrowed or widened. None if the two share too few tokens to tell.
     """
-    their_ids = {token: index for index, token in enumerate(their_tokens[: len(theirs)]) if token is not None}
-    shared = [(index, their_ids[token]) for index, token in enumerate(own_tokens[: len(own)]) if token in their_ids]
+    shared = list(shared_tokens(own_tokens[: len(own)], their_tokens[: len(theirs)]).items())
     widest = max(own.shape[1], theirs.shape[1])
     shared = shared[: max(_EMBEDDING_TOKENS, 4 * widest)]
     if len(shared) < 2 * widest:

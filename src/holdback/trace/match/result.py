@@ -24,6 +24,8 @@ OriginCode = Literal[
     "other_width_and_embedding",
     # Why there is no origin.
     "partly_your_tuning",
+    "some_matrices_yours",
+    "other_models",
     "nothing_tuned",
     "changed_too_much",
     "other_width",

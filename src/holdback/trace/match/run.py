@@ -16,7 +16,6 @@ from holdback.dialects.base import HARMLESS_CAP
 from holdback.dialects.replies import Stopped
 from holdback.dialects.transport import Address
 from holdback.guarding.keys import Keys
-from holdback.model.base_models import find_bases
 from holdback.model.batches import Row
 from holdback.model.devices import free_bytes
 from holdback.model.gguf_file import is_gguf
@@ -35,9 +34,9 @@ from holdback.trace.marks.evidence import (
 )
 from holdback.trace.marks.patterns import Secret, first_tokens
 from holdback.trace.marks.weights import layer_matrices
-from holdback.trace.match.comparison import Ancestors, WeightComparison, similarity_to_ancestor
+from holdback.trace.match.ancestors import find_controls, similarity_to_ancestor
+from holdback.trace.match.comparison import WeightComparison
 from holdback.trace.match.decision import (
-    Ancestry,
     OriginDecision,
     decide_from_text,
     decide_from_weights,
@@ -136,6 +135,7 @@ def _result(options: MatchOptions, model: ModelSummary | None, found: _Findings)
         found.not_tried.append("marks: no customer was named, by --customer or --keys")
     assert found.decision
     decision = with_marks(found.decision, found.marks)
+    origin_reason = explain(decision, found.detail)
     return MatchResult(
         command=options.command("match"),
         versions=Versions.installed(),
@@ -146,11 +146,11 @@ def _result(options: MatchOptions, model: ModelSummary | None, found: _Findings)
         relation=relation,
         margin=margin,
         comparison=found.comparison,
-        reasons=tuple(dict.fromkeys(found.reasons)),
+        reasons=tuple(reason for reason in dict.fromkeys(found.reasons) if reason != origin_reason),
         traffic=found.traffic,
         origin=decision.origin,
         origin_code=decision.code,
-        origin_reason=explain(decision, found.detail),
+        origin_reason=origin_reason,
         marks=tuple(found.marks),
         mark_tokens=found.mark_tokens,
         bases=found.bases,
@@ -191,23 +191,6 @@ def _match_server(
     found.served_model, found.traffic = server.metadata.model, server.traffic
 
 
-def _find_ancestors(owner: Model, options: MatchOptions, rows: Sequence[Row], progress: Progress) -> Ancestors:
-    # Every ancestor is a control, public or not, and in spite of --no-base: leaving one out would accuse its users.
-    # An ancestor is a control whatever --no-base says.
-    named = replace(options.base, none=False)
-    known = find_bases(owner, named, rows, progress)
-    ancestry: Ancestry
-    if known.unusable:
-        ancestry = "unusable"
-    elif known.usable:
-        ancestry = "known"
-    elif options.base.none:
-        ancestry = "none"
-    else:
-        ancestry = "not_named"
-    return Ancestors(ancestry, known.usable, "; ".join(known.unusable))
-
-
 class _Case:
     """The owner's side of a match: the model, its bases, the text to try, and the customers' marks."""
 
@@ -222,7 +205,7 @@ class _Case:
             each.ids
             for each in read_corpus(options.data, owner, seed=options.seed, rows=most, token_limit=most).examples
         ]
-        self._ancestors = _find_ancestors(owner, options, self._rows, progress)
+        self._ancestors = find_controls(owner, options.base, self._rows, progress)
         found.bases = tuple(base.name for base in self._ancestors.usable)
         found.private_bases = tuple(base.name for base in self._ancestors.usable if not base.is_public)
         found.detail = self._ancestors.why_unusable
@@ -254,7 +237,7 @@ class _Case:
     def match_text(self, server: Server) -> Generator | None:
         found, owner = self._found, self.owner
         similarities = [similarity_to_ancestor(owner, base) for base in self._ancestors.usable]
-        found.decision = text_cannot_decide(self._ancestors.ancestry, similarities)
+        found.decision = text_cannot_decide(self._ancestors.ancestry, similarities, self._ancestors.untuned_from)
         if found.decision and not self._secret:
             return None
         untested = "marks: the server stopped before its text was sampled"

@@ -3,26 +3,28 @@
 import functools
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from holdback.auditing.served import tokens_of
-from holdback.core.errors import InputError
+from holdback.core.errors import InputError, RunError
 from holdback.model.alignment import Alignment, align
+from holdback.model.architecture import Architecture
 from holdback.model.batches import Row
 from holdback.model.config import read_tokenizer
 from holdback.model.dequantise import DequantisedTensors, UnreadFormat
 from holdback.model.devices import dtype_name
 from holdback.model.gguf_file import GgufFile, is_gguf
 from holdback.model.gguf_tensors import GgufMatrices, GgufTensors, WithGgufLora
+from holdback.model.internals import Network
 from holdback.model.opening import Model, open_model
 from holdback.model.source import ADAPTER_CONFIG, NeedsOwnCodeError, Source, locate
 from holdback.model.tensors import PLAIN_DTYPES, TensorFiles
 from holdback.model.weights import Checkpoint, Weights
-from holdback.trace.match.pairing import Matrices, MatricesOf
+from holdback.trace.match.pairing import Matrices, MatricesOf, shared_tokens
 
 _IN_A_LAYER = re.compile(r"(?P<list>.*?)\.(?P<index>\d+)\.(?P<name>.+)")
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings?)\.weight$")
@@ -67,6 +69,32 @@ class LooseMatrices:
         return tensor
 
 
+@dataclass(frozen=True, eq=False)
+class Renumbered:
+    """A model with each token's rows at the owner's id for it. The other rows are zero, which `align` passes over."""
+
+    weights: Weights
+    ids: Mapping[int, int]
+    """From the owner's id to this model's."""
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.weights.architecture
+
+    def shell(self) -> Network:
+        shell = self.weights.shell()
+        # A tied head's rows must move only once.
+        ends = (shell.get_input_embeddings(), shell.get_output_embeddings())
+        for parameter in {id(each): each for end in ends for each in end.parameters()}.values():
+            moved = torch.zeros_like(parameter.data)
+            moved[list(self.ids)] = parameter.data[list(self.ids.values())]
+            parameter.data = moved
+        return shell
+
+    def layer(self, index: int) -> torch.nn.Module:
+        return self.weights.layer(index)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Suspect:
     owner: Model
@@ -77,12 +105,36 @@ class Suspect:
     notes: tuple[str, ...] = ()
     base_is_assumed: bool = False
     """True for an adapter whose own base is out of reach, and which was applied to the owner's."""
+    other_models: tuple[str, ...] = ()
+    """GGUF files beside the weights that were read."""
+
+    @property
+    def alignment(self) -> Alignment | None:
+        return self._alignment_by_token or self._alignment_by_id
+
+    @property
+    def is_renumbered(self) -> bool:
+        """Whether `aligned` has the owner's token ids in place of its own."""
+        return self._alignment_by_token is not None
 
     @functools.cached_property
-    def alignment(self) -> Alignment | None:
+    def _alignment_by_id(self) -> Alignment | None:
         if self.weights is None or self.matrices.width != self.owner.architecture.width:
             return None
         return align(self.weights, self.owner.weights)
+
+    @functools.cached_property
+    def _alignment_by_token(self) -> Alignment | None:
+        """For a vocabulary that was shuffled or trimmed. None unless that shows a relation which the ids hide."""
+        by_id = self._alignment_by_id
+        if self.weights is None or by_id is None or by_id.outcome != "unrelated":
+            return None
+        size = self.weights.architecture.vocabulary_size
+        ids = shared_tokens(tokens_of(self.owner.tokenizer)[:size], self.tokens[:size])
+        if len(ids) < 2 * self.matrices.width or all(own == theirs for own, theirs in ids.items()):
+            return None
+        by_token = align(Renumbered(self.weights, ids), self.owner.weights)
+        return None if by_token.outcome == "unrelated" else by_token
 
     @property
     def aligned(self) -> Weights | None:
@@ -118,12 +170,19 @@ def open_suspect(name: str, owner: Model, ancestors: Sequence[Model] = ()) -> Su
         file = GgufFile(name)
         return _gguf_lora(file, owner, ancestors) if file.is_adapter else _gguf_model(file, owner)
     source = locate(name)
-    if source.has_adapter:
-        return _adapter(source, owner, ancestors)
+    suspect = _adapter(source, owner, ancestors) if source.has_adapter else _model_or_matrices(source, owner)
+    if others := _gguf_files(source):
+        note = f"These files were not read: {', '.join(others)}."
+        return replace(suspect, notes=(*suspect.notes, note), other_models=tuple(others))
+    return suspect
+
+
+def _model_or_matrices(source: Source, owner: Model) -> Suspect:
     _refuse_gguf_on_hub(source)
+    _refuse_two_models(source)
     try:
         return _whole_model(source, owner)
-    except InputError as error:
+    except (InputError, RunError) as error:
         # Whatever is wrong with the files themselves is raised again from here.
         matrices = LooseMatrices(source, allow_pickle=owner.options.allow_pickle)
         note = f"Only its matrices were read, since it cannot be built as a model here: {error.cause}."
@@ -216,11 +275,26 @@ def _tokens_in(source: Source) -> Sequence[bytes | None]:
         return ()
 
 
+def _gguf_files(source: Source) -> list[str]:
+    return sorted(name for name in source.listing() if name.endswith(".gguf") and "mmproj" not in name)
+
+
+def _refuse_two_models(source: Source) -> None:
+    """Either could be a decoy. This holds also for a suspect of which only the matrices can be read."""
+    single = source.folder / "model.safetensors"
+    shards = source.shards_beside_single_file() if single.is_file() else []
+    if shards and TensorFiles(shards).digest() != TensorFiles([single]).digest():
+        raise InputError(
+            f"{source.name} holds two different models: {single.name}, and the shards from {shards[0].name} on",
+            "Put each in a folder of its own, and match both.",
+        )
+
+
 def _refuse_gguf_on_hub(source: Source) -> None:
     """A repository usually holds many quantisations, and one is enough."""
     if source.repository is None or source.has_weights():
         return
-    if files := sorted(name for name in source.listing() if name.endswith(".gguf") and "mmproj" not in name):
+    if files := _gguf_files(source):
         raise InputError(
             f"{source.name} holds GGUF files",
             f"Download one with all its parts, as with `hf download {source.repository} {shlex.quote(files[-1])} "
