@@ -16,7 +16,7 @@ def report_mark(result: MarkResult) -> Report:
         ("z of the written files", f"{result.z:,.0f}; 6 is p = 1e-9"),
     ]
     settings = result.settings
-    base = ["--base", settings.base] if settings.base else []
+    base = [word for name in settings.base for word in ("--base", name)]
     return Report(
         title="Mark",
         subject=result.model.name,

@@ -51,7 +51,7 @@ def mark_model(options: MarkOptions, run: Run) -> MarkResult:
     assert options.customer
     secret, target = Secret.from_environment(), run.folder("mark") / _FOLDER
     earlier = _result_beside(target) if target.is_dir() else None
-    if earlier is None or earlier.settings != options:
+    if earlier is None or earlier.settings != options.settings():
         refuse_to_overwrite(target)
     check_sources(options.data.sources, options.data.reading)
     run.progress.note(f"Opening {options.model}")
