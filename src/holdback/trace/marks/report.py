@@ -16,7 +16,7 @@ def report_mark(result: MarkResult) -> Report:
         ("z of the written files", f"{result.z:,.0f}; 6 is p = 1e-9"),
     ]
     settings = result.settings
-    base = [word for name in settings.base for word in ("--base", name)]
+    base = [word for name in getattr(settings, "base", ()) for word in ("--base", name)]
     return Report(
         title="Mark",
         subject=result.model.name,

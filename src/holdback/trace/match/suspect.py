@@ -32,7 +32,9 @@ _EMBEDDING = re.compile(r"(embed_tokens|embed_in|wte|word_embeddings|tok_embeddi
 
 class LooseMatrices:
     def __init__(self, source: Source, *, allow_pickle: bool) -> None:
-        self._tensors = DequantisedTensors(source, TensorFiles(source.weight_files(allow_pickle=allow_pickle)))
+        paths = source.weight_files(allow_pickle=allow_pickle)
+        _refuse_two_models(source, paths)
+        self._tensors = DequantisedTensors(source, TensorFiles(paths))
         self._source_name = source.name
         lists: dict[str, dict[int, dict[str, str]]] = {}
         for name in self._tensors.names:
@@ -179,7 +181,6 @@ def open_suspect(name: str, owner: Model, ancestors: Sequence[Model] = ()) -> Su
 
 def _model_or_matrices(source: Source, owner: Model) -> Suspect:
     _refuse_gguf_on_hub(source)
-    _refuse_two_models(source)
     try:
         return _whole_model(source, owner)
     except (InputError, RunError) as error:
@@ -279,15 +280,14 @@ def _gguf_files(source: Source) -> list[str]:
     return sorted(name for name in source.listing() if name.endswith(".gguf") and "mmproj" not in name)
 
 
-def _refuse_two_models(source: Source) -> None:
-    """Either could be a decoy. This holds also for a suspect of which only the matrices can be read."""
-    single = source.folder / "model.safetensors"
-    shards = source.shards_beside_single_file() if single.is_file() else []
-    if shards and TensorFiles(shards).digest() != TensorFiles([single]).digest():
-        raise InputError(
-            f"{source.name} holds two different models: {single.name}, and the shards from {shards[0].name} on",
-            "Put each in a folder of its own, and match both.",
-        )
+def _refuse_two_models(source: Source, paths: list[Path]) -> None:
+    """Either could be a decoy, so the matrices of one do not stand for the folder."""
+    for shards in source.other_sets_of_shards(paths):
+        if TensorFiles(shards).digest() != TensorFiles(paths).digest():
+            raise InputError(
+                f"{source.name} holds two different models: one in {paths[0].name}, and one in {shards[0].name}",
+                "Put each in a folder of its own, and match both.",
+            )
 
 
 def _refuse_gguf_on_hub(source: Source) -> None:
