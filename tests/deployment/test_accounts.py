@@ -43,7 +43,7 @@ def test_keys_in_another_encoding_are_refused_with_the_fix(encoding, tmp_path):
         (KEYS.replace(ACME, "short"), "not 16 to 256"),
         (KEYS.replace('["support"]', '"support"'), "not a list of names"),
         (KEYS + KEYS.replace("Müller", "Meier"), "have the same key"),
-        ("format_version = 2\n" + KEYS, "Upgrade holdback"),
+        ("format_version = 99\n" + KEYS, "Upgrade holdback"),
         pytest.param("#" * 5 * 2**20, "too large", id="large"),
     ],
 )
@@ -74,7 +74,7 @@ def test_a_usage_file_that_cannot_be_read_never_resets_the_counts(tmp_path):
     (tmp_path / "damaged").write_bytes(b"x" * 5000)
     sqlite3.connect(tmp_path / "foreign").execute("CREATE TABLE orders (id)")
     Usage(tmp_path / "newer").close()
-    sqlite3.connect(tmp_path / "newer").execute("PRAGMA user_version = 2")
+    sqlite3.connect(tmp_path / "newer").execute("PRAGMA user_version = 99")
 
     for name, message in {"damaged": "cannot be used", "foreign": "another program", "newer": "Upgrade"}.items():
         with pytest.raises(InputError, match=message):

@@ -230,7 +230,7 @@ def _edit(**changes):
         ("config.json", _edit(rms_norm_eps=1.0), "config.json .* checksum differs"),
         ("holdback.json", Path.unlink, "it has no holdback.json"),
         ("holdback.json", lambda path: path.write_text("[]"), "is damaged"),
-        ("holdback.json", _edit(format_version=2), "Upgrade holdback"),
+        ("holdback.json", _edit(format_version=99), "Upgrade holdback"),
         ("holdback.json", _edit(private_layers=[1]), "not a prefix"),
         ("holdback.json", _edit(private_layers=[0]), "different splits"),
         ("holdback.json", _edit(files=[{"name": "../x", "bytes": 0, "sha256": ""}]), "outside its folder"),

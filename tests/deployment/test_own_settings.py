@@ -85,3 +85,50 @@ def test_the_owner_may_publish_them_and_a_bundle_that_shows_them_is_not_passed_l
     assert SECRET.encode() in everything_in(tmp_path / "out" / "public")
     with pytest.raises(InputError, match="shows your own chat template"):
         split(model, tmp_path / "out", base=base)
+
+
+@pytest.mark.parametrize("base_has_tokenizer", [True, False])
+def test_a_tokenizer_that_the_owner_names_is_not_taken_for_the_bases(model, base, tmp_path, base_has_tokenizer):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.chat_template = SECRET
+    tokenizer.save_pretrained(model)
+    if not base_has_tokenizer:
+        for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+            (base / name).unlink()
+
+    result = split(model, tmp_path / "out", base=base, tokenizer=model)
+    checked = holdback.check(model, deployment="hosted", base=base, tokenizer=model, out=tmp_path / "checked")
+
+    assert SECRET.encode() not in everything_in(tmp_path / "out" / "public")
+    template = transformers.AutoTokenizer.from_pretrained(tmp_path / "out" / "public").chat_template
+    assert template == (PUBLIC_TEMPLATE if base_has_tokenizer else None)
+    assert "chat-template" in result.own_settings
+    assert len(result.base_equality.also_published) == len(checked.base_equality.also_published) == 1
+
+
+@pytest.mark.parametrize("has_base", [True, False])
+def test_notes_and_generation_settings_in_the_config_stay_private(model, base, tmp_path, has_base):
+    original = json.loads((model / "config.json").read_text())
+    own = {"temperature": 0.3, "do_sample": True, "bad_words_ids": [[7]], "prompt_version": "acme-3"}
+    write(model / "config.json", own if has_base else own | {"system_prompt": SECRET, "min_p": 0.1})
+    write(base / "config.json", {"temperature": 0.9, "do_sample": True})
+
+    result = split(model, tmp_path / "out", base=base if has_base else None)
+
+    published = json.loads((tmp_path / "out" / "public" / "config.json").read_text())
+    assert published == original | ({"temperature": 0.9, "do_sample": True} if has_base else {})
+    assert "config-settings" in result.own_settings
+    assert b"acme-3" in (tmp_path / "out" / "private" / "config.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [("chat_template.jinja", SECRET), ("generation_config.json", {"top_k": 3}), ("LICENSE", "All rights reserved")],
+)
+def test_bundles_are_not_kept_for_a_model_whose_other_files_changed(model, base, tmp_path, file, content):
+    split(model, tmp_path / "out", base=base)
+    write(model / file, content)
+
+    with pytest.raises(InputError, match=f"{file} is not the one in.*another --out"):
+        split(model, tmp_path / "out", base=base)

@@ -133,7 +133,7 @@ def test_the_command_refuses_a_released_result(command, tmp_path):
     stored = json.loads((made_up.STORED / "format-1" / "verify" / "result.json").read_text())
     stored |= {"verdict": "holds", "private_layers": made_up.SPLIT.private_layers}
     stored["model"]["fingerprint"] = made_up.SPLIT.model.fingerprint
-    stored["attacks"] = [each | {"verdict": "holds"} for each in stored["attacks"]]
+    stored["copiers"] = [each | {"verdict": "holds"} for each in stored["copiers"]]
     (tmp_path / "result.json").write_text(json.dumps(stored))
 
     done = command(f"serve {made_up.STORED / 'format-1' / 'split' / 'private'} --verified . --port 0")

@@ -214,7 +214,7 @@ def test_a_server_without_keys_answers_only_under_a_loopback_name(halves, url):
     [
         (Response("<html>Sign in</html>"), "does not answer as a private half does"),
         (Response(status_code=302, headers={"location": "/elsewhere"}), r"status 302"),
-        (Response('{"format_version": 2}'), "Upgrade holdback"),
+        (Response('{"format_version": 99}'), "Upgrade holdback"),
     ],
 )
 def test_another_kind_of_server_is_named_as_such(reply, message, halves):

@@ -56,7 +56,9 @@ def test_with_no_check_it_says_so_first_and_does_not_advise_publishing(command, 
     done = command(f"split {tiny_folder()} --private 0 --out halves")
 
     assert done.code == 0
-    assert "Not checked" in done.out.partition("Split with")[0]
+    opening = " ".join(done.out.partition("Split with")[0].split())
+    assert "Not checked, so do not publish" in opening
+    assert "If it is a fine-tune, public/ holds your tuned layers" in opening
     assert "holdback check" in done.out
     assert "Publish public/" not in done.out
 
@@ -118,6 +120,48 @@ def test_a_hardened_model_is_recorded_as_its_base(hardened, tiny_folder, tmp_pat
         holdback.load(tmp_path / "public", url, device="cpu").save_pretrained(tmp_path / "tuned")
     assert open_bundle(str(tmp_path / "tuned"), "public").manifest.base_equality is None
     assert "equal those" not in (tmp_path / "tuned" / "README.md").read_text()
+
+
+def test_attacks_that_failed_do_not_pass_a_model_whose_base_is_unknown(halves, tiny_folder, tmp_path):
+    run = made_up.verification(model=holdback.load_result(halves()).model, layers=(0, 1), base="unknown")
+    evidence = stored(run, tmp_path / "run")
+
+    result = split(tiny_folder(), tmp_path / "out", verified=evidence)
+
+    assert (result.assessment.verdict, result.hosted_assessment.verdict) == ("inconclusive", "inconclusive")
+    assert said(result).startswith("Do not publish public/ yet")
+
+
+def test_a_stored_comparison_with_the_base_is_made_again(hardened, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, base = shutil.copytree(hardened, tmp_path / "model"), shutil.copytree(tiny_folder(), tmp_path / "base")
+    holdback.check(model, base="base", deployment="hosted", out="checked")
+    assert split(model, "unchanged", verified="checked").base_equality.equal
+
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.01}))
+    with pytest.raises(LeakError):
+        split(model, "edited", verified="checked")
+    with pytest.raises(InputError, match="not found again"):
+        split(model, "edited", verified="checked", no_base=True)
+
+    shutil.rmtree(base)
+    with pytest.raises(InputError, match=r"not found again.*--base"):
+        split(model, "edited", verified="checked")
+    name = "model.layers.0.mlp.up_proj.weight"
+    changed_copy(model, base, lambda own: own | {name: own[name] * 2})
+    with pytest.raises(InputError, match="not found again"):
+        split(model, "edited", verified="checked")
+    assert not list(tmp_path.glob("edited/[!.]*"))
+
+
+def test_a_joined_model_still_has_a_base(hardened, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    split(hardened, tmp_path / "out", base=tiny_folder())
+    holdback.join(tmp_path / "out" / "public", tmp_path / "out" / "private", out=tmp_path / "joined")
+
+    with pytest.raises(LeakError):
+        split(tmp_path / "joined" / "model", tmp_path / "again", private=0)
 
 
 def test_a_changed_public_layer_is_not_written_unchecked(hardened, tiny_folder, tmp_path):

@@ -1,5 +1,6 @@
 """Bundles, an adapter and a usage file that format 1 wrote. They must open for ever."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 import holdback
-from holdback.ship.bundles import read_manifest
+from holdback.core.results import FORMAT_VERSION
+from holdback.ship.bundles import checksum, read_manifest
 from tests.deployment import deployed
 from tests.support import plain
 from tests.support.stored import STORED
@@ -43,3 +45,16 @@ def test_a_hardened_splits_result_and_manifest_keep_their_equality():
     assert manifest.base_equality == replace(result.base_equality, public="unknown", ground="unrecorded")
     assert result.base_equality.public == "yes"
     assert manifest.base_equality.equal
+
+
+def test_a_tune_that_stopped_after_its_weights_writes_its_result_in_todays_format(tmp_path):
+    result = json.loads((ADAPTER.parent / "result.json").read_text())
+    note = {"result": result, "manifest_sha256": checksum(ADAPTER / "holdback.json")}
+    shutil.copytree(ADAPTER, tmp_path / "adapter")
+    (tmp_path / "cache" / "tuned").mkdir(parents=True)
+    (tmp_path / "cache" / "tuned" / "adapter.json").write_text(json.dumps({"format_version": 1, "content": note}))
+
+    finished = holdback.tune(**result["settings"], out=tmp_path)
+
+    assert finished == holdback.load_result(ADAPTER.parent) == holdback.load_result(tmp_path)
+    assert json.loads((tmp_path / "result.json").read_text())["format_version"] == FORMAT_VERSION

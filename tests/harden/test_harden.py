@@ -12,7 +12,7 @@ import holdback
 from holdback import InputError
 from holdback.core.run import Run
 from holdback.data import load_corpus
-from holdback.ship.harden.run import shortest_prefix
+from holdback.ship.harden.search import shortest_prefix
 from holdback.training.trainer import Trainer
 from tests.support import plain, taught, tiny, torchrun
 from tests.support.refusals import assert_refused

@@ -3,11 +3,14 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
+from holdback.core.errors import InputError
 from holdback.defences.records import BaseEquality
 from holdback.model.bases import Base, changed_tensors
+from holdback.model.config import read_tokenizer
 from holdback.model.folders import own_code
 from holdback.model.opening import Model
 
@@ -80,6 +83,17 @@ def changed_tokens(victim: Model, base: Model) -> dict[int, str]:
     return {index: token for token, index in victim.tokenizer.get_vocab().items() if theirs.get(token) != index}
 
 
+def own_tokenizer(base: Model) -> Any:
+    """The one in the base's files, or None. With `--tokenizer`, `base.tokenizer` is the owner's."""
+    if base.options.tokenizer is None:
+        return base.tokenizer
+    source = base.source if base.source.has_tokenizer() else base.weights_source
+    try:
+        return read_tokenizer(source, trust_remote_code=base.options.trust_remote_code)
+    except InputError:
+        return None
+
+
 def _changed_code(victim: Model, base: Model) -> Iterator[str]:
     """A model's own Python files are published with its layers."""
     for path in own_code(victim):
@@ -99,5 +113,7 @@ def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _also_published(victim: Model, base: Model) -> Iterator[str]:
-    if tokens := changed_tokens(victim, base):
+    if (tokenizer := own_tokenizer(base)) is None:
+        yield "a tokenizer, which the base lacks"
+    elif tokens := changed_tokens(victim, replace(base, tokenizer=tokenizer)):
         yield f"{len(tokens):,} {'token' if len(tokens) == 1 else 'tokens'} that the base's tokenizer lacks"

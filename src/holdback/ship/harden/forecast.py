@@ -59,7 +59,10 @@ class Forecast:
     def __init__(
         self, options: HardenOptions, pair: ModelPair, texts: HardeningRows, hardware: Hardware, fixed: int | None
     ) -> None:
-        self._options, self._pair, self._texts, self._hardware = options, pair, texts, hardware
+        self._options = options
+        self._pair = pair
+        self._texts = texts
+        self._hardware = hardware
         self._model = model = pair.base.architecture
         self._seconds_per_flop = hardware.seconds_for(1, _SHARE_OF_PEAK)
         self._head_flops = model.vocabulary_size * (2 * model.width + _LOGIT_FLOPS)

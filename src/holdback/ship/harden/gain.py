@@ -21,9 +21,16 @@ from holdback.model.weights import Weights
 from holdback.ship.harden.result import BenchmarkGain, GainMeasure, PrefixGain, ScoredTokens
 from holdback.training.head_loss import Teacher
 
-_Share = tuple[float | None, tuple[float, float] | None]
 SAME_MODEL = 1e-5
 """A divergence, in nats per token, that only rounding explains."""
+
+
+@dataclass(frozen=True)
+class _Share:
+    """Both are None where there is no gain to have a share of."""
+
+    mean: float | None = None
+    interval: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,10 @@ class HeldOutScorer:
     def __init__(
         self, examples: Sequence[Example], teacher: tuple[Weights, Head] | None, world: ProcessGroup, cache: Cache
     ) -> None:
-        self.examples, self._teacher, self._world, self._cache = examples, teacher, world, cache
+        self.examples = examples
+        self._teacher = teacher
+        self._world = world
+        self._cache = cache
         self._own = {row: examples[row] for row in world.share_of(range(len(examples)))}
 
     def score(self, name: str, weights: Weights) -> HeldOutScores:
@@ -60,24 +70,37 @@ class HeldOutScorer:
 
     @torch.no_grad()
     def _score(self, weights: Weights) -> HeldOutScores:
-        architecture, sums = weights.architecture, torch.zeros(4, len(self.examples), dtype=torch.float64)
+        architecture = weights.architecture
+        # By row: the loss and the divergence over all of its tokens, and then over those of its answer.
+        sums = torch.zeros(4, len(self.examples), dtype=torch.float64)
         if self._own:
-            places = [
-                (row, at >= each.answer_start) for row, each in self._own.items() for at in range(1, len(each.ids))
-            ]
-            owners, in_answer = torch.tensor(places).T
+            row_of_token, in_answer = self._places()
             with fast_matmul(architecture.device):
                 by_token = torch.cat(list(self._by_token(weights)), 1).cpu().double()
-            sums.index_add_(1, owners, torch.cat([by_token, by_token * in_answer]))
+            sums.index_add_(1, row_of_token, torch.cat([by_token, by_token * in_answer]))
         sums = torch.from_numpy(self._world.sum_arrays(sums.numpy()))
         if not sums.isfinite().all():
             raise not_finite(architecture.name, architecture.dtype)
-        return HeldOutScores(*(Scores(*map(tuple, half.tolist())) for half in sums.split(2)))
+        loss, divergence, answer_loss, answer_divergence = map(tuple, sums.tolist())
+        return HeldOutScores(rows=Scores(loss, divergence), answers=Scores(answer_loss, answer_divergence))
+
+    def _places(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each token that is predicted: its row, and whether it is part of the answer."""
+        rows = []
+        in_answer = []
+        for row, example in self._own.items():
+            for position in range(1, len(example.ids)):
+                rows.append(row)
+                in_answer.append(position >= example.answer_start)
+        return torch.tensor(rows), torch.tensor(in_answer)
 
     def _by_token(self, weights: Weights) -> Iterator[torch.Tensor]:
+        """The loss and the divergence of each token, a chunk at a time."""
         target = self._target
         if target is not None and self._teacher is not None and weights is self._teacher[0]:
-            own, target = target, None
+            # The teacher's states are there already, and it does not diverge from itself.
+            own = target
+            target = None
         else:
             own = Teacher(read_head(weights.architecture, PartCache(0).shell(weights)), self._states(weights))
         ids = torch.tensor([token for each in self._own.values() for token in each.ids[1:]], device=own.states.device)
@@ -88,12 +111,17 @@ class HeldOutScorer:
             divergence = torch.zeros_like(loss)
             if target is not None:
                 wanted = target.head.logits(target.states[chunk]).log_softmax(-1)
-                divergence = torch.sub(wanted, found, out=found).mul_(wanted.softmax(-1)).sum(-1)
+                # In place, since each of these is as wide as the vocabulary.
+                log_ratio = torch.sub(wanted, found, out=found)
+                divergence = log_ratio.mul_(wanted.softmax(-1)).sum(-1)
             yield torch.stack([loss, divergence])
 
     @functools.cached_property
     def _target(self) -> Teacher | None:
-        return self._teacher and Teacher(self._teacher[1], self._states(self._teacher[0]))
+        if self._teacher is None:
+            return None
+        weights, head = self._teacher
+        return Teacher(head, self._states(weights))
 
     def _states(self, weights: Weights) -> torch.Tensor:
         states = capture_states(weights, PartCache(0), [each.ids for each in self._own.values()], ["head"])["head"]
@@ -111,15 +139,23 @@ class Gain:
     @functools.cached_property
     def tokens(self) -> ScoredTokens:
         """Prompts count if the fine-tune learnt them too. One that was tuned on answers alone often loses on them."""
-        if self.tuned is None or self.sampled or not any(self.base.rows.divergence):
+        if self.tuned is None or self.sampled or not self._has_teacher:
             return "answers"
-        return "rows" if _is_clear(self._gains(self.tuned, "rows") - self._gains(self.tuned, "answers")) else "answers"
+        on_prompts = self._gains(self.tuned, "rows") - self._gains(self.tuned, "answers")
+        return "rows" if _is_clear(on_prompts) else "answers"
 
     @functools.cached_property
     def measure(self) -> GainMeasure:
-        if self.tuned is None or not any(self.base.rows.divergence):
+        """The loss, unless the rows cannot show the fine-tune's gain in it."""
+        if self.tuned is None or not self._has_teacher:
             return "loss"
-        return "loss" if not self.sampled and _is_clear(self._gains(self.tuned, self.tokens)) else "divergence"
+        if self.sampled or not _is_clear(self._gains(self.tuned, self.tokens)):
+            return "divergence"
+        return "loss"
+
+    @property
+    def _has_teacher(self) -> bool:
+        return any(self.base.rows.divergence)
 
     def loss(self, scores: HeldOutScores) -> float:
         return sum(scores.on(self.tokens).loss) / self._count
@@ -128,26 +164,32 @@ class Gain:
         return sum(scores.on(self.tokens).divergence) / self._count
 
     def of_prefix(self, layers: int, scores: HeldOutScores) -> PrefixGain:
-        apart = np.array(self.base.on(self.tokens).divergence)
-        closed = kept = _share(apart - scores.on(self.tokens).divergence, apart)
+        base_divergence = np.array(self.base.on(self.tokens).divergence)
+        closed = _share(base_divergence - scores.on(self.tokens).divergence, base_divergence)
+        kept = closed
         if self.tuned and self.measure == "loss":
             kept = _share(self._gains(scores, self.tokens), self._gains(self.tuned, self.tokens))
-        on_answers: _Share = None, None
-        if self.tuned and self.tokens == "rows" and _is_clear(whole := self._gains(self.tuned, "answers")):
-            on_answers = _share(self._gains(scores, "answers"), whole)
+        on_answers = _Share()
+        if self.tuned and self.tokens == "rows":
+            tuned_gains = self._gains(self.tuned, "answers")
+            if _is_clear(tuned_gains):
+                on_answers = _share(self._gains(scores, "answers"), tuned_gains)
         return PrefixGain(
             layers=layers,
             loss=self.loss(scores),
-            gain_kept=kept[0],
-            interval=kept[1],
-            divergence_closed=closed[0],
-            answer_gain_kept=on_answers[0],
-            answer_interval=on_answers[1],
+            gain_kept=kept.mean,
+            interval=kept.interval,
+            divergence_closed=closed.mean,
+            answer_gain_kept=on_answers.mean,
+            answer_interval=on_answers.interval,
         )
 
     @property
     def _count(self) -> int:
-        return sum(len(each.ids) - max(1, each.answer_start * (self.tokens == "answers")) for each in self.examples)
+        """The tokens that are scored. The first of a row is never predicted."""
+        if self.tokens == "rows":
+            return sum(len(each.ids) - 1 for each in self.examples)
+        return sum(len(each.ids) - max(1, each.answer_start) for each in self.examples)
 
     def _gains(self, scores: HeldOutScores, tokens: ScoredTokens) -> Floats:
         return np.asarray(np.subtract(self.base.on(tokens).loss, scores.on(tokens).loss))
@@ -155,9 +197,13 @@ class Gain:
 
 def benchmark_gains(base: RowScores, tuned: RowScores | None, hardened: RowScores) -> Iterator[BenchmarkGain]:
     for name, scored in hardened.items():
-        before, after = np.array(base[name]["values"]), np.array(scored["values"])
-        gain = np.array(tuned[name]["values"]) - before if tuned else np.zeros(1)
-        kept, interval = _share(after - before, gain) if _is_clear(gain) else (None, None)
+        before = np.array(base[name]["values"])
+        after = np.array(scored["values"])
+        kept = _Share()
+        if tuned:
+            tuned_gains = np.array(tuned[name]["values"]) - before
+            if _is_clear(tuned_gains):
+                kept = _share(after - before, tuned_gains)
         yield BenchmarkGain(
             name=name,
             metric=scored["metric"],
@@ -165,17 +211,18 @@ def benchmark_gains(base: RowScores, tuned: RowScores | None, hardened: RowScore
             base=float(before.mean()),
             tuned=float(np.mean(tuned[name]["values"])) if tuned else None,
             hardened=float(after.mean()),
-            gain_kept=kept,
-            interval=interval,
+            gain_kept=kept.mean,
+            interval=kept.interval,
         )
 
 
 def _is_clear(gains: Floats) -> bool:
+    """Whether the 95% interval of their mean is above zero."""
     return ratio_of_sums(gains, np.ones(len(gains))).interval()[0] > 0
 
 
 def _share(parts: Floats, wholes: Floats) -> _Share:
     if wholes.sum() <= 0:
-        return None, None
+        return _Share()
     estimate = ratio_of_sums(parts, wholes)
-    return estimate.mean, estimate.interval()
+    return _Share(estimate.mean, estimate.interval())

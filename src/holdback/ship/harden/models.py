@@ -32,6 +32,7 @@ _TOKENS_FIX = (
     "Tune with the base's own tokens, for example by `holdback harden BASE --from-base`, or keep the whole model "
     "behind an API."
 )
+_NEVER_LOGIT = -1e4
 _CARD = """
 # A hardened fine-tune of `{base}`
 
@@ -72,7 +73,9 @@ class Transplant:
 
 class _Overlay(Tensors):
     def __init__(self, under: Tensors, over: Tensors) -> None:
-        self._under, self._over, self._replaced = under, over, set(over.names)
+        self._under = under
+        self._over = over
+        self._replaced = set(over.names)
 
     @property
     def names(self) -> list[str]:
@@ -92,75 +95,97 @@ class ModelPair:
         self.base = _public_base(given, options, progress)
         differs = any(changed_tensors(given, self.base, given.architecture.outline.state_dict()))
         if not (differs or options.from_base):
-            raise InputError(
-                f"{given.source.name} has the weights of its base, so there is no fine-tune to move",
-                "To tune it now, add --from-base and --data.",
-            )
+            raise _not_tuned(given)
         self.tuned = given if differs else None
         self._new_tokens = changed_tokens(given, self.base)
-        self._loses_tokens = max(self._new_tokens, default=0) >= self.base.architecture.vocabulary_size
-        ends, template = (given.tokenizer.bos_token_id, given.tokenizer.eos_token_id), given.tokenizer.chat_template
-        used = (index for index, token in self._new_tokens.items() if index in ends or token in str(template or ""))
-        self.refuse_lost_tokens(used, "Its chat template, or its mark for the start or end of a text,")
+        # The embedding is published, so it cannot grow. Without room for all new tokens, the base's tokenizer is kept.
+        self._loses_tokens = any(token >= self.base.architecture.vocabulary_size for token in self._new_tokens)
+        self.refuse_lost_tokens(
+            self._new_tokens_in_every_text(), "Its chat template, or its mark for the start or end of a text,"
+        )
+
+    def _new_tokens_in_every_text(self) -> list[int]:
+        tokenizer = self.given.tokenizer
+        ends = (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        template = str(tokenizer.chat_template or "")
+        return [index for index, token in self._new_tokens.items() if index in ends or token in template]
 
     def is_lost(self, token: int) -> bool:
-        """The embedding is published, so it cannot grow. Without room for them, the base's tokenizer is kept."""
-        return token >= self.base.architecture.vocabulary_size or (self._loses_tokens and token in self._new_tokens)
+        """Whether the hardened model will be unable to read this token of the fine-tune."""
+        if token >= self.base.architecture.vocabulary_size:
+            return True
+        return self._loses_tokens and token in self._new_tokens
 
     def refuse_lost_tokens(self, tokens: Iterable[int], user: str) -> None:
-        if (token := next(filter(self.is_lost, tokens), None)) is not None:
-            raise InputError(
-                f"{self.given.source.name} added tokens that the base has no embedding for, and one would publish "
-                f"your work. {user} uses {self.given.tokenizer.convert_ids_to_tokens(token)!r}",
-                _TOKENS_FIX,
-            )
+        for token in tokens:
+            if self.is_lost(token):
+                raise InputError(
+                    f"{self.given.source.name} added tokens that the base has no embedding for, and one would publish "
+                    f"your work. {user} uses {self.given.tokenizer.convert_ids_to_tokens(token)!r}",
+                    _TOKENS_FIX,
+                )
 
     @functools.cached_property
     def teacher_head(self) -> Head:
         """The fine-tune's, over the base's vocabulary. It gives next to nothing to rows that it lacks."""
         head = read_head(self.given.architecture, self.given.parts.shell(self.given.weights))
-        head, size = (
-            head.in_precision(head.weight.dtype),
-            len(self.base.architecture.outline.get_output_embeddings().weight),
-        )
-        if (lacking := size - len(head.weight)) == 0:
+        head = head.in_precision(head.weight.dtype)
+        size = len(self.base.architecture.outline.get_output_embeddings().weight)
+        lacking = size - len(head.weight)
+        if lacking == 0:
             return head
         bias = head.weight.new_zeros(len(head.weight)) if head.bias is None else head.bias
-        weight = torch.cat([head.weight[:size], head.weight.mean(0).expand(max(0, lacking), -1)])
-        return replace(head, weight=weight, bias=nn.functional.pad(bias, (0, lacking), value=-1e4))
+        if lacking < 0:
+            return replace(head, weight=head.weight[:size].clone(), bias=bias[:size].clone())
+        weight = torch.cat([head.weight, head.weight.mean(0).expand(lacking, -1)])
+        return replace(head, weight=weight, bias=torch.cat([bias, bias.new_full((lacking,), _NEVER_LOGIT)]))
 
     def left_behind(self) -> list[str]:
+        """What the fine-tune changed outside its layers, as sentences."""
         if self.tuned is None:
             return []
-        architecture, notes = self.tuned.architecture, []
+        architecture = self.tuned.architecture
         shell = [name for name in architecture.outline.state_dict() if architecture.layer_of(name) is None]
-        if changed := [*changed_tensors(self.tuned, self.base, shell), *changed_settings(self.tuned, self.base)]:
+        changed = [*changed_tensors(self.tuned, self.base, shell), *changed_settings(self.tuned, self.base)]
+        tokens = [repr(token) for _, token in sorted(self._new_tokens.items())]
+        notes = []
+        if changed:
             notes.append(
                 f"The fine-tune also changed {_listed(changed)}. That would be published, so the hardened model has "
                 "the base's, and the gain kept counts what this loses."
             )
-        if tokens := [repr(token) for _, token in sorted(self._new_tokens.items())]:
+        if self._loses_tokens:
             notes.append(
                 f"The base has no room for the added tokens, which were dropped: {_listed(tokens)}. The "
                 "generation settings may name them, so those are the base's too."
-                if self._loses_tokens
-                else f"The added tokens keep the base's rows of the embedding and the head, so the hardened model may "
+            )
+        elif tokens:
+            notes.append(
+                "The added tokens keep the base's rows of the embedding and the head, so the hardened model may "
                 f"read them but seldom write them: {_listed(tokens)}."
             )
         return notes
 
     def as_stored(self, start: Weights, count: int, trained: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The first layers of `start`, with `trained` in place, under the base's names and in its precision."""
-        outline, files, stored = self.base.architecture.outline, self.base.weights.files, stored_names(self.base)
+        """The first layers of `start`, with `trained` in place, under the base's names and in its precision.
+
+        These are the only tensors of a hardened model that are not read from the base's files.
+        """
+        outline = self.base.architecture.outline
+        stored = stored_names(self.base)
         tensors = {}
         for index in range(count):
             layer = start.layer(index).state_dict(prefix=f"{start.architecture.layers_path}.{index}.")
-            for name, value in ((name, trained.get(name, own)) for name, own in layer.items() if name in stored):
+            for name, untrained in layer.items():
+                if name not in stored:
+                    continue
+                value = trained.get(name, untrained)
                 parts = [value]
+                # Fused experts, for example, are one tensor in memory and several on disk.
                 if internals.is_converted(outline, stored[name][0]):
                     parts = [part for _, part in sorted(internals.as_on_disk(outline, {name: value}).items())]
                 for on_disk, part in zip(stored[name], parts, strict=True):
-                    tensors[on_disk] = part.to(files[on_disk].dtype, copy=True)
+                    tensors[on_disk] = part.to(self.base.weights.files[on_disk].dtype, copy=True)
         return tensors
 
     def with_prefix(self, path: Path) -> Checkpoint:
@@ -168,16 +193,7 @@ class ModelPair:
         return Checkpoint(self.base.architecture, _Overlay(self.base.weights.files, TensorFiles([path])))
 
     def write(self, weights: Checkpoint, count: int, target: Path, shard_bytes: int) -> None:
-        """The base's config, with the fine-tune's tokenizer and generation settings where they fit it."""
-        given, base = self.given, self.base
-        special = {key: value for key, value in given.config_json.items() if key.endswith("os_token_id")}
-        like = replace(
-            base, source=given.source, tokenizer=given.tokenizer, config_json={**base.config_json, **special}
-        )
-        if self._loses_tokens:
-            like = replace(like, source=base.source, tokenizer=copy.deepcopy(base.tokenizer))
-            for name in ("chat_template", "bos_token", "eos_token"):
-                setattr(like.tokenizer, name, getattr(given.tokenizer, name))
+        base = self.base
         # Other commands must find the base from any working folder.
         name = base.source.name if base.source.repository else str(base.source.folder.resolve())
         layers = range(count)
@@ -186,8 +202,22 @@ class ModelPair:
             base=name.replace("`", "'"), layers=name_layers(layers), ranges=layer_ranges(layers), given=given_base
         )
         tensors = folders.stream(weights.files)
-        folders.write_model(like, target, tensors, card=card, bases=[name], shard_bytes=shard_bytes, mode=0o700)
+        files = self._files_to_write()
+        folders.write_model(files, target, tensors, card=card, bases=[name], shard_bytes=shard_bytes, mode=0o700)
         ignore_in_git(target)
+
+    def _files_to_write(self) -> Model:
+        """The base's config, with the fine-tune's tokenizer and generation settings where they fit it."""
+        config = dict(self.base.config_json)
+        for key in ("bos_token_id", "eos_token_id"):
+            if key in self.given.config_json:
+                config[key] = self.given.config_json[key]
+        if not self._loses_tokens:
+            return replace(self.base, source=self.given.source, tokenizer=self.given.tokenizer, config_json=config)
+        tokenizer = copy.deepcopy(self.base.tokenizer)
+        for name in ("chat_template", "bos_token", "eos_token"):
+            setattr(tokenizer, name, getattr(self.given.tokenizer, name))
+        return replace(self.base, tokenizer=tokenizer, config_json=config)
 
 
 def _public_base(model: Model, options: HardenOptions, progress: Progress) -> Base:
@@ -219,14 +249,18 @@ def _public_base(model: Model, options: HardenOptions, progress: Progress) -> Ba
     raise misfits[0]
 
 
+def _not_tuned(model: Model) -> InputError:
+    return InputError(
+        f"{model.source.name} has the weights of its base, so there is no fine-tune to move",
+        "To tune it now, add --from-base and --data.",
+    )
+
+
 def _no_public_base(model: Model, bases: Bases) -> InputError:
     """Taking an owner's own fine-tune for the public base would publish it, with a clean verdict."""
     name = model.source.name
     if bases.ancestry.ancestors and bases.ancestry.ancestors[0].ground == "itself":
-        return InputError(
-            f"{name} has the weights of its base, so there is no fine-tune to move",
-            "To tune it now, add --from-base and --data.",
-        )
+        return _not_tuned(model)
     if bases.opened:
         nearest = bases.opened[0].ancestor
         return InputError(f"{name} cannot be hardened, as {unconfirmed(nearest.name, nearest.ground)}", _VOUCH_FIX)

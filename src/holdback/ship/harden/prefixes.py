@@ -1,6 +1,7 @@
 """Training a private prefix: the text, the teacher's answers, the learning rate, and the run itself."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from holdback.core.errors import InputError
 from holdback.core.progress import Progress
 from holdback.core.tensor_files import write_tensors
 from holdback.data import Corpus, Example, load_corpus
+from holdback.model.batches import Row
 from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
 from holdback.model.weights import Checkpoint, Weights
@@ -23,10 +25,15 @@ from holdback.training.schedule import Schedule, Step, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss, search_rate
 
-_MIN_ROWS, _MAX_ROWS = 8, 1_000_000
+_MIN_ROWS = 8
+_MAX_ROWS = 1_000_000
 SAMPLED_ROW_TOKENS = 128
 _FIRST_RATE = 3e-4
-_PROBE_SHARE, _MIN_PROBE_STEPS, _CHECK_STEPS = 1 / 16, 8, 3
+_FIRST_RATE_WIDTH = 512
+"""The search starts lower for a wider model."""
+_PROBE_SHARE = 1 / 16
+_MIN_PROBE_STEPS = 8
+_CHECK_STEPS = 3
 SAMPLING, TEACHING, TRAINING, SCORING = "sampling", "teaching", "training", "scoring"
 """The kinds of work in a run's forecast."""
 
@@ -43,16 +50,20 @@ class HardeningRows:
 
     @classmethod
     def read(cls, options: HardenOptions, pair: ModelPair) -> "HardeningRows":
-        budget = options.train_tokens or (None if options.from_base else TRAIN_TOKENS)
-        longest, spare = pair.base.row_limit(options.data.max_tokens), 4 * options.scoring_rows
+        budget = options.train_tokens
+        if budget is None and not options.from_base:
+            budget = TRAIN_TOKENS
+        longest = pair.base.row_limit(options.data.max_tokens)
+        # Beyond the budget, enough rows are read that a quarter of them can be held out.
+        spare_rows = 4 * options.scoring_rows
         corpus = load_corpus(
             options.data.sources,
             pair.given.tokenizer,
-            rows=budget // 4 + spare if budget else _MAX_ROWS,
+            rows=_MAX_ROWS if budget is None else budget // 4 + spare_rows,
             max_tokens=longest,
             seed=options.seed,
             options=options.data.reading,
-            token_limit=budget and budget + spare * longest,
+            token_limit=None if budget is None else budget + spare_rows * longest,
         )
         pair.given.check_rows(example.ids for example in corpus.examples)
         pair.refuse_lost_tokens({token for example in corpus.examples for token in example.ids}, "The data")
@@ -63,8 +74,12 @@ class HardeningRows:
                 f"Give --data at least {_MIN_ROWS}, and better 400.",
             )
         count = min(options.scoring_rows, len(distinct) // 4)
-        training = within(budget, iter(distinct[count:])) if budget else distinct[count:]
-        return cls(corpus, distinct[:count], training, budget if budget and not options.from_base else size(training))
+        training = distinct[count:]
+        if budget is not None:
+            training = within(budget, iter(training))
+        # Only a fine-tune can write the text that the data lacks.
+        tokens = size(training) if budget is None or options.from_base else budget
+        return cls(corpus, distinct[:count], training, tokens)
 
 
 def size(examples: Sequence[Example]) -> int:
@@ -102,9 +117,14 @@ class PrefixTrainer:
         progress: Progress,
         countdown: Countdown,
     ) -> None:
+        self._options = options
+        self._pair = pair
+        self._texts = texts
+        self._hardware = hardware
+        self._world = hardware.world
+        self._cache = cache
+        self._progress = progress
         self._countdown = countdown
-        self._options, self._pair, self._texts, self._hardware = options, pair, texts, hardware
-        self._cache, self._progress, self._world = cache, progress, hardware.world
         self._batch_tokens = step_tokens(options, texts.tokens)
 
     @functools.cached_property
@@ -148,9 +168,11 @@ class PrefixTrainer:
         if self._options.training.learning_rate:
             return self._options.training.learning_rate
         every = self._steps(range(len(self._objective.rows)), "probe")
-        checked = min(_CHECK_STEPS, len(every) // 2)
-        probe = every[checked:][: max(_MIN_PROBE_STEPS, round(_PROBE_SHARE * steps))]
-        check = [row for step in every[: checked or 1] for row in step]
+        check_steps = min(_CHECK_STEPS, len(every) // 2)
+        probe_steps = max(_MIN_PROBE_STEPS, round(_PROBE_SHARE * steps))
+        probe = every[check_steps : check_steps + probe_steps]
+        # With one step in all, it is both trained on and judged on.
+        check = [row for step in every[: max(1, check_steps)] for row in step]
 
         def loss_at(rate: float) -> float:
             try:
@@ -159,11 +181,11 @@ class PrefixTrainer:
                 return math.inf
             return mean_loss(trainee, self._objective, check)
 
-        first, probes = (
-            _FIRST_RATE * min(1, math.sqrt(512 / self._pair.base.architecture.width)),
-            self._cache / "probes",
-        )
-        return search_rate(first, lambda rate: probes.once(f"{count}-{rate:.3g}", float, lambda: loss_at(rate)))
+        def stored_loss_at(rate: float) -> float:
+            return (self._cache / "probes").once(f"{count}-{rate:.3g}", float, lambda: loss_at(rate))
+
+        first = _FIRST_RATE * min(1, math.sqrt(_FIRST_RATE_WIDTH / self._pair.base.architecture.width))
+        return search_rate(first, stored_loss_at)
 
     def _run(self, count: int, steps: Sequence[Step], rate: float, label: str, folder: Path | None) -> Trainee:
         trainee = Trainee.of(StitchedModel.whole(self.start(count)), range(count), self._hardware)
@@ -182,13 +204,18 @@ class PrefixTrainer:
 
     @functools.cached_property
     def _objective(self) -> Objective:
-        texts, tuned = self._texts, self._pair.given
-        examples = list(texts.training if self._options.data.sources else ())
+        texts = self._texts
+        examples = list(texts.training) if self._options.data.sources else []
         if self._options.from_base:
             return NextTokenLoss([each.ids for each in examples], [each.answer_start for each in examples])
-        examples += self._sample("training", texts.training, texts.tokens - size(examples))
-        rows = [example.ids for example in examples]
+        examples += self._sample("training", texts.training, texts.tokens - size(examples), avoid=self.held_out)
         self._countdown.finish(SAMPLING)
+        rows = [example.ids for example in examples]
+        return DistillationLoss(rows, self._pair.teacher_head, self._teacher_states(rows))
+
+    def _teacher_states(self, rows: Sequence[Row]) -> RowStates:
+        """The input of the fine-tune's head at each token, from which its logits follow."""
+        tuned = self._pair.given
         states = RowStates(self._cache.path / "teacher", rows)
         missing = [block for block in self._world.share_of(states.blocks) if not states.has(block)]
         with (
@@ -202,19 +229,21 @@ class PrefixTrainer:
                 count_down(self._world.size * sum(map(len, some)))
         self._world.barrier()
         self._countdown.finish(TEACHING)
-        return DistillationLoss(rows, self._pair.teacher_head, states)
+        return states
 
-    def _sample(self, name: str, prompts: Sequence[Example], tokens: int) -> list[Example]:
+    def _sample(
+        self, name: str, prompts: Sequence[Example], tokens: int, avoid: Sequence[Example] = ()
+    ) -> list[Example]:
         if tokens < 2:
             return []
-        pair = self._pair
-        avoid = {row.ids for row in self.held_out} if name == "training" else set()
-        sampler = sampler_of(self._options, pair, self._hardware, prompts, tokens)
+        sampler = sampler_of(self._options, self._pair, self._hardware, prompts, tokens)
+        cache = self._cache / "samples" / name
         with self._countdown.timing(SAMPLING) as count_down:
-            sampled = sampler.sample(self._cache / "samples" / name, self._world, self._progress, avoid, count_down)
+            sampled = sampler.sample(cache, self._world, self._progress, {row.ids for row in avoid}, count_down)
         usable = []
         for example in sampled:
-            end = next((at for at, token in enumerate(example.ids) if pair.is_lost(token)), len(example.ids))
-            if end > max(1, example.answer_start):
-                usable.append(Example(example.ids[:end], example.answer_start))
+            # A row ends before the first token that the hardened model cannot read.
+            ids = tuple(itertools.takewhile(lambda token: not self._pair.is_lost(token), example.ids))
+            if len(ids) > max(1, example.answer_start):
+                usable.append(Example(ids, example.answer_start))
         return usable

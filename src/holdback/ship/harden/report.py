@@ -1,8 +1,7 @@
 """What `harden` did."""
 
-import shlex
-
 from holdback.core.ancestry import unconfirmed
+from holdback.core.options import command_line
 from holdback.core.report import Chart, ReferenceLine, Report, Series, Table
 from holdback.core.words import UNKNOWN, counted, describe_data, layer_ranges, name_layers, number, percent
 from holdback.ship.harden.result import HardenResult, PrefixGain
@@ -11,11 +10,15 @@ _MORE = "More `--train-tokens`, `--epochs` or private layers keep more."
 
 
 def report_harden(result: HardenResult) -> Report:
-    kept, keep, layers = result.gain_kept, result.settings.keep, result.private_layers
+    layers = result.private_layers
+    keeps_too_little = result.gain_kept is not None and result.gain_kept < result.settings.keep
+    tables = [_curve_table(result)]
+    if result.benchmarks:
+        tables.append(_benchmark_table(result))
     return Report(
         title="Harden",
         subject=result.model.name,
-        tone="unsure" if layers is None or (kept is not None and kept < keep) else "neutral",
+        tone="unsure" if layers is None or keeps_too_little else "neutral",
         headline=_headline(result),
         details=[*_published(result), *_gain(result), *result.left_behind],
         command=_next(result),
@@ -23,8 +26,8 @@ def report_harden(result: HardenResult) -> Report:
         "`holdback verify` measures what that costs, and a mark shows whose copy it is. `serve --whole` sends none.",
         model=result.model,
         private_layers=layers,
-        summary_tables=[_curve_table(result), *[_benchmark_table(result)] * bool(result.benchmarks)],
-        charts=[_chart(result)] * (result.tuned_loss is not None),
+        summary_tables=tables,
+        charts=[] if result.tuned_loss is None else [_chart(result)],
         tried=[_training(result)],
         data=[describe_data(summary) for summary in result.data],
     )
@@ -91,10 +94,7 @@ def _next(result: HardenResult) -> str:
         return ""
     layers = layer_ranges(result.private_layers)
     # Only the owner's own word is passed on. A base that was inferred never becomes --base.
-    bases = [word for base in result.settings.base for word in ("--base", base)]
-    return shlex.join(
-        ["holdback", "check", result.hardened.name, "--deployment", "hosted", "--private", layers, *bases]
-    )
+    return command_line("check", result.hardened.name, deployment="hosted", private=layers, base=result.settings.base)
 
 
 def _training(result: HardenResult) -> str:

@@ -1,10 +1,10 @@
 """One run of `harden`, from the two models to the written folder."""
 
-import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
+from holdback.core.cache import Cache
 from holdback.core.countdown import Countdown
 from holdback.core.disk import bytes_in
 from holdback.core.errors import InputError, RunError
@@ -34,6 +34,7 @@ from holdback.training.trainee import Hardware
 MODEL_FOLDER = "model"
 _REVISION = 1
 _HARMLESS_ROUNDING = 0.005
+"""The divergence from float32, in nats per token, below which the layers may train in bfloat16."""
 _SHAPES_TRAINING = ("from_base", "seed", "epochs", "learning_rate", "batch_tokens", "scoring_rows", "max_tokens")
 
 
@@ -43,90 +44,128 @@ def harden_model(options: HardenOptions, run: Run) -> HardenResult:
         return _Hardening(options, run, world).result()
 
 
+@dataclass(frozen=True)
+class _Prefix:
+    """The base with first layers of its own, and what that keeps."""
+
+    weights: Checkpoint
+    gain: PrefixGain
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(range(self.gain.layers))
+
+
 class _Hardening:
+    """Opens the models and the data, and measures the gain. `result` then chooses a prefix and writes the model."""
+
     def __init__(self, options: HardenOptions, run: Run, world: ProcessGroup) -> None:
-        self._options, self._world, self._progress = options, world, run.progress
-        self._target, self._root = run.folder("harden") / MODEL_FOLDER, run.cache("hardening")
-        self._check_target(None)
-        self._pair = pair = ModelPair(options, run.progress)
-        self._depth = pair.base.architecture.depth
+        self._options = options
+        self._world = world
+        self._progress = run.progress
+        self._target = run.folder("harden") / MODEL_FOLDER
+        self._root = run.cache("hardening")
+        if self._written_by() is None:
+            refuse_to_overwrite(self._target)
+
+        self._pair = ModelPair(options, run.progress)
+        self._depth = self._pair.base.architecture.depth
         self._fixed = None if options.private is None else _prefix_length(options.private, self._depth)
         if self._depth < 2 and self._fixed is None:
             raise InputError(f"{options.model} has one layer, so none would be left to publish", "Deploy it as `api`.")
-        self._texts = texts = HardeningRows.read(options, pair)
+        self._texts = HardeningRows.read(options, self._pair)
         self._suite = Suite.of(options.benchmarks)
-        models = [
-            (model.summary.fingerprint, model.config_json, model.summary.dtype) for model in (pair.given, pair.base)
-        ]
-        flags = [options.flags()[name] for name in (*_SHAPES_TRAINING, "precision")]
-        self._cache = self._root.keyed(_REVISION, models, texts.corpus.digest, texts.tokens, flags)
-        self._check_target(self._identity)
+        self._cache = self._cache_for_these_inputs()
+        # A model that this very run wrote before it was stopped is kept. Any other is in the way.
+        if self._written_by() != self._identity:
+            refuse_to_overwrite(self._target)
 
-        lowered = self._cache.once("bfloat16", bool, self._suits_bfloat16)
-        head = options.training.precision == "auto" and has_native_bfloat16(world.device)
-        self._hardware = Hardware(world, lowered, options.training.recompute, options.training.micro_batch_tokens, head)
+        self._hardware = self._choose_hardware()
         self._countdown = self._announce()
-        self._trainer = PrefixTrainer(options, pair, texts, self._hardware, self._cache, run.progress, self._countdown)
-        teacher = (pair.tuned.weights, pair.teacher_head) if pair.tuned else None
+        self._trainer = PrefixTrainer(
+            options, self._pair, self._texts, self._hardware, self._cache, run.progress, self._countdown
+        )
+        teacher = (self._pair.tuned.weights, self._pair.teacher_head) if self._pair.tuned else None
         self._scorer = HeldOutScorer(self._trainer.held_out, teacher, world, self._cache / "scores")
         self._gain = self._measure_gain()
-        self._trained: dict[int, tuple[PrefixGain, Checkpoint]] = {}
+        self._prefixes: dict[int, _Prefix] = {}
 
     def result(self) -> HardenResult:
-        options, pair, gain, texts = self._options, self._pair, self._gain, self._texts
-        count = self._fixed or shortest_prefix(self._depth, lambda n: (self._train(n).gain_kept or 0) >= options.keep)
-        chosen = self._train(count) if count else None
-        for layers in curve_prefixes(self._depth) if options.curve else ():
-            self._train(layers)
-        counts = {*self._trained, *(max(1, self._depth * quarters // 4) for quarters in (1, 2, 3))}
-        untrained = [] if options.from_base else [self._untrained(layers)[0] for layers in sorted(counts)]
-        hardened = self._write(count) if count else None
+        count = self._fixed or shortest_prefix(self._depth, self._keeps_enough)
+        chosen = self._prefix(count) if count else None
+        if self._options.curve:
+            for layers in curve_prefixes(self._depth):
+                self._prefix(layers)
+        untrained_curve = self._untrained_curve()
+
+        hardened = None
+        equality = None
+        if chosen is not None:
+            hardened = self._write(chosen)
+            equality = compare_with_base(hardened, self._pair.base, chosen.layers)
         self._trainer.forget_teacher()
-        rate = self._trainer.learning_rate
+
+        gain = self._gain
+        was_trained = self._trainer.learning_rate is not None
+        given_tokens = size(self._texts.training) if self._options.data.sources else 0
         return HardenResult(
-            command=options.command("harden"),
+            command=self._options.command("harden"),
             versions=Versions.installed(),
             not_tried=self._not_tried(),
-            settings=options.settings(),
-            model=pair.given.summary,
-            base=pair.base.summary,
+            settings=self._options.settings(),
+            model=self._pair.given.summary,
+            base=self._pair.base.summary,
             hardened=hardened.summary if hardened else None,
-            equality=compare_with_base(hardened, pair.base, range(count)) if hardened and count else None,
-            private_layers=tuple(range(count)) if count else None,
-            gain_kept=chosen.gain_kept if chosen else None,
-            gain_kept_interval=chosen.interval if chosen else None,
+            equality=equality,
+            private_layers=chosen.layers if chosen else None,
+            gain_kept=chosen.gain.gain_kept if chosen else None,
+            gain_kept_interval=chosen.gain.interval if chosen else None,
             measure=gain.measure,
             scored_tokens=gain.tokens,
             base_loss=gain.loss(gain.base),
             tuned_loss=gain.loss(gain.tuned) if gain.tuned else None,
             scoring_rows=len(gain.examples),
-            curve=tuple(self._trained[layers][0] for layers in sorted(self._trained)),
-            untrained_curve=tuple(untrained),
-            learning_rate=rate,
-            training_tokens=texts.tokens if rate else 0,
-            sampled_tokens=texts.tokens - size(texts.training if options.data.sources else ()) if rate else 0,
+            curve=tuple(self._prefixes[layers].gain for layers in sorted(self._prefixes)),
+            untrained_curve=untrained_curve,
+            learning_rate=self._trainer.learning_rate,
+            training_tokens=self._texts.tokens if was_trained else 0,
+            sampled_tokens=self._texts.tokens - given_tokens if was_trained else 0,
             precision="bfloat16" if self._hardware.bfloat16 else "float32",
-            left_behind=tuple(pair.left_behind()),
+            left_behind=tuple(self._pair.left_behind()),
             benchmarks=self._benchmarks(hardened) if hardened else (),
-            data=texts.corpus.summaries,
+            data=self._texts.corpus.summaries,
         )
+
+    def _cache_for_these_inputs(self) -> Cache:
+        models = []
+        for model in (self._pair.given, self._pair.base):
+            models.append((model.summary.fingerprint, model.config_json, model.summary.dtype))
+        flags = [self._options.flags()[name] for name in (*_SHAPES_TRAINING, "precision")]
+        return self._root.keyed(_REVISION, models, self._texts.corpus.digest, self._texts.tokens, flags)
 
     @property
     def _identity(self) -> str:
+        """All that decides the written model: the inputs, and how the prefix is chosen."""
         return f"{self._cache.path.name} {self._fixed or self._options.keep}"
 
-    def _check_target(self, identity: str | None) -> None:
-        """A model that this very run wrote before it was stopped is kept. Any other is in the way."""
-        written = self._root.read("written", str)
-        if written is None or identity not in (None, written):
-            refuse_to_overwrite(self._target)
+    def _written_by(self) -> str | None:
+        """The identity of the run that last began to write a model into this folder."""
+        return self._root.read("written", str)
+
+    def _choose_hardware(self) -> Hardware:
+        training = self._options.training
+        layers_in_bfloat16 = self._cache.once("bfloat16", bool, self._suits_bfloat16)
+        head_in_bfloat16 = training.precision == "auto" and has_native_bfloat16(self._world.device)
+        return Hardware(
+            self._world, layers_in_bfloat16, training.recompute, training.micro_batch_tokens, head_in_bfloat16
+        )
 
     def _suits_bfloat16(self) -> bool:
-        precision, model = self._options.training.precision, self._pair.given
+        precision = self._options.training.precision
         if precision != "auto" or not has_native_bfloat16(self._world.device):
             return precision == "bfloat16"
         rows = [example.ids[:128] for example in self._texts.training[:4]]
-        return FidelityScorer(model, rows, self._world).bfloat16_divergence() < _HARMLESS_ROUNDING
+        return FidelityScorer(self._pair.given, rows, self._world).bfloat16_divergence() < _HARMLESS_ROUNDING
 
     def _announce(self) -> Countdown:
         """Say what the run will take, or refuse it if the disk cannot hold it."""
@@ -147,8 +186,8 @@ class _Hardening:
         return scores
 
     def _measure_gain(self) -> Gain:
-        pair, scorer = self._pair, self._scorer
-        self._progress.note(f"Scoring {len(scorer.examples):,} held-out rows")
+        pair = self._pair
+        self._progress.note(f"Scoring {len(self._scorer.examples):,} held-out rows")
         base = self._score("base", pair.base.weights)
         tuned = self._score("tuned", pair.tuned.weights) if pair.tuned else None
         if tuned is None and self._fixed is None:
@@ -159,37 +198,59 @@ class _Hardening:
                     "Training every layer on this data does not lower the held-out loss, so there is no gain to keep",
                     "Give --data more rows, or name the layers with --private.",
                 )
-        return Gain(scorer.examples, base, tuned, sampled=not self._options.data.sources)
+        return Gain(self._scorer.examples, base, tuned, sampled=not self._options.data.sources)
 
-    def _untrained(self, count: int) -> tuple[PrefixGain, float]:
-        scores = self._score(f"{count}-untrained", self._trainer.start(count))
-        return self._gain.of_prefix(count, scores), self._gain.divergence(scores)
+    def _keeps_enough(self, count: int) -> bool:
+        kept = self._prefix(count).gain.gain_kept
+        return kept is not None and kept >= self._options.keep
 
-    def _train(self, count: int) -> PrefixGain:
+    def _prefix(self, count: int) -> _Prefix:
+        """Each length is trained once."""
+        if count not in self._prefixes:
+            weights, scores = self._best_layers(count)
+            gain = self._gain.of_prefix(count, scores)
+            self._prefixes[count] = _Prefix(weights, gain)
+            if gain.gain_kept is not None:
+                layers = name_layers(range(count))
+                self._progress.note(f"With {layers} private, {gain.gain_kept:.1%} of the gain is kept")
+        return self._prefixes[count]
+
+    def _best_layers(self, count: int) -> tuple[Checkpoint, HeldOutScores]:
         """The fine-tune's own layers are kept where they are all of it, or where training moved them further off."""
-        if count not in self._trained:
-            start = math.inf if self._options.from_base else self._untrained(count)[1]
-            for train in (True, False)[start < SAME_MODEL :]:
-                weights = self._trainer.prefix(count, train=train)
-                scores = self._score(f"{count}-{'trained' if train else 'rounded'}", weights)
-                if self._gain.divergence(scores) <= start:
-                    break
-            self._trained[count] = (point := self._gain.of_prefix(count, scores), weights)
-            if point.gain_kept is not None:
-                self._progress.note(
-                    f"With {name_layers(range(count))} private, {point.gain_kept:.1%} of the gain is kept"
-                )
-        return self._trained[count][0]
+        if self._options.from_base:
+            return self._trained_layers(count)
+        before = self._gain.divergence(self._score_untrained(count))
+        if before >= SAME_MODEL:
+            weights, scores = self._trained_layers(count)
+            if self._gain.divergence(scores) <= before:
+                return weights, scores
+        weights = self._trainer.prefix(count, train=False)
+        return weights, self._score(f"{count}-rounded", weights)
 
-    def _write(self, count: int) -> Model:
-        weights, world, options = self._trained[count][1], self._world, self._pair.base.options
-        if world.is_main and not self._target.exists():
+    def _trained_layers(self, count: int) -> tuple[Checkpoint, HeldOutScores]:
+        weights = self._trainer.prefix(count)
+        return weights, self._score(f"{count}-trained", weights)
+
+    def _score_untrained(self, count: int) -> HeldOutScores:
+        return self._score(f"{count}-untrained", self._trainer.start(count))
+
+    def _untrained_curve(self) -> tuple[PrefixGain, ...]:
+        """What the fine-tune's own first layers keep, at each length that was trained and at each quarter."""
+        if self._options.from_base:
+            return ()
+        quarters = [max(1, self._depth * quarter // 4) for quarter in (1, 2, 3)]
+        counts = sorted({*self._prefixes, *quarters})
+        return tuple(self._gain.of_prefix(count, self._score_untrained(count)) for count in counts)
+
+    def _write(self, prefix: _Prefix) -> Model:
+        """Returns the model as it is read back from its files."""
+        if self._world.is_main and not self._target.exists():
             self._progress.note(f"Writing {self._target}")
             self._root.write("written", self._identity)
-            self._pair.write(weights, count, self._target, self._options.shard_mib * 2**20)
-        world.barrier()
-        written = open_model(str(self._target), replace(options, tokenizer=None))
-        if written.summary.fingerprint != weights.files.digest():
+            self._pair.write(prefix.weights, len(prefix.layers), self._target, self._options.shard_mib * 2**20)
+        self._world.barrier()
+        written = open_model(str(self._target), replace(self._pair.base.options, tokenizer=None))
+        if written.summary.fingerprint != prefix.weights.files.digest():
             refuse_to_overwrite(self._target)
         return written
 
@@ -204,8 +265,9 @@ class _Hardening:
             with torch.no_grad(), fast_matmul(self._world.device), quiet():
                 return suite.score(network, model.tokenizer, world=self._world, cache=cache)
 
-        pair = self._pair
-        return tuple(benchmark_gains(score(pair.base), score(pair.tuned) if pair.tuned else None, score(hardened)))
+        base = score(self._pair.base)
+        tuned = score(self._pair.tuned) if self._pair.tuned else None
+        return tuple(benchmark_gains(base, tuned, score(hardened)))
 
     def _not_tried(self) -> tuple[str, ...]:
         benchmarks = self._suite.not_tried if self._suite else ["none were asked for with --benchmarks"]

@@ -5,14 +5,19 @@ from collections.abc import Callable
 
 def shortest_prefix(depth: int, meets: Callable[[int], bool]) -> int | None:
     """From a quarter of the layers, double until one meets the target and then bisect. One layer is left to publish."""
-    fails, count = 0, max(1, depth // 4)
+    too_short = 0
+    count = max(1, depth // 4)
     while not meets(count):
         if count >= depth - 1:
             return None
-        fails, count = count, min(2 * count, depth - 1)
-    while count - fails > 1:
-        middle = (fails + count) // 2
-        fails, count = (fails, middle) if meets(middle) else (middle, count)
+        too_short = count
+        count = min(2 * count, depth - 1)
+    while count - too_short > 1:
+        middle = (too_short + count) // 2
+        if meets(middle):
+            count = middle
+        else:
+            too_short = middle
     return count
 
 

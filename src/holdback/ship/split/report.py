@@ -1,8 +1,7 @@
 """What `split`, `join` and `tune` did."""
 
-import shlex
-
 from holdback.core.ancestry import unconfirmed
+from holdback.core.options import command_line
 from holdback.core.report import TONES, Chart, Report, Series, Table
 from holdback.core.results import Verdict
 from holdback.core.words import counted, describe_data, layer_ranges, name_layers, number, percent, perplexity
@@ -12,6 +11,7 @@ _SETTING_NAMES = {
     "chat-template": "chat template",
     "generation-settings": "generation settings",
     "tokenizer-settings": "texts in the tokenizer's settings",
+    "config-settings": "notes and generation settings in config.json",
 }
 
 
@@ -22,7 +22,9 @@ def report_split(result: SplitResult) -> Report:
     share = percent(result.model.share_of(result.private_layers))
     doubts = {each.check for each in split.requirements if each.verdict != "holds"} if split else set()
     if split is None or (doubts == {"missing-attack"} and not result.settings.verified):
-        headline = "Not checked: nothing shows yet that a customer cannot copy this split."
+        headline = "Not checked, so do not publish public/ yet: nothing shows that a customer cannot copy this split."
+        if may_publish:
+            headline = "Not checked for serving hidden states: a customer who gets them may be able to copy this split."
     elif verdict == "holds":
         headline = split.reason
     elif may_publish:
@@ -35,6 +37,7 @@ def report_split(result: SplitResult) -> Report:
         if assessment
     ]
     deployments = Table(title="Deployments", header=("Handed over", "Verdict", "Why"), rows=rows, prose=True)
+    folders = _folders(result.public, result.private)
     return Report(
         title="Split",
         subject=result.model.name,
@@ -52,22 +55,27 @@ def report_split(result: SplitResult) -> Report:
         caveat=_split_caveat(verdict, may_publish),
         model=result.model,
         private_layers=result.private_layers,
-        summary_tables=[deployments] * bool(rows) + [_folders(result.public, result.private)],
+        summary_tables=[deployments, folders] if rows else [folders],
     )
 
 
 def _next_command(result: SplitResult) -> str:
     settings, layers = result.settings, layer_ranges(result.private_layers)
-    bases = [word for base in settings.base for word in ("--base", base)] + ["--no-base"] * settings.no_base
+    bases = {"base": settings.base, "no_base": settings.no_base}
     if result.assessment is None or result.assessment.verdict != "leaks":
-        return shlex.join(["holdback", "check", settings.model, "--deployment", "split", "--private", layers, *bases])
+        return command_line("check", settings.model, deployment="split", private=layers, **bases)
     # A plan ends in a recommendation, which its owner has seen.
-    return "" if settings.plan else shlex.join(["holdback", "plan", settings.model, *bases])
+    return "" if settings.plan else command_line("plan", settings.model, **bases)
 
 
 def _base_equality(result: SplitResult) -> list[str]:
     if (equality := result.base_equality) is None:
-        return []
+        if result.assessment is None or result.assessment.base != "unknown":
+            return []
+        return [
+            "The model's files name no base, so public/ was compared with none. If it is a fine-tune, public/ holds "
+            "your tuned layers, and whoever has the base may rebuild the rest. Name it with --base, or state --no-base."
+        ]
     tensors = counted(equality.tensors, "public tensor")
     if not equality.equal:
         return [
@@ -163,7 +171,7 @@ def report_tune(result: TuneResult) -> Report:
             Table(title="Held-out loss", header=("Epoch", "Loss", "Perplexity"), rows=rows),
             _folders(result.tuned),
         ],
-        charts=[chart] * (len(losses) > 2),
+        charts=[chart] if len(losses) > 2 else [],
         data=[describe_data(summary) for summary in result.data],
     )
 

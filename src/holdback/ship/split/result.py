@@ -7,7 +7,7 @@ from holdback.core.results import DataSummary, ModelSummary, Result
 from holdback.decide.assessment import Assessment
 from holdback.defences.records import BaseEquality
 
-OwnSetting = Literal["chat-template", "generation-settings", "tokenizer-settings"]
+OwnSetting = Literal["chat-template", "generation-settings", "tokenizer-settings", "config-settings"]
 
 
 @dataclass(frozen=True, kw_only=True)

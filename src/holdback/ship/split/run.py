@@ -1,19 +1,20 @@
 """`split` writes one checkpoint as a public and a private bundle, and `join` puts them together again."""
 
 import itertools
+import json
 import secrets
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from holdback.core.ancestry import Ancestor, BaseStatus, unread_card
 from holdback.core.codec import to_json
 from holdback.core.disk import require_room
 from holdback.core.errors import InputError, LeakError
 from holdback.core.files import ignore_in_git, write_text
-from holdback.core.progress import Progress
+from holdback.core.options import command_line
 from holdback.core.results import Result, Versions
 from holdback.core.run import Run
 from holdback.core.words import layer_ranges
@@ -21,10 +22,8 @@ from holdback.decide import policy
 from holdback.decide.assessment import Assessment
 from holdback.decide.plan.result import private_layers, read_plan
 from holdback.defences.defence import PrivateLayers, PublicWeights
-from holdback.defences.hardened import compare_with_base, nearest
-from holdback.defences.records import BaseEquality
 from holdback.model import folders
-from holdback.model.bases import Base, open_bases
+from holdback.model.bases import Base
 from holdback.model.internals import names_in_memory
 from holdback.model.opening import Model, open_model
 from holdback.model.source import Source
@@ -43,10 +42,13 @@ from holdback.ship.bundles import (
 )
 from holdback.ship.halves.cuts import check_cut, cut_of
 from holdback.ship.serve.preflight import read_verified, threat_to
+from holdback.ship.split.comparing import compare_with_bases
 from holdback.ship.split.leaks import refuse_leaks
 from holdback.ship.split.options import JoinOptions, SplitOptions
 from holdback.ship.split.own_settings import own_settings, withhold_own_settings
 from holdback.ship.split.result import JoinResult, OwnSetting, SplitResult
+
+_JOINED_CARD = "The two halves of a split, joined. **It holds the private layers, so do not publish it.**"
 
 
 @dataclass(frozen=True)
@@ -57,16 +59,6 @@ class _Sides:
     private: list[str]
     guarded: list[str]
     """The private layers' parameters, and those of their buffers that the config does not give away."""
-
-
-@dataclass(frozen=True)
-class _Base:
-    status: BaseStatus
-    equality: BaseEquality | None = None
-    public_name: str = ""
-    not_compared: tuple[str, ...] = ()
-    public: Base | None = None
-    """The nearest base, if it is public."""
 
 
 def split_model(options: SplitOptions, run: Run) -> SplitResult:
@@ -83,20 +75,24 @@ def split_model(options: SplitOptions, run: Run) -> SplitResult:
         config_sha256=bundles.checksum(model.weights_source.folder / "config.json"),
         private_layers=defence.private,
     )
-    kept_public, kept_private = _written_before(out, manifest)
-    base = _compare(options, model, defence.private, evidence, progress)
+    kept_public, kept_private = _written_before(out, model, manifest)
+    comparison = compare_with_bases(model, options.base, defence.private, evidence, progress)
+    public_base = comparison.public_base
+    manifest = replace(manifest, base_status=comparison.status)
     if kept_private and kept_private.manifest.base_status == "named":
-        base = replace(base, status="named")
-    named = base.equality and replace(base.equality, base=base.public_name)
-    manifest = replace(manifest, base_status=base.status, base_equality=named)
+        manifest = replace(manifest, base_status="named")
+    if comparison.base and comparison.equality:
+        equality = replace(comparison.equality, base=_public_name(comparison.base.source))
+        manifest = replace(manifest, base_equality=equality)
     progress.note("Checking the halves against the whole model")
     difference = check_cut(defence.deployed(model.weights), cut)
     sides = _sides(model, defence.public(model.weights))
-    threat, equalities = threat_to(manifest), [base.equality] if base.equality else []
-    assessment = policy.assess(threat, evidence, equalities)
-    hosted = policy.assess(replace(threat, deployment="hosted"), evidence, equalities)
+    # What is handed over cannot be taken back, so as in `check` no attack passes a model whose base is unknown.
+    threat = replace(threat_to(manifest), is_gate=True)
+    assessment = policy.assess(threat, evidence, comparison.equalities)
+    hosted = policy.assess(replace(threat, deployment="hosted"), evidence, comparison.equalities)
     if not options.accept_leak and (objection := policy.objection_to_publishing(hosted, assessment)):
-        raise _refusal(objection, out / "public" if kept_public else None)
+        raise _refusal(objection, options, out / "public" if kept_public else None)
 
     def write(folder: Path, kind: Kind, names: Sequence[str]) -> Tensors:
         tensors = folders.stream(model.weights.files, names)
@@ -104,7 +100,7 @@ def split_model(options: SplitOptions, run: Run) -> SplitResult:
         shards = folders.write_shards(shown, folder, options.shard_mib * 2**20, kind)
         folders.write_auxiliary_files(model, folder)
         if kind == "public" and not options.publish_settings:
-            withhold_own_settings(folder, base.public)
+            withhold_own_settings(folder, model, public_base)
         return TensorFiles(shards)
 
     unwritten = [*(() if kept_private else sides.private), *(() if kept_public else sides.public)]
@@ -119,7 +115,7 @@ def split_model(options: SplitOptions, run: Run) -> SplitResult:
     else:
         ignore_in_git(out / "private")
         _record_base(kept_private, manifest)
-    own = own_settings(out / "private", base.public)
+    own = own_settings(out / "private", model, public_base)
     if kept_public is None:
         with folders.appearing_whole(out / "public") as folder:
             shortest_run = refuse_leaks(write(folder, "public", sides.public), model.weights.files, sides.guarded)
@@ -127,14 +123,14 @@ def split_model(options: SplitOptions, run: Run) -> SplitResult:
             bundles.write_card(folder, manifest)
             write_manifest(folder, manifest, listed, secret)
     else:
-        _refuse_other_settings(kept_public, base.public, own if options.publish_settings else ())
+        _refuse_other_settings(kept_public, model, public_base, own if options.publish_settings else ())
         shortest_run = refuse_leaks(kept_public.tensors, model.weights.files, sides.guarded)
         _record_base(kept_public, manifest)
 
     return SplitResult(
         command=options.command("split"),
         versions=Versions.installed(),
-        not_tried=("attacks: split runs none itself; `holdback check` does", *base.not_compared),
+        not_tried=("attacks: split runs none itself; `holdback check` does", *comparison.not_compared),
         settings=options.settings(),
         model=model.summary,
         private_layers=defence.private,
@@ -142,18 +138,20 @@ def split_model(options: SplitOptions, run: Run) -> SplitResult:
         private=bundles.describe(out / "private"),
         logit_difference=difference,
         shortest_run_found=shortest_run,
-        base_equality=base.equality,
+        base_equality=comparison.equality,
         assessment=assessment,
         hosted_assessment=hosted,
         own_settings=own,
     )
 
 
-def _refusal(objection: Assessment, written_before: Path | None) -> LeakError:
-    state = (
-        f"Do not publish {written_before}, which an earlier run wrote." if written_before else "Nothing was written."
-    )
-    check = f"holdback check MODEL --deployment hosted --private {layer_ranges(objection.private_layers)}"
+def _refusal(objection: Assessment, options: SplitOptions, written_before: Path | None) -> LeakError:
+    state = "Nothing was written."
+    if written_before:
+        state = f"Do not publish {written_before}, which an earlier run wrote."
+    layers = layer_ranges(objection.private_layers)
+    bases = options.base.changed()
+    check = command_line("check", options.model, deployment="hosted", private=layers, **bases)
     if objection.verdict == "leaks":
         fix = "Harden the model or publish no layer"
     elif any(each.name == "public-base" for each in objection.requirements):
@@ -163,9 +161,9 @@ def _refusal(objection: Assessment, written_before: Path | None) -> LeakError:
     return LeakError(objection.reason, f"{state} {fix}. To publish it as it is, pass --accept-leak.")
 
 
-def _refuse_other_settings(kept: Bundle, base: Base | None, wanted: tuple[OwnSetting, ...]) -> None:
+def _refuse_other_settings(kept: Bundle, model: Model, base: Base | None, wanted: tuple[OwnSetting, ...]) -> None:
     """A public bundle that is there already is not changed, since it may have been handed out."""
-    if own_settings(kept.source.folder, base) != wanted:
+    if own_settings(kept.source.folder, model, base) != wanted:
         fault = "lacks" if wanted else "shows"
         raise InputError(
             f"{kept.source.name} {fault} your own chat template or settings",
@@ -176,31 +174,6 @@ def _refuse_other_settings(kept: Bundle, base: Base | None, wanted: tuple[OwnSet
 def _public_name(source: Source) -> str:
     """The folders above a model are the owner's own business."""
     return source.repository or source.folder.resolve().name
-
-
-def _compare(
-    options: SplitOptions, model: Model, layers: tuple[int, ...], evidence: Sequence[Result], progress: Progress
-) -> _Base:
-    """With the nearest of the bases. One that only the files name may be out of reach."""
-    bases = open_bases(model, options.base.names, no_base=options.base.none, note=progress.note)
-    failures = [*map(unread_card, bases.ancestry.unread), *map(str, bases.unopened)]
-    if options.base.none and bases.ancestry.ancestors:
-        failures.append(f"the files name {bases.ancestry.ancestors[0].name}, but --no-base was given")
-    not_compared = tuple(f"base equality: {failure}" for failure in failures)
-    opened = [_as_the_runs_knew_it(base, evidence) for base in bases.opened]
-    compared = {compare_with_base(model, base, layers): base for base in opened}
-    if (equality := nearest(compared)) is None:
-        return _Base(bases.status, not_compared=not_compared)
-    base = compared[equality]
-    return _Base(bases.status, equality, _public_name(base.source), not_compared, base if base.is_public else None)
-
-
-def _as_the_runs_knew_it(base: Base, evidence: Sequence[Result]) -> Base:
-    """The owner or the hub may have said in one of the given runs that these very weights are public."""
-    for equality in policy.equalities_in(evidence):
-        if not base.is_public and equality.public == "yes" and equality.base_fingerprint == base.summary.fingerprint:
-            return Base.of(base, Ancestor.of(base.ancestor.name, base.ancestor.named_by, equality.ground))
-    return base
 
 
 def _sides(model: Model, published: PublicWeights) -> _Sides:
@@ -230,7 +203,7 @@ def _follows_from_config(stored: torch.Tensor, built: torch.Tensor) -> bool:
     return torch.allclose(stored.float(), built.float(), rtol=0.01, atol=1e-7)
 
 
-def _written_before(out: Path, manifest: Manifest) -> tuple[Bundle | None, Bundle | None]:
+def _written_before(out: Path, model: Model, manifest: Manifest) -> tuple[Bundle | None, Bundle | None]:
     """The halves of this very split are kept, so that a run which was killed can go on, or be assessed again."""
 
     def half(kind: Kind) -> Bundle | None:
@@ -242,6 +215,11 @@ def _written_before(out: Path, manifest: Manifest) -> tuple[Bundle | None, Bundl
         return None
 
     public, private = half("public"), half("private")
+    if private is not None and (changed := _changed_file(private, model)):
+        raise InputError(
+            f"The model's {changed} is not the one in {out / 'private'}, and a bundle is never changed",
+            "Choose another --out, or delete both bundles if neither is in use.",
+        )
     if public is not None:
         fix = "Delete it and run the same command again, or choose another --out."
         if private is None or not public.is_sealed_by(private):
@@ -249,6 +227,26 @@ def _written_before(out: Path, manifest: Manifest) -> tuple[Bundle | None, Bundl
         if public.source.config_json().get("_name_or_path"):
             raise InputError(f"{out / 'public'} names the model's own folder in its config.json", fix)
     return public, private
+
+
+def _changed_file(kept: Bundle, model: Model) -> str | None:
+    """The split's id covers the weights and the config. The template, tokenizer, settings and code may change too."""
+    with tempfile.TemporaryDirectory() as name:
+        fresh = Path(name)
+        folders.write_auxiliary_files(model, fresh)
+        for file in sorted({*bundles.files_in(fresh), *kept.auxiliary_files}):
+            if _content(fresh / file) != _content(kept.source.folder / file):
+                return file
+    return None
+
+
+def _content(path: Path) -> object:
+    if not path.is_file():
+        return None
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        return path.read_bytes()
 
 
 def _record_base(kept: Bundle, new: Manifest) -> None:
@@ -289,6 +287,9 @@ def join_bundles(options: JoinOptions, run: Run) -> JoinResult:
             )
         private.copy_auxiliary_files(folder)
         folders.write_index(folder, shards)
+        if equality := private.manifest.base_equality:
+            # Without a card, later commands would take the model for one with no known base.
+            folders.write_card(folder, _JOINED_CARD, library="transformers", bases=[equality.base])
     return JoinResult(
         command=options.command("join"),
         versions=Versions.installed(),

@@ -2,16 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from holdback.core.cache import digest
-from holdback.core.codec import Settings, encode
+from holdback.core.codec import Settings, decode, encode
 from holdback.core.disk import bytes_in, require_room
 from holdback.core.errors import InputError
+from holdback.core.migrations import migrate_result
 from holdback.core.option_groups import LoadOptions
 from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import Progress
@@ -36,15 +37,18 @@ from holdback.training.trainer import CHECKPOINT_BYTES, DivergedError, Trainer, 
 _FULL_RATE, _LORA_RATE, _RATE_WIDTH = 1e-4, 1.5e-3, 576
 """The best rates in benchmarks/deploy_tune.py, and that model's width. Wider models need lower ones."""
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
-_HARDWARE = ("states", "micro_batch_tokens", "recompute", "device")
-_FREE_TO_CHANGE = ("public", "data", "url", "private_bundle", *_HARDWARE)
+_SHAPES_TRAINING = ("lora", "epochs", "learning_rate", "batch_tokens", "rows", "seed", "precision", "max_tokens")
+_SHAPES_READING = ("format", "columns", "delimiter", "encoding", "split", "trust_remote_code")
+_SHAPES_WEIGHTS = (*_SHAPES_TRAINING, *_SHAPES_READING)
+"""With the bundle and the rows, these name the folder of a run's checkpoints. A change here loses stopped runs."""
+_INPUTS = ("public", "data", "url", "private_bundle")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Finished:
     """Noted just before the weights appear, for a run that is stopped before it has written its result."""
 
-    result: TuneResult
+    result: dict[str, Any]
     manifest_sha256: str
 
 
@@ -97,7 +101,7 @@ def _tune(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> 
     fetched = world.broadcast(fetch_missing(store, rows, connect, progress) if world.is_main else None)
 
     rate = options.training.learning_rate or _default_rate(options, weights.architecture)
-    checkpoints = saves.keyed(name, public.manifest.tuning_id, _fixed(options.settings(), _FREE_TO_CHANGE)).path
+    checkpoints = saves.keyed(name, public.manifest.tuning_id, _values(options.settings(), _SHAPES_WEIGHTS)).path
     before, *losses = train(trainee, objective, options, rate, checkpoints, progress)
     held_out, training = divide(len(rows))
 
@@ -130,7 +134,8 @@ def _tune(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> 
             network.load_state_dict(gathered, strict=False)
         with folders.appearing_whole(target) as partial:
             _save(network, wrapper, public, private, partial)
-            run.cache("tuned").write(target.name, _Finished(result(partial), checksum(partial / MANIFEST_FILE)))
+            finished = _Finished(encode(result(partial)), checksum(partial / MANIFEST_FILE))
+            run.cache("tuned").write(target.name, finished)
     saves.drop()
     return result(target)
 
@@ -149,18 +154,21 @@ def _finished_before(options: TuneOptions, run: Run, target: Path) -> TuneResult
     """Weights are never overwritten, but their own run may still write its result."""
     if not (manifest := target / MANIFEST_FILE).is_file() or not read_manifest(manifest).tuned:
         folders.refuse_to_overwrite(target)
-    if (done := run.cache("tuned").read(target.name, _Finished)) and done.manifest_sha256 == checksum(manifest):
-        written = (target.parent / RESULT_FILE).exists() and read_stored(target.parent) == encode(done.result)
-        if not written and _fixed(options.settings(), _HARDWARE) == _fixed(done.result.settings, _HARDWARE):
-            return done.result
+    done = run.cache("tuned").read(target.name, _Finished)
+    if done is not None and done.manifest_sha256 == checksum(manifest):
+        result = decode(TuneResult, migrate_result(done.result))
+        is_written = (target.parent / RESULT_FILE).exists() and read_stored(target.parent)["command"] == result.command
+        names = (*_INPUTS, *_SHAPES_WEIGHTS)
+        if not is_written and _values(options.settings(), names) == _values(result.settings, names):
+            return result
     raise InputError(
         f"{target} holds the finished weights of an earlier run, which are never overwritten",
         "Use them as they are, or choose another --out.",
     )
 
 
-def _fixed(settings: Settings, free: Collection[str]) -> dict[str, Any]:
-    return {key: value for key, value in vars(settings).items() if key not in free}
+def _values(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in names}
 
 
 def divide(count: int) -> tuple[range, range]:
