@@ -124,11 +124,16 @@ def test_notes_and_generation_settings_in_the_config_stay_private(model, base, t
 
 @pytest.mark.parametrize(
     ("file", "content"),
-    [("chat_template.jinja", SECRET), ("generation_config.json", {"top_k": 3}), ("LICENSE", "All rights reserved")],
+    [
+        ("chat_template.jinja", SECRET),
+        ("tokenizer_config.json", {"eos_token": "<pad>"}),
+        ("generation_config.json", {"top_k": 3}),
+        ("LICENSE", "All rights reserved"),
+    ],
 )
 def test_bundles_are_not_kept_for_a_model_whose_other_files_changed(model, base, tmp_path, file, content):
     split(model, tmp_path / "out", base=base)
     write(model / file, content)
 
-    with pytest.raises(InputError, match=f"{file} is not the one in.*another --out"):
+    with pytest.raises(InputError, match=r"is not the one in.*another --out"):
         split(model, tmp_path / "out", base=base)

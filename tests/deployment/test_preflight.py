@@ -65,7 +65,7 @@ def test_a_result_that_holds_lets_it_start(start, verification):
 def test_a_check_counts_by_the_runs_that_it_holds(start, verification):
     def check(run):
         shared = {name: getattr(run, name) for name in ("command", "versions", "not_tried", "model", "private_layers")}
-        settings = CheckOptions.of({"model": "m", "deployment": "split", "private": "0-1"})
+        settings = CheckOptions.of({"model": "m", "deployment": "split", "private": "0-1"}).settings()
         stated = {"verdict": "holds", "assessment": verification().assessment}
         return CheckResult(**shared, **stated, settings=settings, deployment="split", verification=run)
 
@@ -146,7 +146,7 @@ def test_the_command_refuses_a_released_result(command, tmp_path):
     ("words", "message"),
     [
         ("private", "--accept-leak"),
-        ("private --verified {halves}", "is a split result"),
+        ("private --verified {halves}", "holds a split result"),
         ("public --accept-leak", "is a public bundle"),
         ("private --accept-leak --adapter a=b", "--adapter does nothing without --whole"),
         ("private --whole --accept-leak", "--accept-leak does nothing with --whole"),

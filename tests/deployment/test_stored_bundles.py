@@ -51,8 +51,10 @@ def test_a_tune_that_stopped_after_its_weights_writes_its_result_in_todays_forma
     result = json.loads((ADAPTER.parent / "result.json").read_text())
     note = {"result": result, "manifest_sha256": checksum(ADAPTER / "holdback.json")}
     shutil.copytree(ADAPTER, tmp_path / "adapter")
-    (tmp_path / "cache" / "tuned").mkdir(parents=True)
-    (tmp_path / "cache" / "tuned" / "adapter.json").write_text(json.dumps({"format_version": 1, "content": note}))
+    (tmp_path / "holdback-state" / "tuned").mkdir(parents=True)
+    (tmp_path / "holdback-state" / "tuned" / "adapter.json").write_text(
+        json.dumps({"format_version": 1, "content": note})
+    )
 
     finished = holdback.tune(**result["settings"], out=tmp_path)
 

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import re
 import secrets
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,6 +26,7 @@ from holdback.decide.plan.result import private_layers, read_plan
 from holdback.defences.defence import PrivateLayers, PublicWeights
 from holdback.model import folders
 from holdback.model.bases import Base
+from holdback.model.config import read_tokenizer
 from holdback.model.internals import names_in_memory
 from holdback.model.opening import Model, open_model
 from holdback.model.source import Source
@@ -48,6 +51,8 @@ from holdback.ship.split.options import JoinOptions, SplitOptions
 from holdback.ship.split.own_settings import own_settings, withhold_own_settings
 from holdback.ship.split.result import JoinResult, OwnSetting, SplitResult
 
+_TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|merges|special_tokens_map|added_tokens).*|.*\.(jinja|model|tiktoken)")
+"""One tokenizer can be saved in several ways, so it is compared as it loads."""
 _JOINED_CARD = "The two halves of a split, joined. **It holds the private layers, so do not publish it.**"
 
 
@@ -235,9 +240,18 @@ def _changed_file(kept: Bundle, model: Model) -> str | None:
         fresh = Path(name)
         folders.write_auxiliary_files(model, fresh)
         for file in sorted({*bundles.files_in(fresh), *kept.auxiliary_files}):
-            if _content(fresh / file) != _content(kept.source.folder / file):
+            if not _TOKENIZER_FILE.fullmatch(file) and _content(fresh / file) != _content(kept.source.folder / file):
                 return file
-    return None
+        now = read_tokenizer(Source(name, fresh), trust_remote_code=model.options.trust_remote_code)
+    before = kept.tokenizer(model.options)
+    if now.chat_template != before.chat_template:
+        return "chat template"
+    return None if _behaviour(now) == _behaviour(before) else "tokenizer"
+
+
+def _behaviour(tokenizer: Any) -> object:
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return rules, tokenizer.special_tokens_map, tokenizer.init_kwargs.get("default_system_prompt")
 
 
 def _content(path: Path) -> object:

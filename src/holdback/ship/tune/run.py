@@ -37,10 +37,9 @@ from holdback.training.trainer import CHECKPOINT_BYTES, DivergedError, Trainer, 
 _FULL_RATE, _LORA_RATE, _RATE_WIDTH = 1e-4, 1.5e-3, 576
 """The best rates in benchmarks/deploy_tune.py, and that model's width. Wider models need lower ones."""
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
-_SHAPES_TRAINING = ("lora", "epochs", "learning_rate", "batch_tokens", "rows", "seed", "precision", "max_tokens")
-_SHAPES_READING = ("format", "columns", "delimiter", "encoding", "split", "trust_remote_code")
-_SHAPES_WEIGHTS = (*_SHAPES_TRAINING, *_SHAPES_READING)
-"""With the bundle and the rows, these name the folder of a run's checkpoints. A change here loses stopped runs."""
+_SHAPES_ROWS = ("seed", "max_tokens", "format", "columns", "delimiter", "encoding", "split", "trust_remote_code")
+_SHAPES_WEIGHTS = (*_SHAPES_ROWS, "lora", "epochs", "learning_rate", "batch_tokens", "precision", "rows")
+"""With the bundle and the rows, these name the folder of a run's checkpoints. Another order loses stopped runs."""
 _INPUTS = ("public", "data", "url", "private_bundle")
 
 
