@@ -11,7 +11,7 @@ from holdback.core.errors import InputError
 from holdback.core.files import has_mark, remove
 from holdback.core.results import Result
 from holdback.core.run import PAGE_MARK, REPORT_FILE, is_main_process, set_result_aside
-from holdback.decide import policy
+from holdback.decide.joining import assess_run
 from holdback.decide.check.config import outputs_in_file
 from holdback.decide.verify.result import SweepResult
 from holdback.reports import load_result
@@ -54,7 +54,7 @@ def _holds_a_pass(out: Path) -> bool:
 
 
 def _passes(result: Result) -> bool:
-    verdicts = [getattr(result, "verdict", None), *(each.verdict for each in policy.assess_run(result))]
+    verdicts = [getattr(result, "verdict", None), *(each.verdict for each in assess_run(result))]
     if isinstance(result, SplitResult):
         verdicts += [each.verdict for each in (result.assessment, result.hosted_assessment) if each]
     if isinstance(result, SweepResult):

@@ -14,7 +14,7 @@ from holdback.core.rendering import page_of, print_report
 from holdback.core.report import TONES, Report
 from holdback.core.results import Result, read_result, result_path, worst
 from holdback.core.run import PAGE_MARK, REPORT_FILE
-from holdback.decide import policy
+from holdback.decide.joining import assess_release, assess_run
 from holdback.decide.assessment import Assessment
 from holdback.decide.check.options import DEPLOYMENTS
 from holdback.decide.check.report import report_check, report_release
@@ -80,8 +80,8 @@ def load_result(run: PathLike) -> Any:
 def report_of(result: Result) -> Report:
     report = _REPORTERS[type(result)](result)
     if isinstance(result, AuditResult) and result.server_findings:
-        # An earlier version may have passed what the policy no longer does.
-        (assessment,) = policy.assess_run(result)
+        # The policy has the last word on a stored audit.
+        (assessment,) = assess_run(result)
         if assessment.verdict != result.verdict:
             return replace(report, tone=TONES[assessment.verdict], headline=assessment.reason, details=())
     return report
@@ -111,7 +111,7 @@ def write_report(options: ReportOptions) -> Decision:
         # It is of other runs, and must not pass for this decision if these cannot be read.
         remove(page)
     results = [load_result(run) for run in runs]
-    assessments = policy.assess_release(results, options.deployment) if joined else policy.assess_run(results[0])
+    assessments = assess_release(results, options.deployment) if joined else assess_run(results[0])
     refuse_foreign(page, PAGE_MARK, "a holdback page", "--out")
     write_page(results, page, assessments if joined else ())
     return Decision(

@@ -17,9 +17,9 @@ from holdback import InputError, LeakError
 from holdback.auditing.options import AuditOptions
 from holdback.auditing.served import open_served
 from holdback.auditing.server.public_head import find_public_head, open_weights
-from holdback.core.codec import encode
+from holdback.core.codec import Settings, encode
 from holdback.core.progress import SILENT
-from holdback.decide import policy
+from holdback.decide.joining import assess_run
 from holdback.model.bases import find_ancestors
 from holdback.model.source import locate
 from holdback.reports import report_of
@@ -224,11 +224,14 @@ def stored_by_the_first_release(result, folder):
     def without(value):
         if not isinstance(value, dict):
             return value
-        added = ("ancestry", "public", "ground", "public_base")
+        added = ("ancestry", "conditions", "public", "ground", "public_base")
         return {key: without(item) for key, item in value.items() if key not in added}
 
     folder.mkdir()
-    (folder / "result.json").write_text(json.dumps(without(encode(result))))
+    content = without(encode(result)) | {"format_version": 1}
+    if result.kind == "verify":
+        content |= {"copiers": content.pop("attacks"), "relative": content.pop("base")}
+    (folder / "result.json").write_text(json.dumps(content))
     return folder
 
 
@@ -239,7 +242,7 @@ def test_an_old_result_holds_only_if_its_owner_named_the_base(tiny_folder, comma
     result = made_up.verification(model=model, equality=equality, deployment="hosted")
     assert result.verdict == "holds"
     result = replace(result, attacks=tuple(replace(each, curve=()) for each in result.attacks))
-    stored_by_the_first_release(replace(result, settings=replace(result.settings, base=base)), tmp_path / "old")
+    stored_by_the_first_release(replace(result, settings=Settings(**vars(result.settings) | {"base": base})), tmp_path / "old")
 
     assert command("report old --exit-code").code == code
     assert command(f"split {tiny_folder()} --private 0 --verified old --out halves").code == min(code, 1)
@@ -250,10 +253,10 @@ def test_an_old_audit_that_took_the_model_for_its_base_does_not_hold(tmp_path, b
     audit = made_up.audit("holds", revision=99)
     audit = replace(
         audit,
-        settings=replace(audit.settings, weights="model", base=base),
+        settings=Settings(**vars(audit.settings) | {"weights": "model", "base": base}),
         server_findings=replace(audit.server_findings, head_is_public=True),
     )
-    (assessment,) = policy.assess_run(holdback.load_result(stored_by_the_first_release(audit, tmp_path / "old")))
+    (assessment,) = assess_run(holdback.load_result(stored_by_the_first_release(audit, tmp_path / "old")))
     assert assessment.verdict == verdict
 
 

@@ -8,6 +8,8 @@ import pytest
 
 import holdback
 from holdback.decide.plan.advice import recommend
+from holdback.decide.plan.decision import cheapest_leak
+from holdback.decide.plan.report import report_plan
 from holdback.reports import print_summary, render_page
 from tests.plan.test_decision import plan
 from tests.support import plain, tiny
@@ -91,8 +93,11 @@ def test_an_inferred_base_never_goes_into_a_command(trained, tmp_path):
     assert not any("--base" in line for line in commands(result))
     assert (result.recommendation.deployment, result.recommendation.ground) == ("api", "base-unconfirmed")
 
-    typed = plan(tmp_path / "adapter", trained, need="tuning", base=trained.base).recommendation
-    assert all(f"--base {trained.base} " in line for line in (typed.command, *typed.then[:2]))
+    assert "which is not known to be public." in report_plan(result).details[-1]
+
+    typed = plan(tmp_path / "adapter", trained, need="tuning", base=trained.base)
+    assert all(f"--base {trained.base} " in line for line in commands(typed)[2:5])
+    assert cheapest_leak(typed, "split").base == str(trained.base)
 
 
 def test_no_layers_are_handed_over_while_the_base_is_in_doubt(trained, tiny_folder, tmp_path):
@@ -110,14 +115,17 @@ def test_no_layers_are_handed_over_while_the_base_is_in_doubt(trained, tiny_fold
 def test_a_model_with_no_base_is_split_as_it_is_at_the_cheapest_copys_cost(trained, command):
     result = plan(trained.victim, trained, no_base=True, fit_tokens=500, need="tuning")
     advice = result.recommendation
-    assert (advice.deployment, names(advice)) == ("split", ["split", "serve"])
+    assert (advice.deployment, names(advice)) == ("split", ["verify", "split", "serve"])
     assert (advice.cost.status, advice.cost.tokens, advice.traceable) == ("measured", 500, True)
-    assert command(advice.command.removeprefix("holdback")).code == 0
+    verify, split = (line.removeprefix("holdback") for line in (advice.command, advice.then[0]))
+    verified = command(f"{verify} --attacks frozen --budget 500 --scoring-rows 4 --learning-rate 1e-3")
+    assert verified.code in (1, 3)
+    assert command(split).code == (1 if verified.code == 1 else 0)
 
     # A copy that leaves the private layers out needs no marked hidden state.
-    skip = replace(result.attacks[0], recovery=0.8, stderr=0.01, loss=result.victim_loss)
+    skip = replace(result.attacks[0], recovery=0.8, verdict="leaks")
     advice = recommend(replace(result, attacks=(skip,)))[1]
-    assert (advice.cost.tokens, advice.cost.recovery, advice.traceable) == (0, 0.8, False)
+    assert (advice.deployment, advice.ground) == ("api", "layers-leak")
 
 
 def test_a_model_that_harden_would_refuse_is_not_sent_there(trained, tmp_path):

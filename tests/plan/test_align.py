@@ -102,7 +102,7 @@ def test_plan_sees_through_a_checkpoint_that_its_owner_disguised(trained, option
     assert result.bases[0].alignment == "aligned"
     assert undisguised.base_curve[0].recovery > 0.5
     assert result.base_curve[0].recovery == pytest.approx(undisguised.base_curve[0].recovery, abs=0.03)
-    assert {"relative", "align"} <= {attack.name for attack in result.attacks}
+    assert [attack.name for attack in result.attacks] == ["skip", "align"]
     assert {each.name: each.verdict for each in result.deployments}["hosted"] == "leaks"
 
 

@@ -59,7 +59,7 @@ def test_a_fine_tune_leaks_as_it_is(fine_tune):
 
 def test_attacks_that_stand_side_by_side_are_scored_on_the_same_unseen_rows(trained, monkeypatch):
     """Only borrowing is vague, and the fit trains on all but the first 32 rows."""
-    monkeypatch.setattr(AttackScorer, "_is_vague", lambda _, attack: attack.name == "relative")
+    monkeypatch.setattr(AttackScorer, "_is_vague", lambda _, attack: attack.name == "align")
     result = plan(trained.victim, trained, base=trained.base, samples=None, fit_tokens=10**6)
     attacks = [*result.attacks, result.boundary_fit]
     assert [each.rows for each in attacks] == [32, 32, 32]

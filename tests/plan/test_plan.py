@@ -62,7 +62,7 @@ def test_recovery_is_measured_from_each_copiers_own_start(curve, trained):
     borrowed = {index: base.model.layers[index] for index in curve.private_layers}
     models = {
         "skip": (skipping, plain.wholly_fresh(trained.victim, architecture, 0)),
-        "relative": (plain.with_layers(trained.victim, architecture, borrowed), base),
+        "align": (plain.with_layers(trained.victim, architecture, borrowed), base),
     }
     assert [copier.name for copier in curve.attacks] == list(models)
     for copier in curve.attacks:
@@ -87,7 +87,7 @@ def test_rows_that_begin_alike_score_as_in_a_plain_loop(tiny_folder, family):
 def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_path):
     def plan(**options):
         result = holdback.plan(folder, data=trained.data, samples=4, seeds=1, fit_tokens=0, **options)
-        return result.base, [line for line in result.not_tried if line.startswith("relative")]
+        return result.base, [line for line in result.not_tried if line.startswith("align")]
 
     folder = shutil.copytree(trained.victim, tmp_path / "victim")
     assert plan() == (None, ["relative: no public base was named, by --base or by the model's files"])
@@ -100,7 +100,7 @@ def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_
 
 def test_a_relative_that_is_the_model_has_no_recovery(trained):
     result = holdback.plan(trained.victim, data=trained.data, base=trained.victim, samples=4, seeds=1, fit_tokens=0)
-    assert (result.attacks[-1].name, result.attacks[-1].recovery) == ("relative", None)
+    assert (result.attacks[-1].name, result.attacks[-1].recovery) == ("align", None)
 
 
 def test_an_untrained_model_gets_no_advice(tiny_folder):

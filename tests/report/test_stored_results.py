@@ -21,9 +21,11 @@ def leaves(value, path=()):
     return {place: leaf for key, item in items for place, leaf in leaves(item, (*path, key)).items()}
 
 
-def in_todays_words(place, leaf):
+def in_todays_words(kind, place, leaf):
     renamed = {"copiers": "attacks", "copier": "attack", "relative": "base", "no_relative": "no_base"}
     place = tuple(renamed.get(key, key) for key in place)
+    if place[-1] == "name" and leaf == "relative" and kind == "plan":
+        return place, "align"
     if place[-2:] == ("settings", "base"):
         return (*place, 0), leaf
     if place[-3:-1] == ("settings", "other_bases"):
@@ -35,7 +37,7 @@ def in_todays_words(place, leaf):
 def test_every_stored_value_is_read(path):
     read = leaves(json.loads(to_json(holdback.load_result(path))))
     stored = json.loads(path.read_text())
-    expected = dict(in_todays_words(*leaf) for leaf in leaves(stored).items() if leaf[0][-1] != "format_version")
+    expected = dict(in_todays_words(stored["kind"], *leaf) for leaf in leaves(stored).items() if leaf[0][-1] != "format_version")
     if stored["format_version"] == 1:
         # No base is an empty list now, which has no leaf.
         expected = {place: leaf for place, leaf in expected.items() if place[-3:] != ("settings", "base", 0) or leaf}

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import holdback
+from holdback.attacks.attack import ATTACKS
 from holdback.auditing.result import REVISION
 from holdback.core.ancestry import Ancestor, Ancestry
 from holdback.core.codec import Settings
 from holdback.decide import policy
+from holdback.decide.attack_results import Conditions
 from holdback.defences.records import BaseEquality
 from tests.support.stored import STORED
 
@@ -18,18 +20,35 @@ SUITE = policy.ThreatModel(deployment="split", base="named").required_attacks
 
 def attack(name, verdict="holds", **changes):
     figures = {"recovery": 0.95, "advantage": 0.9} if verdict == "leaks" else {"recovery": 0.4, "advantage": 0.0}
-    made_up = {"name": name, "verdict": verdict, "reason": "so it was made up", "revision": 1, **figures, **changes}
+    kind = ATTACKS[name]
+    traits = {"needs_boundary": kind.needs_boundary, "adapts_to_boundary": kind.adapts_to_boundary, "base_use": kind.base}
+    made_up = {"name": name, "verdict": verdict, "reason": "so it was made up", "revision": 1}
+    made_up |= traits | figures | changes
     return replace(VERIFY.attacks[0], **made_up)
 
 
 def verification(attacks=None, *, model=MODEL, layers=(0,), base="named", equality=None, **flags):
     """By default the whole suite holds."""
+    settings = Settings(**{**vars(VERIFY.settings), "attacks": (), "learning_rate": None, "epsilon": 0.2, **flags})
+    conditions = Conditions(
+        deployment=settings.deployment,
+        outputs=settings.outputs,
+        epsilon=settings.epsilon,
+        rates_searched=settings.learning_rate is None and settings.preset != "paper",
+        is_control=settings.private == "everything",
+        chosen_attacks=settings.attacks,
+    )
+    attacks = [
+        replace(each, needs_boundary=True) if each.adapts_to_boundary and settings.deployment == "split" else each
+        for each in (map(attack, SUITE) if attacks is None else attacks)
+    ]
     result = replace(
         VERIFY,
         model=model,
-        settings=Settings(**{**vars(VERIFY.settings), "attacks": (), "learning_rate": None, "epsilon": 0.2, **flags}),
+        settings=settings,
+        conditions=conditions,
         private_layers=layers,
-        attacks=tuple(map(attack, SUITE) if attacks is None else attacks),
+        attacks=tuple(attacks),
         base_status=base,
         base_equality=equality,
         ancestry=Ancestry(ancestors=(PUBLIC,) if base == "named" else ()),

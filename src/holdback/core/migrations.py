@@ -5,6 +5,8 @@ and leaves a damaged file for the decoder to refuse by the name of its field.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 Content = dict[str, Any]
@@ -32,20 +34,89 @@ def _result_to_2(result: Content) -> None:
     _rename(result, "relative", "base")
     for trial in _records(result, "search", "sets"):
         _rename(trial, "copiers", "attacks")
-    if kind in ("verify", "sweep"):
-        is_split = any(settings.get("deployment") == "split" for settings in _records(result, "settings"))
-        for holder in (result, *_records(result, "search", "sets")):
-            for attack in _records(holder, "attacks"):
-                _add_traits(attack, is_split)
     for correlation in _records(result, "correlations"):
         _rename(correlation, "copier", "attack")
     for findings in _records(result, "model_findings"):
         for defence in _records(findings, "defences"):
             for attempt in _records(defence, "attempts"):
                 _rename(attempt, "copier", "attack")
+
+    settings = next(_records(result, "settings"), {})
+    if kind == "plan":
+        _plan_to_2(result, settings)
+    if kind in ("verify", "sweep"):
+        _evaluation_to_2(result, settings)
     if kind == "check":
+        result["outputs"] = settings.get("outputs")
         for run in _records(result, "plan", "verification", "audit"):
             _result_to_2(run)
+    _bases_to_2(result)
+
+
+def _plan_to_2(plan: Content, settings: Content) -> None:
+    for attack in _records(plan, "attacks", "base_curve", "boundary_fit"):
+        if attack.get("name") == "relative":
+            attack["name"] = "align"
+            attack.setdefault("base", plan.get("base"))
+        attack["layers"] = attack.get("layers") or plan.get("private_layers") or []
+        with suppress(KeyError, TypeError):
+            _add_verdict(attack, settings["epsilon"], plan["full_score"])
+
+
+def _add_verdict(attack: Content, epsilon: float, fresh_loss: float) -> None:
+    """Format 1 did not store which attacks of a plan leak. This is the rule by which it was read."""
+    tolerance = 0.9 if attack.get("query_tokens") else min(epsilon, 0.25)
+    recovery, stderr = attack["recovery"], attack["stderr"]
+    if recovery is None or recovery <= tolerance or attack["loss"] >= (attack["victim_loss"] + fresh_loss) / 2:
+        return
+    if stderr is not None and recovery - 2 * stderr > tolerance:
+        attack["verdict"] = "leaks"
+    else:
+        attack["check"] = "few-rows"
+
+
+def _evaluation_to_2(result: Content, settings: Content) -> None:
+    result["conditions"] = {
+        "deployment": settings.get("deployment"),
+        "outputs": settings.get("outputs"),
+        "epsilon": settings.get("epsilon"),
+        "rates_searched": settings.get("learning_rate") is None and settings.get("preset") != "paper",
+        "is_control": settings.get("private") == "everything",
+        "chosen_attacks": settings.get("attacks"),
+    }
+    for holder in (result, *_records(result, "search", "sets")):
+        for attack in _records(holder, "attacks"):
+            _add_traits(attack, settings.get("deployment") == "split")
+
+
+def _bases_to_2(result: Content) -> None:
+    """The first release never asked the hub, so a base is known to be public only if the owner named it."""
+    kind = result.get("kind")
+    given = _given_bases(result)
+    for plan in _records(result, "plan"):
+        given = given or _given_bases(plan)
+
+    if kind in ("plan", "verify", "sweep") and result.get("base_status") is None:
+        result["base_status"] = "named" if result.get("base") else "unknown"
+    for equality in _records(result, "base_equality", "equality"):
+        if "public" not in equality and equality.get("base") in given:
+            equality.update(public="yes", ground="owner")
+    for base in _records(result, "bases"):
+        base.setdefault("public", base.get("name") in given)
+    if kind in ("verify", "sweep") and result.get("base"):
+        stated = [{"name": name, "named_by": "owner", "public": "yes", "ground": "owner"} for name in given]
+        inferred = {"name": result["base"], "named_by": "card", "public": "unknown", "ground": "unrecorded"}
+        result.setdefault("ancestry", {"ancestors": stated or [inferred]})
+    for findings in _records(result, "server_findings"):
+        if findings.get("head_is_public") and given:
+            weights = result["settings"].get("weights")
+            is_the_model_itself = isinstance(weights, str) and PurePath(weights) == PurePath(given[0])
+            result.setdefault("public_base", None if is_the_model_itself else given[0])
+
+
+def _given_bases(result: Content) -> list[str]:
+    names = next(_records(result, "settings"), {}).get("base")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def _add_traits(attack: Content, is_split: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -14,6 +14,7 @@ from holdback.core.results import Result
 from holdback.core.words import name_layers, percent, printable
 
 _COLOURS = {"good": "green", "neutral": "blue", "unsure": "yellow", "bad": "red"}
+_LONGEST_NAME = 24
 
 
 def print_report(report: Report, result: Result) -> None:
@@ -25,7 +26,10 @@ def print_report(report: Report, result: Result) -> None:
     def draw(table: Table, *, lines: bool = False) -> None:
         drawn = RichTable(box=box.HORIZONTALS if lines else box.SIMPLE_HEAD, show_edge=False, show_lines=lines)
         for position, name in enumerate(table.header):
-            drawn.add_column(Text(name), justify="right" if position and not table.prose else "left", overflow="fold")
+            justify: JustifyMethod = "right" if position and not table.prose else "left"
+            # A name such as boundary-relative stays in one piece.
+            is_names = position == 0 and all(len(row[0]) <= _LONGEST_NAME and " " not in row[0] for row in table.rows)
+            drawn.add_column(Text(name), justify=justify, overflow="fold", no_wrap=is_names)
         for row in table.rows:
             drawn.add_row(*(Text(printable(cell)) for cell in row))
         console.print("", drawn)

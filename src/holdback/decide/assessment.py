@@ -1,12 +1,18 @@
 """What the policy concluded of one deployment."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from holdback.core.ancestry import BaseStatus
 from holdback.core.results import Verdict
+from holdback.decide.attack_results import AttackOutcome
 
 Deployment = Literal["whole", "split", "hosted", "api"]
+
+
+def deployment_named(name: str) -> Deployment:
+    deployment: Deployment = next(each for each in get_args(Deployment) if each == name)
+    return deployment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +20,7 @@ class Requirement:
     """An attack, or another thing that the threat model needs evidence of."""
 
     name: str
+    kind: Literal["attack", "audit", "base", "weights"] = "attack"
     verdict: Verdict
     reason: str
     check: str | None = None
@@ -21,6 +28,20 @@ class Requirement:
     query_tokens: int | None = None
     recovery: float | None = None
     advantage: float | None = None
+    needs_boundary: bool = False
+    """Whether the attack relied on hidden states, which only a customer of a split has."""
+
+    @classmethod
+    def of(cls, attack: AttackOutcome, reason: str) -> "Requirement":
+        return cls(
+            name=attack.name,
+            verdict=attack.verdict,
+            reason=reason,
+            check=attack.check,
+            query_tokens=attack.query_tokens,
+            recovery=attack.recovery,
+            needs_boundary=attack.needs_boundary,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +53,7 @@ class Assessment:
     reason: str
     """One sentence, which names any assumption."""
     requirements: tuple[Requirement, ...]
+
+    @property
+    def publishes_layers(self) -> bool:
+        return self.deployment in ("split", "hosted")

@@ -80,6 +80,8 @@ class BenchmarkComparison:
 
 COPIED = 0.9
 """The recovery at which a copy counts as made."""
+LOOSEST_EPSILON = 0.25
+"""Above this tolerance a good copy would pass."""
 
 
 def is_leak(*, advantage_low: float, epsilon: float, is_useful: bool) -> bool:
@@ -109,17 +111,47 @@ class CurvePoint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackResult:
-    """The figures are None for an attack that could not be run."""
+class Conditions:
+    """What the attacks of one run were given and judged by. The defaults are those that prove the least."""
+
+    deployment: Literal["split", "hosted"] = "hosted"
+    outputs: str = "text"
+    epsilon: float = 1.0
+    rates_searched: bool = False
+    is_control: bool = False
+    """Nothing was published, not even the embedding and the head."""
+    chosen_attacks: tuple[str, ...] = ()
+    """Those that were asked for by name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackOutcome:
+    """What every attack on published layers gives, in `plan` as in `verify`, `sweep` and `check`."""
 
     name: str
-    verdict: Verdict
-    reason: str
-    given: str
-    query_tokens: int
+    verdict: Verdict = "inconclusive"
+    check: str | None = None
+    """The name of the rule that made it inconclusive."""
+    query_tokens: int = 0
+    needs_boundary: bool = False
+    """Whether this run of it relied on the hidden states, which only a customer of a split has."""
+    base: str | None = None
+    """The base from whose layers it started."""
     start: str | None = None
     """What the attacker would have with nothing published."""
     recovery: float | None = None
+    """None where the start already matches the victim."""
+    loss_recovery: float | None = None
+    """The share of the victim's gain in held-out loss over the start. None where it has no clear gain."""
+    loss_recovery_stderr: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackResult(AttackOutcome):
+    """An attack that was compared with a baseline. The figures are None if it could not be run."""
+
+    reason: str
+    given: str
     recovery_stderr: float | None = None
     advantage: float | None = None
     """None also where the baseline matches the victim."""
@@ -140,19 +172,10 @@ class AttackResult:
     """Saved surrogates, relative to the run folder."""
     revision: int = 0
     """Of the attack's code. It rises when the attack gets stronger."""
-    needs_boundary: bool = False
-    """Whether this run of it relied on the hidden states, which only a customer of a split has."""
     adapts_to_boundary: bool = False
     """Whether it learns from the hidden states where a deployment gives them out, and from the answers elsewhere."""
     base_use: Literal["needed", "optional", "unused"] = "unused"
     """With "optional" it starts from a public base if the run has one, and from random layers if not."""
-    check: str | None = None
-    """The name of the rule that made it inconclusive."""
-    loss_recovery: float | None = None
-    """The share of the victim's gain in held-out loss over the start. None where it has no clear gain."""
-    loss_recovery_stderr: float | None = None
-    base: str | None = None
-    """The public base from which it did best."""
     baseline: str | None = None
     """The best of the ways that were tried to train with nothing published."""
     notes: tuple[str, ...] = ()

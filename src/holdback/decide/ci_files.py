@@ -28,9 +28,9 @@ _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 
 def standard_for(requirement: Requirement) -> str | None:
     """The control against extraction that an auditor would cite. None covers what is published on purpose."""
-    if requirement.name == "weights":
+    if requirement.kind == "weights":
         return "OWASP AISVS C11.3 (11.3.3, marks that identify a copy)"
-    if requirement.name.endswith("-audit") or requirement.name.startswith("boundary"):
+    if requirement.kind == "audit" or requirement.needs_boundary:
         return "OWASP AISVS C11.3 (11.3.2, raw outputs)"
     return "OWASP AISVS C11.3" if requirement.query_tokens else None
 
@@ -74,8 +74,7 @@ def junit_of(result: VerifyResult | CheckResult, assessment: Assessment) -> str:
     stated = {"format_version": result.format_version, "command": result.command, "verdict": assessment.verdict}
     for name, value in {**stated, "reason": assessment.reason}.items():
         ElementTree.SubElement(properties, "property", name=name, value=printable(str(value)))
-    publishes = assessment.deployment in ("split", "hosted")
-    group = f"{name_layers(assessment.private_layers)} private" if publishes else assessment.deployment
+    group = f"{name_layers(assessment.private_layers)} private" if assessment.publishes_layers else assessment.deployment
     for requirement in assessment.requirements:
         case = ElementTree.SubElement(suite, "testcase", classname=group, name=printable(requirement.name))
         if requirement in moot:

@@ -2,43 +2,27 @@
 
 A leak counts wherever it implies one under the threat model. "Holds" needs every required attack to have failed under
 that very threat model, in a run that gave it a fair chance. Everything else is inconclusive.
+
+The rules here give verdicts, codes and numbers. `policy_words.py` has the sentences, and no rule reads one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
 
 from holdback.auditing.result import REVISION as AUDIT_REVISION
-from holdback.auditing.result import AuditResult
-from holdback.core.ancestry import Ancestry, BaseStatus, unconfirmed
-from holdback.core.codec import Settings
-from holdback.core.errors import InputError
-from holdback.core.results import ModelSummary, Result, Verdict, worst
-from holdback.core.words import name_layers, percent
+from holdback.auditing.result import AuditResult, ServerFindings
+from holdback.core.ancestry import Ancestry, BaseStatus
+from holdback.core.results import Result, Verdict, worst
+from holdback.decide import policy_words as words
 from holdback.decide.assessment import Assessment, Deployment, Requirement
-from holdback.decide.attack_results import COPIED, AttackResult, Trial
+from holdback.decide.attack_results import LOOSEST_EPSILON, AttackOutcome, AttackResult, Conditions, Trial
 from holdback.decide.check.result import CheckResult
-from holdback.decide.plan.result import PlanAttack, PlanResult
-from holdback.decide.verify.options import EVERYTHING
+from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.result import EvaluationResult, VerifyResult
 from holdback.defences.records import BaseEquality
 
-LOOSEST_EPSILON = 0.25
 LEAST_REVISION = 1
 """Of an attack. Earlier ones passed what is now known to leak."""
-UNCONFIRMED_BASE = "unconfirmed-base"
-HUB_NOT_ASKED = "hub-not-asked"
-UNKNOWN_BASE = "unknown-base"
-"""The checks that no attack can satisfy."""
-
-_ADAPTIVE = "adaptive"
-"""It learns from the hidden states in a split, and from the answers otherwise."""
-_ON_ANSWERS = ("skip", "frozen", "finetune", _ADAPTIVE)
-_FROM_BASE = ("align", "relative", "relative-lora", "relative-full")
-_ON_BOUNDARY = ("boundary", "boundary-distil")
-_ON_BOUNDARY_FROM_BASE = ("boundary-relative",)
-_FROM_BASE_IF_ANY = ("boundary-distil", _ADAPTIVE)
-_MOST_DEMANDING_FIRST: tuple[BaseStatus, ...] = ("named", "unasked", "none", "unknown")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,69 +48,58 @@ class ThreatModel:
                 deployment=result.deployment,
                 fingerprint=result.model.fingerprint if result.model else None,
                 private_layers=result.private_layers,
-                outputs=result.settings.outputs,
+                outputs=result.outputs,
                 base=result.assessment.base,
             )
         return cls(
-            deployment=deployment_named(result.settings.deployment),
+            deployment=result.conditions.deployment,
             fingerprint=result.model.fingerprint,
-            private_layers=None if result.settings.private == EVERYTHING else result.private_layers,
-            outputs=result.settings.outputs,
-            base=base_status(result),
+            private_layers=None if result.conditions.is_control else result.private_layers,
+            outputs=result.conditions.outputs,
+            base=result.base_status,
             defence=result.defence,
         )
 
     @property
     def required_attacks(self) -> tuple[str, ...]:
+        """Against the published layers, where they are not a public base's own."""
         if self.deployment in ("whole", "api"):
             return ()
         if self.private_layers is None:
             return ("finetune",)
-        base, split = self.base == "named", self.deployment == "split"
-        return _ON_BOUNDARY * split + _ON_BOUNDARY_FROM_BASE * (split and base) + _FROM_BASE * base + _ON_ANSWERS
+        names = []
+        if self.deployment == "split":
+            names += ["boundary", "boundary-distil"]
+        if self.deployment == "split" and self.base == "named":
+            names += ["boundary-relative"]
+        if self.base == "named":
+            names += ["align", "relative", "relative-lora", "relative-full"]
+        names += ["skip", "frozen", "finetune", "adaptive"]
+        return tuple(names)
+
+
+REQUIRED_OF_HARDENED_SPLIT = ("boundary", "boundary-distil", "boundary-relative", "adaptive")
+"""All that such a split publishes is a public base's, so only its hidden states are left to attack."""
 
 
 def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[BaseEquality] = ()) -> Assessment:
     """`equalities` are comparisons of this model with its base, besides those that the results hold."""
-    runs = [run for run in unpacked(results) if _is_of(run, threat.fingerprint)]
+    runs = [run for run in unpacked(results) if _is_about(run, threat.fingerprint)]
     equalities = [*equalities, *equalities_in(runs)]
-    known = {threat.base, *(base_status(run) for run in runs if isinstance(run, PlanResult | VerifyResult))}
-    if equalities:
-        known.add("named")
-    threat = replace(threat, base=next(status for status in _MOST_DEMANDING_FIRST if status in known))
+    threat = replace(threat, base=_most_demanding_base(threat, runs, equalities))
+    if any(isinstance(run, CheckResult) for run in runs):
+        threat = replace(threat, is_gate=True)
+
     if threat.deployment == "whole":
-        reason = "a customer who has all the weights has the model, and nothing in software stops them"
-        return _conclude(threat, [Requirement(name="weights", verdict="leaks", reason=reason)])
-    if threat.deployment == "api":
-        return _conclude(threat, _audits([run for run in runs if isinstance(run, AuditResult)]))
-    found = [each for run in runs for each in _findings(threat, run)]
-    requirements = _attacks(threat, found, equalities)
-    is_gate = threat.is_gate or any(isinstance(run, CheckResult) for run in runs)
-    if is_gate and threat.base == "unknown" and worst(each.verdict for each in requirements) == "holds":
-        reason = (
-            "every attack failed, but the strongest start from a public base, and nothing says whether this model has "
-            "one. Name it with --base, or state --no-base"
-        )
-        requirements.append(Requirement(name="public-base", verdict="inconclusive", reason=reason, check=UNKNOWN_BASE))
+        requirements = [Requirement(name="weights", kind="weights", verdict="leaks", reason=words.WHOLE_MODEL)]
+    elif threat.deployment == "api":
+        requirements = _server_requirements(runs)
+    else:
+        requirements = _publishing_requirements(threat, _attacks_in(threat, runs), equalities)
+        # The strongest attacks start from a public base, and nobody has said whether there is one.
+        if threat.is_gate and threat.base == "unknown" and _verdict_of(requirements) == "holds":
+            requirements.append(_base_in_doubt("unknown-base", words.UNKNOWN_BASE))
     return _conclude(threat, requirements)
-
-
-def assess_attacks(
-    threat: ThreatModel,
-    attacks: Sequence[AttackResult],
-    settings: Settings,
-    equality: BaseEquality | None = None,
-    ancestry: Ancestry | None = None,
-) -> Assessment:
-    """The same for one set of layers in a search or a sweep, whose attacks are not in a result yet."""
-    found = [_of_attack(threat, attack, settings, ancestry or Ancestry()) for attack in attacks]
-    return _conclude(threat, _attacks(threat, found, [equality] if equality else []))
-
-
-def trial_verdict(result: EvaluationResult, trial: Trial) -> Verdict:
-    """Of one set of layers in a stored search or sweep, which an earlier version may have passed too easily."""
-    too_easily = result.method.revision < LEAST_REVISION or _doubt_about(result.ancestry)
-    return "inconclusive" if trial.verdict == "holds" and too_easily else trial.verdict
 
 
 def assess_verification(result: VerifyResult) -> Assessment:
@@ -137,347 +110,306 @@ def assess_check(result: CheckResult) -> Assessment:
     return assess(ThreatModel.of(result), [result])
 
 
-def assess_run(result: Result) -> list[Assessment]:
-    """What one result decides, if anything."""
-    if isinstance(result, VerifyResult | CheckResult):
-        return [assess(ThreatModel.of(result), [result])]
-    return assess_release([result]) if isinstance(result, PlanResult | AuditResult) else []
+def assess_attacks(
+    threat: ThreatModel,
+    attacks: Sequence[AttackResult],
+    conditions: Conditions,
+    equality: BaseEquality | None,
+    ancestry: Ancestry,
+) -> Assessment:
+    """The same for one set of layers in a search or a sweep, whose attacks are not in a result yet."""
+    evidence = [_weigh_attack(threat, attack, conditions, ancestry) for attack in attacks]
+    return _conclude(threat, _publishing_requirements(threat, evidence, [equality] if equality else []))
 
 
-def assess_release(results: Sequence[Result], deployment: str | None = None) -> list[Assessment]:
-    """Each deployment that the runs are about, on the evidence of them all. A plan's layers stand for a split unless
-    a server was audited and no layers were verified; the control stands for no deployment at all.
-    """
-    if other := next(
-        (r for r in results if not isinstance(r, PlanResult | VerifyResult | AuditResult | CheckResult)), None
-    ):
-        raise InputError(
-            f"A {other.kind} result has no part in a release decision", "Give check, plan, verify and audit runs."
-        )
-    model = model_of(results)
-    tried = [ThreatModel.of(run) for run in results if isinstance(run, VerifyResult | CheckResult)]
-    audits = [run for run in results if isinstance(run, AuditResult)]
-    threats = [threat for threat in tried if threat.private_layers is not None]
-    planned = [
-        ThreatModel(deployment="split", fingerprint=run.model.fingerprint, private_layers=run.deployed_layers)
-        for run in results
-        if isinstance(run, PlanResult) and run.deployed_layers
-    ]
-    if not threats and (tried or not any(audit.server_findings for audit in audits)):
-        threats = planned
-    if audits or not threats:
-        threats = [*threats, ThreatModel(deployment="api", fingerprint=model.fingerprint if model else None)]
-    if deployment:
-        kind = deployment_named(deployment)
-        layered = [each for each in threats if each.required_attacks] or planned
-        alone = ThreatModel(deployment=kind, fingerprint=model.fingerprint if model else None)
-        threats = [each for each in threats if each.deployment == kind] or (
-            [replace(each, deployment=kind, outputs="logits") for each in layered]
-            if alone.required_attacks
-            else [alone]
-        )
-        if not threats:
-            raise InputError(f"None of these runs names private layers, which {kind} needs", "Add a plan or a check.")
-    return list(dict.fromkeys(assess(threat, results) for threat in threats))
+def trial_verdict(result: EvaluationResult, trial: Trial) -> Verdict:
+    """Of one set of layers in a stored search or sweep."""
+    if trial.verdict != "holds":
+        return trial.verdict
+    if result.method.revision < LEAST_REVISION or _has_only_doubtful_bases(result.ancestry):
+        return "inconclusive"
+    return "holds"
 
 
 def objection_to_publishing(hosted: Assessment, split: Assessment) -> Assessment | None:
     """The assessment that speaks against writing a public bundle, if one does.
 
-    A public base's own tensors give nothing away, whatever the hidden states do; `serve` asks about those. With no
-    known base and no measured leak there is nothing to object with.
+    A public base's own tensors give nothing away, whatever the hidden states do; `serve` asks about those. Only a
+    model that is stated to have no base may be published on no evidence.
     """
     if any(each.name == "base-equality" for each in hosted.requirements):
         return None
-    for assessment in (hosted, split):
-        if assessment.verdict == "leaks":
-            return assessment
+    if hosted.verdict == "leaks":
+        return hosted
+    if split.verdict == "leaks":
+        return split
     if hosted.verdict != "holds" and hosted.base in ("named", "unasked"):
         return hosted
     return None
 
 
-def equalities_in(results: Iterable[Result]) -> list[BaseEquality]:
-    return [equality for run in unpacked(results) if (equality := getattr(run, "base_equality", None))]
+def _conclude(threat: ThreatModel, requirements: Sequence[Requirement]) -> Assessment:
+    assessment = Assessment(
+        deployment=threat.deployment,
+        private_layers=threat.private_layers or (),
+        base=threat.base,
+        verdict=_verdict_of(requirements),
+        reason="",
+        requirements=tuple(requirements),
+    )
+    reason = words.conclusion(assessment, is_control=threat.private_layers is None, defence=threat.defence)
+    return replace(assessment, reason=reason)
 
 
-def deployment_named(name: str) -> Deployment:
-    kind: Deployment = next(each for each in get_args(Deployment) if each == name)
-    return kind
+def _verdict_of(requirements: Iterable[Requirement]) -> Verdict:
+    return worst(each.verdict for each in requirements)
 
 
-def model_of(results: Sequence[Result]) -> ModelSummary | None:
-    """The one model that these results are about."""
-    models = list({model.fingerprint: model for run in results if (model := getattr(run, "model", None))}.values())
-    if len(models) > 1:
-        raise InputError(f"{models[0].name} and {models[1].name} have different weights", "Join one model's runs only.")
-    return models[0] if models else None
-
-
-def base_status(result: PlanResult | VerifyResult) -> BaseStatus:
-    return result.base_status or ("named" if result.base else "unknown")
+# Which runs are evidence
 
 
 def unpacked(results: Iterable[Result]) -> Iterator[Result]:
     """Each result, and after a `check` the runs that it holds."""
     for result in results:
         yield result
-        yield from getattr(result, "runs", ())
+        if isinstance(result, CheckResult):
+            yield from result.runs
 
 
-def _is_of(run: Result, fingerprint: str | None) -> bool:
+def equalities_in(results: Iterable[Result]) -> list[BaseEquality]:
+    runs = [run for run in unpacked(results) if isinstance(run, PlanResult | VerifyResult | CheckResult)]
+    return [run.base_equality for run in runs if run.base_equality]
+
+
+def _is_about(run: Result, fingerprint: str | None) -> bool:
+    """The audit of a server may name no model."""
     model = getattr(run, "model", None)
     return fingerprint is None or model is None or model.fingerprint == fingerprint
 
 
-@dataclass(frozen=True)
-class _Finding:
-    requirement: Requirement
-    needs_boundary: bool
+def _most_demanding_base(threat: ThreatModel, runs: Sequence[Result], equalities: Sequence[BaseEquality]) -> BaseStatus:
+    """If any run knew of a base, the model has one."""
+    statuses = [threat.base]
+    statuses += [run.base_status for run in runs if isinstance(run, PlanResult | VerifyResult)]
+    if equalities or "named" in statuses:
+        return "named"
+    if "unasked" in statuses:
+        return "unasked"
+    if "none" in statuses:
+        return "none"
+    return "unknown"
 
 
-def _findings(threat: ThreatModel, run: Result) -> Iterator[_Finding]:
-    if isinstance(run, VerifyResult):
-        tried = ThreatModel.of(run)
-        same = (tried.private_layers, tried.outputs, tried.defence) == (
-            threat.private_layers,
-            threat.outputs,
-            threat.defence,
-        )
-        gives_no_more = tried.outputs in ("text", threat.outputs) and threat.defence in (None, tried.defence)
-        for attack in run.attacks:
-            found = _of_attack(threat, attack, run.settings, run.ancestry)
-            if attack.verdict == "holds" and _had_less(threat, attack, run):
-                continue
-            if same or (attack.verdict == "leaks" and gives_no_more and _implied(threat, tried.private_layers, found)):
-                yield found
-        if same:
-            ran = {attack.name for attack in run.attacks}
-            yield from (_Finding(_missing(name), False) for name in run.settings.attacks if name not in ran)
-    elif isinstance(run, PlanResult) and threat.defence is None:
-        for measured in run.all_attacks:
-            layers = measured.layers or run.private_layers or ()
-            if (leak := _of_plan(threat, measured, layers, run)) and _implied(threat, layers, leak):
-                yield leak
+# Published layers: hosted and split
 
 
-def _had_less(threat: ThreatModel, attack: AttackResult, run: VerifyResult) -> bool:
-    """An attack that takes whatever is there shows nothing by failing in a run that had less there."""
-    no_base = attack.name in _FROM_BASE_IF_ANY and threat.base == "named" and not run.base
-    no_boundary = attack.name == _ADAPTIVE and threat.deployment == "split" and run.settings.deployment != "split"
-    return no_base or no_boundary
+def _publishing_requirements(
+    threat: ThreatModel, evidence: Sequence[Requirement], equalities: Sequence[BaseEquality]
+) -> list[Requirement]:
+    """What is known of the base, and then one requirement for each attack that is required or was run."""
+    is_split = threat.deployment == "split"
+    equality = _already_public(threat, equalities)
+    if equality is None:
+        of_base = _doubts_about_base(threat, equalities)
+        required = threat.required_attacks
+    else:
+        # What is public already cannot leak.
+        of_base = [Requirement(name="base-equality", kind="base", verdict="holds", reason=words.equal_to(equality))]
+        required = REQUIRED_OF_HARDENED_SPLIT if is_split else ()
+        evidence = [each for each in evidence if is_split and each.needs_boundary]
 
-
-def _implied(threat: ThreatModel, layers: tuple[int, ...] | None, found: _Finding) -> bool:
-    """What leaks with `layers` private leaks with fewer. Only behind a prefix can a later boundary be computed."""
-    if layers is None or threat.private_layers is None or not set(threat.private_layers) <= set(layers):
-        return False
-    prefixes = all(each == tuple(range(len(each))) for each in (layers, threat.private_layers))
-    return prefixes or layers == threat.private_layers or not found.needs_boundary
-
-
-def _doubt_about(ancestry: Ancestry) -> str | None:
-    """With no public base, the baselines started from what may be the owner's own work, and so hid its loss."""
-    if not ancestry.ancestors or ancestry.has_public:
-        return None
-    first = ancestry.ancestors[0]
-    return unconfirmed(first.name, first.ground)
-
-
-def _of_attack(threat: ThreatModel, attack: AttackResult, settings: Settings, ancestry: Ancestry) -> _Finding:
-    own = Requirement(
-        name=attack.name,
-        verdict=attack.verdict,
-        reason=attack.reason,
-        check=attack.check,
-        query_tokens=attack.query_tokens,
-        recovery=attack.recovery,
-        advantage=attack.advantage,
-    )
-    unfair = {
-        "outdated-attack": attack.revision < LEAST_REVISION and "it was run by an earlier, weaker version",
-        UNCONFIRMED_BASE: threat.private_layers is not None and _doubt_about(ancestry),
-        "loose-tolerance": settings.epsilon > LOOSEST_EPSILON
-        and f"at ε = {settings.epsilon:g} a good copy would pass; the most that counts is {LOOSEST_EPSILON:g}",
-        # The control publishes nothing, so no rate could find more in it.
-        "fixed-learning-rate": attack.learning_rate is not None
-        and threat.private_layers is not None
-        and (settings.learning_rate is not None or settings.preset == "paper")
-        and "its learning rate was not searched for, and another may copy far better",
-        "short-of-budget": 0 < attack.query_tokens < threat.budget
-        and f"it had {attack.query_tokens:,} query tokens, and the threat model allows {threat.budget:,}",
-    }
-    if attack.verdict == "leaks" and attack.recovery is not None and attack.advantage is not None:
-        cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query"
-        figures = (
-            f"it {_recovers(attack.recovery, attack.base)} with {cost}, an advantage of {percent(attack.advantage)}"
-        )
-        own = replace(
-            own,
-            reason=f"{figures} over having nothing published" if attack.advantage > settings.epsilon else attack.reason,
-        )
-    if attack.verdict == "holds" and (check := next((name for name, reason in unfair.items() if reason), None)):
-        own = replace(own, verdict="inconclusive", reason=str(unfair[check]), check=check)
-    adapts = attack.name == _ADAPTIVE and settings.deployment == "split"
-    return _Finding(own, attack.needs_boundary or adapts or attack.name.startswith("boundary"))
-
-
-def _of_plan(threat: ThreatModel, attack: PlanAttack, layers: tuple[int, ...], plan: PlanResult) -> _Finding | None:
-    """With no query the baseline is the start, so recovery is the advantage. With queries, only a whole copy counts."""
-    limit = COPIED if attack.query_tokens else min(plan.settings.epsilon, LOOSEST_EPSILON)
-    if attack.recovery is None or attack.recovery <= limit or attack.loss >= (attack.victim_loss + plan.full_score) / 2:
-        return None
-    cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query and no training"
-    reason = f"it {_recovers(attack.recovery, attack.base)} for {cost}"
-    reason += f", even with {name_layers(layers)} private" * (layers != threat.private_layers)
-    leak = Requirement(
-        name=attack.name, verdict="leaks", reason=reason, query_tokens=attack.query_tokens, recovery=attack.recovery
-    )
-    if attack.stderr is not None and attack.recovery - 2 * attack.stderr > limit:
-        return _Finding(leak, attack.needs_boundary)
-    vague = replace(leak, verdict="inconclusive", reason=f"{reason}, on too few rows", check="few-rows")
-    return _Finding(vague, attack.needs_boundary)
-
-
-def _recovers(share: float, base: str | None) -> str:
-    return f"recovers {percent(share)} of {'the fine-tune' if base else 'the model'}"
-
-
-def _attacks(threat: ThreatModel, found: Sequence[_Finding], equalities: Sequence[BaseEquality]) -> list[Requirement]:
-    required, passed, split = threat.required_attacks, [], threat.deployment == "split"
-    if equality := _already_public(threat, equalities):
-        # What is public already cannot leak, so only what the hidden states add is left to attack.
-        found = [each for each in found if split and each.needs_boundary]
-        on_boundary = (*_ON_BOUNDARY, *_ON_BOUNDARY_FROM_BASE, _ADAPTIVE)
-        required = tuple(name for name in required if split and name in on_boundary)
-        reason = f"all {equality.tensors:,} published tensors equal those of the public base {equality.base}"
-        if equality.also_published:
-            reason += f", though the release also shows {' and '.join(equality.also_published)}"
-        passed = [Requirement(name="base-equality", verdict="holds", reason=reason)]
     by_name: dict[str, list[Requirement]] = {name: [] for name in required}
-    for each in found:
-        own = each.requirement
-        # What failed even with the hidden states has failed without them.
-        if split or not each.needs_boundary or (own.verdict == "holds" and own.name in required):
-            by_name.setdefault(own.name, []).append(own)
-    doubts = [] if passed else _doubts(threat, equalities)
-    return [*doubts, *passed, *(_strongest(name, alike) for name, alike in by_name.items())]
+    for each in evidence:
+        # A hosted release gives no hidden states. An attack that failed even with them has failed without them.
+        failed_with_more = each.verdict == "holds" and each.name in required
+        if is_split or not each.needs_boundary or failed_with_more:
+            by_name.setdefault(each.name, []).append(each)
+    return of_base + [_most_successful(name, attempts) for name, attempts in by_name.items()]
 
 
-def _doubts(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> list[Requirement]:
+def _most_successful(name: str, attempts: Sequence[Requirement]) -> Requirement:
+    """Of several runs of one attack, the worst verdict stands, and of several leaks the cheapest."""
+    if not attempts:
+        return _missing(name)
+    verdict = _verdict_of(attempts)
+    alike = [each for each in attempts if each.verdict == verdict]
+    if verdict == "leaks":
+        return min(alike, key=lambda each: each.query_tokens or 0)
+    return alike[0]
+
+
+def _missing(name: str) -> Requirement:
+    return Requirement(name=name, verdict="inconclusive", reason=words.NOT_RUN, check="missing-attack")
+
+
+def _attacks_in(threat: ThreatModel, runs: Sequence[Result]) -> list[Requirement]:
+    evidence: list[Requirement] = []
+    for run in runs:
+        if isinstance(run, VerifyResult):
+            evidence += _attacks_in_verification(threat, run)
+        elif isinstance(run, PlanResult):
+            evidence += _attacks_in_plan(threat, run)
+    return evidence
+
+
+def _attacks_in_verification(threat: ThreatModel, run: VerifyResult) -> list[Requirement]:
+    """All count from a run of this very release. From a run that gave the attacker no more, the leaks count."""
+    tried = ThreatModel.of(run)
+    is_same_release = (
+        tried.private_layers == threat.private_layers
+        and tried.outputs == threat.outputs
+        and tried.defence == threat.defence
+    )
+    gave_no_more = tried.outputs in ("text", threat.outputs) and threat.defence in (None, tried.defence)
+
+    evidence = []
+    for attack in run.attacks:
+        if attack.verdict == "holds" and _lacked_base_or_states(threat, attack, run):
+            continue
+        leaks_here_too = attack.verdict == "leaks" and gave_no_more and _carries_over(threat, attack, tried.private_layers)
+        if is_same_release or leaks_here_too:
+            evidence.append(_weigh_attack(threat, attack, run.conditions, run.ancestry))
+    if is_same_release:
+        ran = [attack.name for attack in run.attacks]
+        evidence += [_missing(name) for name in run.conditions.chosen_attacks if name not in ran]
+    return evidence
+
+
+def _attacks_in_plan(threat: ThreatModel, plan: PlanResult) -> list[Requirement]:
+    """A plan has no baseline, so it can show a leak, or the suspicion of one, and nothing else."""
+    if threat.defence is not None:
+        return []
+    evidence = []
+    for attack in plan.all_attacks:
+        is_suspect = attack.verdict == "leaks" or attack.check == "few-rows"
+        if is_suspect and _carries_over(threat, attack, attack.layers):
+            evidence.append(Requirement.of(attack, words.leak_in_plan(attack, threat.private_layers)))
+    return evidence
+
+
+def _lacked_base_or_states(threat: ThreatModel, attack: AttackResult, run: VerifyResult) -> bool:
+    """A failed adaptive attack counts only if its run had the base and the hidden states."""
+    if attack.base_use == "optional" and threat.base == "named" and not run.base:
+        return True
+    return attack.adapts_to_boundary and threat.deployment == "split" and run.conditions.deployment != "split"
+
+
+def _carries_over(threat: ThreatModel, attack: AttackOutcome, layers: tuple[int, ...] | None) -> bool:
+    """Whether a leak with `layers` private is a leak under `threat`. What leaks with more private leaks with fewer."""
+    if layers is None or threat.private_layers is None:
+        return False
+    if not set(threat.private_layers) <= set(layers):
+        return False
+    if layers == threat.private_layers or not attack.needs_boundary:
+        return True
+    # A customer can compute the hidden states at a later boundary only from those behind a prefix.
+    return _is_prefix(layers) and _is_prefix(threat.private_layers)
+
+
+def _is_prefix(layers: tuple[int, ...]) -> bool:
+    return layers == tuple(range(len(layers)))
+
+
+def _weigh_attack(threat: ThreatModel, attack: AttackResult, conditions: Conditions, ancestry: Ancestry) -> Requirement:
+    """The attack's own verdict, unless it failed without a fair chance."""
+    reason = words.outcome(attack, conditions.epsilon)
+    requirement = replace(Requirement.of(attack, reason), advantage=attack.advantage)
+    if attack.verdict != "holds":
+        return requirement
+    check = _unfairness(threat, attack, conditions, ancestry)
+    if check is None:
+        return requirement
+    reason = words.unfair(check, attack, conditions.epsilon, threat.budget, ancestry)
+    return replace(requirement, verdict="inconclusive", check=check, reason=reason)
+
+
+def _unfairness(threat: ThreatModel, attack: AttackResult, conditions: Conditions, ancestry: Ancestry) -> str | None:
+    # The control publishes nothing, so neither another base nor another learning rate could find more in it.
+    is_control = threat.private_layers is None
+    if attack.revision < LEAST_REVISION:
+        return "outdated-attack"
+    if _has_only_doubtful_bases(ancestry) and not is_control:
+        return "unconfirmed-base"
+    if conditions.epsilon > LOOSEST_EPSILON:
+        return "loose-tolerance"
+    if attack.learning_rate is not None and not conditions.rates_searched and not is_control:
+        return "fixed-learning-rate"
+    if 0 < attack.query_tokens < threat.budget:
+        return "short-of-budget"
+    return None
+
+
+# The base
+
+
+def _has_only_doubtful_bases(ancestry: Ancestry) -> bool:
+    """Then the baselines started from what may be the owner's own work, and so hid the loss of that work."""
+    return bool(ancestry.ancestors) and not ancestry.has_public
+
+
+def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> BaseEquality | None:
+    """The comparison that shows all published tensors to be a public base's, if there is one."""
+    if threat.private_layers is None:
+        return None
+    for claim in equalities:
+        is_the_model_itself = claim.base_fingerprint == threat.fingerprint
+        covers_all_published = set(claim.private_layers) <= set(threat.private_layers)
+        if claim.public == "yes" and covers_all_published and not is_the_model_itself:
+            if not _is_refuted(claim, equalities):
+                return claim
+    return None
+
+
+def _is_refuted(claim: BaseEquality, equalities: Sequence[BaseEquality]) -> bool:
+    """By its own comparison or by another. The config is no part of the fingerprint, and may have been edited since."""
+    for other in equalities:
+        is_same_base = other.base_fingerprint == claim.base_fingerprint
+        if is_same_base and not other.equal and set(claim.private_layers) <= set(other.private_layers):
+            return True
+    return False
+
+
+def _doubts_about_base(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> list[Requirement]:
     """What is not known about the base, and no attack can settle."""
     if threat.private_layers is None:
         return []
     if threat.base == "unasked":
-        reason = "holdback could not ask the hub for the model's card, which may name a public base"
-        return [Requirement(name="public-base", verdict="inconclusive", reason=reason, check=HUB_NOT_ASKED)]
-    confirmed = {each.base_fingerprint for each in equalities if each.public == "yes"}
+        return [_base_in_doubt("hub-not-asked", words.HUB_NOT_ASKED)]
+    confirmed = [each.base_fingerprint for each in equalities if each.public == "yes"]
     for each in equalities:
-        if each.base_fingerprint not in confirmed and (each.equal or not confirmed):
-            reason = f"{unconfirmed(each.base, each.ground)}. Only a public base counts; name one with --base"
-            return [Requirement(name="public-base", verdict="inconclusive", reason=reason, check=UNCONFIRMED_BASE)]
+        if each.base_fingerprint in confirmed:
+            continue
+        if each.equal or not confirmed:
+            return [_base_in_doubt("unconfirmed-base", words.unconfirmed_base(each.base, each.ground))]
     return []
 
 
-def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> BaseEquality | None:
-    """The comparison that shows all published tensors to be a public base's. A base that is the model itself says
-    nothing of what is public.
-    """
-    if threat.private_layers is None:
-        return None
-
-    def is_refuted(claim: BaseEquality) -> bool:
-        """The config is no part of the fingerprint, and may have been edited since."""
-        alike = (each for each in equalities if each.base_fingerprint == claim.base_fingerprint)
-        return any(not each.equal and set(claim.private_layers) <= set(each.private_layers) for each in alike)
-
-    public = (each for each in equalities if each.public == "yes")
-    covering = (each for each in public if set(each.private_layers) <= set(threat.private_layers or ()))
-    return next(
-        (each for each in covering if each.base_fingerprint != threat.fingerprint and not is_refuted(each)), None
-    )
+def _base_in_doubt(check: str, reason: str) -> Requirement:
+    return Requirement(name="public-base", kind="base", verdict="inconclusive", check=check, reason=reason)
 
 
-def _strongest(name: str, found: Sequence[Requirement]) -> Requirement:
-    verdict = worst(each.verdict for each in found)
-    return min((each for each in found if each.verdict == verdict), key=_cost_of_leak, default=_missing(name))
+# The server: api
 
 
-def _cost_of_leak(requirement: Requirement) -> int:
-    return requirement.query_tokens or 0 if requirement.verdict == "leaks" else 0
+def _server_requirements(runs: Sequence[Result]) -> list[Requirement]:
+    """Every audit of a server. Until there is one, a leak in the audit of the model counts."""
+    audits = [run for run in runs if isinstance(run, AuditResult)]
+    of_servers = [_weigh_audit(audit, audit.server_findings) for audit in audits if audit.server_findings]
+    if of_servers:
+        return of_servers
+    if any(audit.verdict == "leaks" for audit in audits):
+        return [Requirement(name="model-audit", kind="audit", verdict="leaks", reason=words.MODEL_AUDIT_LEAKS)]
+    return [_audit_in_doubt("missing-audit", words.NOT_RUN)]
 
 
-def _missing(name: str) -> Requirement:
-    return Requirement(name=name, verdict="inconclusive", reason="it was not run", check="missing-attack")
-
-
-def _audits(audits: Sequence[AuditResult]) -> list[Requirement]:
-    found = [_of_audit(audit) for audit in audits if audit.server_findings]
-    if not found and any(audit.verdict == "leaks" for audit in audits):
-        reason = "whole log-probabilities give away the last layer, and no server was shown to withhold them"
-        return [Requirement(name="model-audit", verdict="leaks", reason=reason)]
-    unrun = Requirement(name="server-audit", verdict="inconclusive", reason="it was not run", check="missing-audit")
-    return found or [unrun]
-
-
-def _of_audit(audit: AuditResult) -> Requirement:
-    assert audit.server_findings is not None
-    server = audit.server_findings
-    leaks = dict.fromkeys(f"{each.channel} on {each.route}" for each in server.findings if each.verdict == "leaks")
-    reasons: dict[Verdict, str] = {
-        "holds": "no shortcut to the last layer was found, though plain sampling stays open",
-        "leaks": f"it leaks through {', '.join(list(leaks)[:3]) or 'its replies'}",
-        "inconclusive": (server.reasons or ("it could not be finished",))[0].rstrip("."),
-    }
+def _weigh_audit(audit: AuditResult, server: ServerFindings) -> Requirement:
     if audit.verdict == "holds" and server.revision < AUDIT_REVISION:
-        reason = "it was run by an earlier version, which probed fewer channels"
-        return Requirement(name="server-audit", verdict="inconclusive", reason=reason, check="outdated-audit")
+        return _audit_in_doubt("outdated-audit", words.OUTDATED_AUDIT)
     if audit.verdict == "holds" and server.head_is_public and audit.public_base is None:
-        reason = "it took the model for its own public base"
-        return Requirement(name="server-audit", verdict="inconclusive", reason=reason, check=UNCONFIRMED_BASE)
-    return Requirement(name="server-audit", verdict=audit.verdict, reason=reasons[audit.verdict])
+        return _audit_in_doubt("unconfirmed-base", words.HEAD_WITHOUT_BASE)
+    reason = words.audit_outcome(audit.verdict, server)
+    return Requirement(name="server-audit", kind="audit", verdict=audit.verdict, reason=reason)
 
 
-def _conclude(threat: ThreatModel, requirements: Sequence[Requirement]) -> Assessment:
-    verdict = worst(each.verdict for each in requirements)
-    deciding = [each for each in requirements if each.verdict == verdict]
-    subject = _subject(threat)
-    is_assumed = threat.base == "unknown" and all(each.check != UNKNOWN_BASE for each in requirements)
-    if is_assumed and threat.required_attacks and threat.private_layers is not None:
-        subject = (
-            f"{'Even if' if verdict == 'leaks' else 'Assuming that'} no public base of this model exists, {subject}"
-        )
-    if verdict == "holds" and threat.deployment != "api" and deciding[-1].name != "base-equality":
-        attacks = [each for each in deciding if each.name != "base-equality"]
-        budget = min((each.query_tokens for each in attacks if each.query_tokens), default=0)
-        outcome = f"holds at {budget:,} query tokens against {', '.join(each.name for each in attacks)}"
-    elif len(unrun := [each.name for each in deciding if each.check == "missing-attack"]) == len(deciding):
-        outcome = f"is inconclusive: it was not tried against {', '.join(unrun)}"
-    else:
-        first = min((each for each in deciding if each.check != "missing-attack"), key=_cost_of_leak)
-        opening = "is inconclusive" if verdict == "inconclusive" else verdict
-        outcome = f"{opening}: {_PREFACES.get(first.name, f'for the attack {first.name}, ')}{first.reason}"
-    return Assessment(
-        deployment=threat.deployment,
-        private_layers=threat.private_layers or (),
-        base=threat.base,
-        verdict=verdict,
-        reason=f"{subject[0].upper()}{subject[1:]} {outcome}.",
-        requirements=tuple(requirements),
-    )
-
-
-_PREFACES = {
-    **dict.fromkeys(("weights", "base-equality", "public-base", "model-audit"), ""),
-    "server-audit": "for the audit of the server, ",
-}
-
-
-def _subject(threat: ThreatModel) -> str:
-    if threat.deployment in ("whole", "api"):
-        return "shipping the whole model" if threat.deployment == "whole" else "serving answers alone"
-    if threat.private_layers is None:
-        return "the control, with everything private,"
-    defence = f" and the defence {threat.defence}" if threat.defence else ""
-    kind = "a split" if threat.deployment == "split" else "a hosted release"
-    return f"{kind} with {name_layers(threat.private_layers)} private{defence}"
+def _audit_in_doubt(check: str, reason: str) -> Requirement:
+    return Requirement(name="server-audit", kind="audit", verdict="inconclusive", check=check, reason=reason)

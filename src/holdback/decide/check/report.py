@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from holdback.auditing.result import AuditResult
 from holdback.core.options import command_line
 from holdback.core.report import TONES, Finding, Report, Table
 from holdback.core.results import ModelSummary, Result, Verdict, worst
@@ -12,6 +13,7 @@ from holdback.decide import policy
 from holdback.decide.assessment import Assessment, Requirement
 from holdback.decide.check.result import CheckResult, EarlierCheck
 from holdback.decide.ci_files import standard_for
+from holdback.decide.joining import model_of
 from holdback.decide.plan.options import PlanOptions
 from holdback.decide.verify.result import VerifyResult
 
@@ -53,7 +55,7 @@ def report_check(result: CheckResult, report_of: Reporter) -> Report:
 
 def report_release(results: Sequence[Result], assessments: Sequence[Assessment], report_of: Reporter) -> Report:
     runs = [run for run in policy.unpacked(results) if not isinstance(run, CheckResult)]
-    return _report("Release decision", assessments, runs, policy.model_of(results), report_of)
+    return _report("Release decision", assessments, runs, model_of(results), report_of)
 
 
 def _report(
@@ -63,30 +65,42 @@ def _report(
     model: ModelSummary | None,
     report_of: Reporter,
 ) -> Report:
-    verdict, reports = worst(each.verdict for each in assessments), [report_of(run) for run in runs]
+    verdict = worst(each.verdict for each in assessments)
     deciding = [each for each in assessments if each.verdict == verdict]
     others = [each for each in assessments if each.verdict != verdict]
-    assumes_no_base = any(each.base == "unknown" and each.deployment in ("split", "hosted") for each in assessments)
-    # A run that only repeats an assessment's sentence needs no heading of its own.
-    remarks = {report.headline: report.details for report in reports}
-    published = {each.private_layers for each in assessments if each.deployment in ("split", "hosted")}
+    assumes_no_base = any(each.base == "unknown" and each.publishes_layers for each in assessments)
+    published = {each.private_layers for each in assessments if each.publishes_layers}
+
+    reports = [report_of(run) for run in runs]
+    of_audits: list[Finding] = []
+    summaries: list[Finding] = []
+    remarks: dict[Assessment, Sequence[str]] = {}
+    for run, report in zip(runs, reports, strict=True):
+        if isinstance(run, AuditResult):
+            of_audits += report.findings
+        # A run that only repeats an assessment needs no heading of its own.
+        if isinstance(run, VerifyResult) and (own := policy.assess_verification(run)) in assessments:
+            remarks[own] = report.details
+        else:
+            summaries.append(_summary(report))
+
     limits = list(dict.fromkeys(_LIMITS[each.deployment] for each in assessments))
-    if any(isinstance(run, VerifyResult) and run.settings.outputs == "text" for run in runs):
+    if any(isinstance(run, VerifyResult) and run.conditions.outputs == "text" for run in runs):
         limits.append("With `--outputs text` the attacks got no log-probabilities, so your server must give none.")
+    details = [each.reason for each in deciding + others]
+    if assumes_no_base:
+        details.append(_NO_BASE)
     return Report(
         title=title,
         subject=model.name if model else reports[0].subject if reports else "",
         tone=TONES[verdict],
         headline=_headline(deciding, verdict, assumes_no_base),
-        details=[*(each.reason for each in deciding + others), *[_NO_BASE] * assumes_no_base, *limits],
+        details=[*details, *limits],
         caveat=_CAVEAT,
         model=model,
         private_layers=published.pop() if model and len(published) == 1 else None,
-        summary_tables=[_requirements(each, remarks.get(each.reason, ())) for each in assessments],
-        findings=[
-            *(finding for report in reports if report.title == "Audit" for finding in report.findings),
-            *(_summary(report) for report in reports if all(report.headline != each.reason for each in assessments)),
-        ],
+        summary_tables=[_requirements(each, remarks.get(each, ())) for each in assessments],
+        findings=[*of_audits, *summaries],
         charts=[chart for report in reports for chart in report.charts[:1]],
         further_tables=[table for report in reports for table in report.summary_tables],
         tried=list(dict.fromkeys(line for report in reports for line in report.tried)),
@@ -101,7 +115,7 @@ def _headline(deciding: Sequence[Assessment], verdict: Verdict, assumes_no_base:
     if (
         assumes_no_base
         and verdict != "inconclusive"
-        and any(each.deployment in ("split", "hosted") for each in deciding)
+        and any(each.publishes_layers for each in deciding)
     ):
         return f"{'Assuming that' if verdict == 'holds' else 'Even if'} no public base of this model exists, {opening}"
     return opening[0].upper() + opening[1:]
@@ -119,7 +133,7 @@ def _requirements(assessment: Assessment, remarks: Sequence[str]) -> Table:
     if unrun := [each.name for each in assessment.requirements if each not in shown]:
         reason = "the leak decides without them" if assessment.verdict == "leaks" else "required (missing-attack)"
         rows.append(("the others" if rows else "all", "not run", f"{', '.join(unrun)}: {reason}."))
-    layers = f", with {name_layers(assessment.private_layers)} private" * (assessment.deployment in ("split", "hosted"))
+    layers = f", with {name_layers(assessment.private_layers)} private" if assessment.publishes_layers else ""
     return Table(
         title=f"What {assessment.deployment} requires{layers}",
         header=("Against", "Verdict", "Why"),

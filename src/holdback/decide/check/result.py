@@ -25,6 +25,8 @@ class CheckResult(Result):
     """None where only a server was looked at."""
     deployment: Deployment
     private_layers: tuple[int, ...]
+    outputs: str = "logits"
+    """What a hosted model answers with."""
     verdict: Verdict
     assessment: Assessment
     base_equality: BaseEquality | None = None

@@ -16,7 +16,7 @@ from holdback.core.results import ModelSummary, Versions, read_result
 from holdback.core.run import Run, latest_result
 from holdback.core.words import layer_ranges
 from holdback.decide import policy
-from holdback.decide.assessment import Assessment
+from holdback.decide.assessment import Assessment, deployment_named
 from holdback.decide.check.options import CheckOptions
 from holdback.decide.check.result import CheckResult, EarlierCheck
 from holdback.decide.plan.options import PlanOptions
@@ -51,7 +51,7 @@ class _Evidence:
 
     def assess(self) -> Assessment:
         threat = policy.ThreatModel(
-            deployment=policy.deployment_named(self.options.deployment),
+            deployment=deployment_named(self.options.deployment),
             fingerprint=self.model.fingerprint if self.model else None,
             private_layers=self.layers,
             outputs=self.options.outputs,
@@ -84,6 +84,7 @@ def run_check(options: CheckOptions, run: Run, earlier: EarlierCheck | None = No
         model=evidence.model,
         deployment=assessment.deployment,
         private_layers=evidence.layers,
+        outputs=options.outputs,
         verdict=assessment.verdict,
         assessment=assessment,
         base_equality=evidence.equality,
@@ -156,7 +157,7 @@ def _attacks_can_decide(evidence: _Evidence) -> bool:
     so_far = evidence.assess()
     if so_far.verdict != "inconclusive":
         return False
-    is_unconfirmed = any(each.check == policy.UNCONFIRMED_BASE for each in so_far.requirements)
+    is_unconfirmed = any(each.check == "unconfirmed-base" for each in so_far.requirements)
     is_the_base = evidence.equality is not None and evidence.equality.equal
     return not (is_unconfirmed and is_the_base and so_far.deployment == "hosted")
 
@@ -171,19 +172,22 @@ def _equality(victim: Model, bases: BaseModels, layers: tuple[int, ...] | None) 
 
 
 def _grouped(lines: Iterable[str]) -> list[str]:
-    """One line for all that went untried for the same reason."""
-    by_reason: dict[str, list[str]] = {}
+    """One line for all that went untried for the same reason. Each is given as "name: reason"."""
+    names_by_reason: dict[str, list[str]] = {}
     for line in lines:
         name, _, reason = line.partition(": ")
-        by_reason.setdefault(reason, []).append(name)
-    return [line for why, names in by_reason.items() for line in ([f"{', '.join(names)}: {why}"] if why else names)]
+        # Only `verify` can run benchmarks.
+        if name != "benchmarks":
+            names_by_reason.setdefault(reason, []).append(name)
+    return [f"{', '.join(names)}: {reason}" for reason, names in names_by_reason.items()]
 
 
 def _not_tried(evidence: _Evidence) -> Iterator[str]:
     options = evidence.options
-    if last := evidence.verification or evidence.audit:
-        # That line names a flag which only `verify` has.
-        yield from _grouped(line for line in last.not_tried if "--benchmarks" not in line)
+    if evidence.verification:
+        yield from _grouped(evidence.verification.not_tried)
+    elif evidence.audit:
+        yield from evidence.audit.not_tried
     elif options.deployment != "whole":
         yield "training: the verdict was known before any attack had to train; --keep-going runs them all"
     if options.url and options.deployment != "api":

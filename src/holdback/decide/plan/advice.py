@@ -120,14 +120,22 @@ def _without_base(plan: PlanResult) -> Recommendation:
     if plan.private_layers is None or plan.decision == "uninformative":
         reason = "The resilience score found no layers whose absence would stop a copy."
         return _no_layers_yet(plan, "no-layers-chosen", reason)
+    if cheapest_leak(plan, "hosted"):
+        reason = "The layers that they would get give most of the model away by themselves, with no mark to trace."
+        return _no_layers_yet(plan, "layers-leak", reason)
     settings = plan.settings
     opening = _flags(settings, LoadOptions) | {"no_base": True}
+    layers = ("--private", layer_ranges(plan.private_layers))
+    # A plan trains no attack on answers, so `verify` asks what the published layers give away, and `split` heeds it.
+    verified = _folder(settings, "verified")
+    hosted = ("--deployment", "hosted", "--stop-at-leak", "--out", verified)
+    verify = _command("verify", settings.model, opening | _flags(settings, DataOptions), *layers, *hosted)
     return _marked_split(
         ground="no-base",
         advice=f"For customers who tune it themselves: split the model, and keep {name_layers(plan.private_layers)}.",
         reason="A model trained from scratch has no public base to hide behind, so every layer they get is your work.",
-        commands=_split_commands(settings, settings.model, opening, "--private", layer_ranges(plan.private_layers)),
-        cost=_cost_of_split(plan),
+        commands=[verify, *_split_commands(settings, settings.model, opening, *layers, "--verified", verified)],
+        cost=_cost_of_fit(plan),
     )
 
 
@@ -139,7 +147,7 @@ def _already_hardened(plan: PlanResult, base: PlanBase, layers: tuple[int, ...])
         advice=f"For customers who tune it themselves: split this hardened model, and keep {name_layers(layers)}.",
         reason=f"All else is the public base {base.name}, so the files that they get give nothing away.",
         commands=_split_commands(settings, settings.model, opening, "--private", layer_ranges(layers)),
-        cost=_cost_of_split(plan),
+        cost=_cost_of_fit(plan),
     )
 
 
@@ -169,8 +177,6 @@ def _hardened_first(plan: PlanResult, base: PlanBase) -> Recommendation:
 
 
 def _marked_split(*, ground: Ground, advice: str, reason: str, commands: list[str], cost: CopyCost) -> Recommendation:
-    # The mark is on the hidden states, so a copy that needs none of them has no mark.
-    traceable = cost.source == "hidden-states"
     return Recommendation(
         need="tuning",
         ground=ground,
@@ -181,8 +187,8 @@ def _marked_split(*, ground: Ground, advice: str, reason: str, commands: list[st
         then=tuple(commands[1:]),
         requires=("secret", "keys"),
         cost=cost,
-        traceable=traceable,
-        traced_by="boundary-mark" if traceable else None,
+        traceable=True,
+        traced_by="boundary-mark",
     )
 
 
@@ -193,12 +199,6 @@ def _split_commands(settings: Settings, model: str, opening: dict[str, object], 
         _command("split", model, opening, *layers, "--out", halves),
         _command("serve", f"{halves}/private", running, "--keys", KEYS_FILE, "--mark", "--accept-leak"),
     ]
-
-
-def _cost_of_split(plan: PlanResult) -> CopyCost:
-    if leak := cheapest_leak(plan, "hosted"):
-        return CopyCost(source="public-layers", status="measured", tokens=0, recovery=leak.recovery)
-    return _cost_of_fit(plan)
 
 
 def _cost_of_fit(plan: PlanResult) -> CopyCost:

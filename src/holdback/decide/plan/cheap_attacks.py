@@ -12,8 +12,9 @@ from holdback.attacks.measures import MATCHES_VICTIM, gap_closed
 from holdback.core.errors import InputError
 from holdback.core.progress import Progress
 from holdback.core.stats import ratio_of_sums
-from holdback.decide.attack_results import COPIED
-from holdback.decide.plan.result import PlanAttack
+from holdback.decide.attack_results import COPIED, LOOSEST_EPSILON, is_leak
+from holdback.decide.plan.result import PlanAttack, PlanBase
+from holdback.defences.hardened import changed_tokens
 from holdback.defences.defence import PrivateLayers
 from holdback.model import replay
 from holdback.model.alignment import Alignment
@@ -71,6 +72,54 @@ def why_cannot_lend(victim: Model, base: AlignedBase, layers: Sequence[int]) -> 
     return None
 
 
+def describe_base(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> PlanBase:
+    return PlanBase(
+        name=aligned.base.name,
+        alignment=aligned.alignment.outcome,
+        summary=aligned.alignment.summary,
+        obstacle=_why_cannot_harden(victim, aligned, rows),
+        public=aligned.base.model.is_public,
+        ancestor=aligned.base.model.ancestor,
+    )
+
+
+def _why_cannot_harden(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> str | None:
+    base, tokenizer = aligned.base.model, victim.tokenizer
+    depth = victim.architecture.depth
+    if aligned.alignment.outcome in ("aligned", "failed"):
+        return "they are not in the same basis"
+    if aligned.alignment.outcome == "unrelated":
+        return aligned.alignment.summary
+    if base.architecture.depth != depth or why_cannot_lend(victim, aligned, range(depth)):
+        return "their layers differ in number or shape"
+    if depth == 1:
+        return "it has only one layer"
+    changed = changed_tokens(victim, base)
+    if changed.keys() - tokenizer.added_tokens_decoder.keys():
+        return "their vocabularies differ"
+    template = str(tokenizer.chat_template or "")
+    used = {token for row in rows for token in row} | {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    used |= {index for index, text in changed.items() if text in template}
+    if used & changed.keys() and max(changed) >= base.architecture.vocabulary_size:
+        return "it uses added tokens, whose embeddings would have to be published"
+    return None
+
+
+def judged(attack: PlanAttack, epsilon: float, fresh_loss: float) -> PlanAttack:
+    """With no query the baseline is the start, so recovery is the advantage. With queries, only a whole copy counts."""
+    if attack.recovery is None:
+        return attack
+    tolerance = COPIED if attack.query_tokens else min(epsilon, LOOSEST_EPSILON)
+    is_useful = attack.loss < (attack.victim_loss + fresh_loss) / 2
+    if attack.stderr is not None:
+        low = attack.recovery - 2 * attack.stderr
+        if is_leak(advantage_low=low, epsilon=tolerance, is_useful=is_useful):
+            return replace(attack, verdict="leaks")
+    if is_leak(advantage_low=attack.recovery, epsilon=tolerance, is_useful=is_useful):
+        return replace(attack, check="few-rows")
+    return attack
+
+
 def without_queries(
     victim: Model, bases: Sequence[AlignedBase], layers: tuple[int, ...], seed: int, *, skip: bool
 ) -> tuple[list[Attempt], list[str]]:
@@ -82,16 +131,13 @@ def without_queries(
         attempts.append(Attempt("skip", layers, skipping))
     else:
         not_tried.append("skip: a public layer uses the keys of a private one, and cannot run without it")
-    # Results have always called borrowing "relative".
-    attempts += [replace(each, name="relative") for each in borrowing(victim, bases, layers)]
-    not_tried += [f"relative: {reason}" for each in bases if (reason := why_cannot_lend(victim, each, layers))]
+    not_tried += [f"align: {reason}" for each in bases if (reason := why_cannot_lend(victim, each, layers))]
     lenders = [each for each in bases if why_cannot_lend(victim, each, layers) is None]
     for attack in (kind() for kind in ATTACKS if not kind.needs_boundary):
         usable = [] if attack.base == "unused" else lenders
         origins: Sequence[AlignedBase | None] = usable if usable or attack.base == "needed" else [None]
         for each in origins:
-            repeats_relative = attack.name == "align" and each and each.alignment.outcome != "aligned"
-            if not repeats_relative and not attack.stages(access_of(victim, layers, each, seed)):
+            if not attack.stages(access_of(victim, layers, each, seed)):
                 surrogate = _start(attack, victim, layers, each, seed)
                 attempts.append(Attempt(attack.name, layers, surrogate, each.base.name if each else None))
     return attempts, not_tried
@@ -182,7 +228,11 @@ class AttackScorer:
     def _starts(self, attempt: Attempt) -> dict[StitchedModel, str]:
         if attempt.base is None:
             return {StitchedModel.whole(RandomInit(self.victim.architecture, self.seed)): "a fresh model"}
-        return {each.base.start: each.base.start_name for each in self.bases}
+        # A start that outsiders lack would hide what they gain, so it serves only the attack that borrows from it.
+        bases = [each.base for each in self.bases]
+        if any(base.is_public for base in bases):
+            bases = [base for base in bases if base.is_public or base.name == attempt.base]
+        return {base.start: base.start_name for base in bases}
 
     def _score(self, attempts: Sequence[Attempt], rows: int) -> None:
         wanted = dict.fromkeys(model for each in attempts for model in (each.surrogate, *self._starts(each)))

@@ -1,15 +1,9 @@
-"""From a plan's measurements to the outlook of each deployment, and what each base can be used for."""
-
-from collections.abc import Sequence
+"""From a plan's measurements to the outlook of each deployment."""
 
 from holdback.core.words import name_layers
 from holdback.decide import policy
 from holdback.decide.assessment import Assessment, Deployment
-from holdback.decide.plan.cheap_attacks import AlignedBase, why_cannot_lend
-from holdback.decide.plan.result import DeploymentOutlook, PlanAttack, PlanBase, PlanResult
-from holdback.defences.hardened import changed_tokens
-from holdback.model.batches import Row
-from holdback.model.opening import Model
+from holdback.decide.plan.result import DeploymentOutlook, PlanAttack, PlanResult
 
 
 def outlooks(plan: PlanResult) -> tuple[DeploymentOutlook, ...]:
@@ -37,12 +31,16 @@ def outlooks(plan: PlanResult) -> tuple[DeploymentOutlook, ...]:
 
 
 def cheapest_leak(plan: PlanResult, deployment: Deployment) -> PlanAttack | None:
-    """Of the attacks that the policy takes for a leak, the best one that makes no query, or else the best."""
+    """Of the policy's leaks, the best. One that anyone can run comes first, and then one that makes no query."""
     assessment = _assess(plan, deployment)
-    leaking = {each.name for each in assessment.requirements if each.verdict == "leaks"}
+    names = [each.name for each in assessment.requirements if each.verdict == "leaks"]
     layers = set(assessment.private_layers)
-    attacks = [each for each in plan.all_attacks if each.name in leaking and layers <= set(each.layers)]
-    return max(attacks, key=lambda each: (not each.query_tokens, each.recovery or 0), default=None)
+    leaks = [each for each in plan.all_attacks if each.verdict == "leaks" and each.name in names]
+    return max(
+        (each for each in leaks if layers <= set(each.layers)),
+        key=lambda each: (plan.anyone_can_run(each), not each.query_tokens, each.recovery or 0),
+        default=None,
+    )
 
 
 def _assess(plan: PlanResult, deployment: Deployment) -> Assessment:
@@ -59,7 +57,11 @@ def _partly_published(plan: PlanResult, deployment: Deployment) -> DeploymentOut
     verdict, reason, measured = assessment.verdict, assessment.reason, True
     if best:
         who = "A customer, from the hidden states" if best.query_tokens else "Anyone who has the published layers"
-        cost = _cost(best) + (f"; {_cost(fit).lower()}" if fit and fit is not best else "")
+        if not plan.anyone_can_run(best):
+            who += f", with {best.base}, which is not known to be public"
+        cost = _cost(best)
+        if fit and fit is not best:
+            cost += f"; {_cost(fit).lower()}"
     elif verdict == "holds":
         verdict, who = "inconclusive", "Only a customer who trains on its answers"
         cost = "Queries, as with api: the published layers give 0%"
@@ -79,34 +81,3 @@ def _cost(attack: PlanAttack) -> str:
         "an unknown share" if attack.recovery is None else f"{max(0, attack.recovery):.{int(attack.recovery > 0.99)}%}"
     )
     return f"{f'{attack.query_tokens:,} query tokens' if attack.query_tokens else 'No query'}, to recover {share}"
-
-
-def describe_base(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> PlanBase:
-    alignment, base = aligned.alignment, aligned.base.model
-    depth, changed = victim.architecture.depth, changed_tokens(victim, base)
-    template, ends = (
-        str(victim.tokenizer.chat_template or ""),
-        {victim.tokenizer.bos_token_id, victim.tokenizer.eos_token_id},
-    )
-    used = (
-        {token for row in rows for token in row} | ends | {index for index, text in changed.items() if text in template}
-    )
-    obstacles = {
-        "they are not in the same basis": alignment.outcome in ("aligned", "failed"),
-        alignment.summary: alignment.outcome == "unrelated",
-        "their layers differ in number or shape": base.architecture.depth != depth
-        or why_cannot_lend(victim, aligned, range(depth)),
-        "it has only one layer": depth == 1,
-        "their vocabularies differ": changed.keys() - victim.tokenizer.added_tokens_decoder.keys(),
-        "it uses added tokens, whose embeddings would have to be published": used & changed.keys()
-        and max(changed) >= base.architecture.vocabulary_size,
-    }
-    obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
-    return PlanBase(
-        name=aligned.base.name,
-        alignment=alignment.outcome,
-        summary=alignment.summary,
-        obstacle=obstacle,
-        public=base.is_public,
-        ancestor=base.ancestor,
-    )

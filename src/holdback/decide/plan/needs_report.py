@@ -20,7 +20,8 @@ _THEY_GET: dict[Deployment, str] = {
 }
 _SOURCES = {"answers": "training another model on the answers", "hidden-states": "recording what your server sends"}
 _PREREQUISITES: dict[Prerequisite, str] = {
-    "server": f"Start your own server for this model, such as llama.cpp or vLLM, at {OWN_SERVER}.",
+    "server": f"Start your own server for this model, such as llama.cpp or vLLM, at {OWN_SERVER}. Merge an adapter "
+    "into its base first, as `examples/merge.py` does.",
     "secret": f"Set `{SECRET_VARIABLE}` to a secret, such as the output of `openssl rand -hex 32`, and keep it.",
     "keys": f'Give each customer a table in `{KEYS_FILE}`: a line `[{EXAMPLE_CUSTOMER}]`, then `key = "..."` (16 '
     "characters or more) and `quota = 200_000` (tokens).",
@@ -70,11 +71,9 @@ def _cost(cost: CopyCost | None) -> str:
     if cost.tokens is None or cost.recovery is None:
         return f"Not measured. They can copy it by {_SOURCES[cost.source]}"
     share = percent(max(0, cost.recovery))
-    if cost.source == "public-layers":
-        return f"Nothing: the files that they get gave a {share} copy"
     bought = f"{cost.tokens:,} tokens of requests gave a {share} copy"
     if cost.status == "before-hardening":
-        return f"Before hardening, {bought}. The `plan` command below measures it afterwards"
+        return f"Before hardening, {bought}. The steps below measure the hardened model again"
     return bought if cost.recovery >= COPIED else f"{bought}, and more would give a better one"
 
 
@@ -82,7 +81,5 @@ def _trace(advice: Recommendation) -> str:
     if advice.traced_by == "weight-mark":
         return "Yes, by the mark in the files. Not a new model that they train on its answers"
     if advice.traced_by == "boundary-mark":
-        return "A close copy, yes: what your server sends is marked. Not a rough one, or one trained on answers"
-    if advice.deployment == "api":
-        return "No: answers carry no mark"
-    return "No: such a copy needs nothing that is marked"
+        return "Yes, if it is a close copy made from what your server sends, which is marked. A poor copy may lose the mark"
+    return "No: answers carry no mark"

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from holdback.core.report import Chart, ReferenceLine, Report, Series, Table, Tone
 from holdback.core.words import UNKNOWN, counted, name_layers, number, percent, perplexity
-from holdback.decide import policy
+from holdback.decide.attack_results import LOOSEST_EPSILON
+from holdback.decide.plan.decision import cheapest_leak
 from holdback.decide.plan.needs_report import needs_table, steps_by_need
 from holdback.decide.plan.result import DeploymentOutlook, PlanAttack, PlanResult, Score
 
@@ -15,11 +16,17 @@ CAVEAT = (
 )
 _ATTACKS = {
     "skip": "leaves the private layers out",
-    "relative": "borrows them from the base",
-    "align": "undoes a disguise and then borrows them",
+    "align": "borrows the private layers from the base, after it has undone any disguise",
     "boundary": "fits new ones to the hidden states that a split sends",
     "boundary-relative": "borrows them and then fits them to the hidden states that a split sends",
 }
+_DEPLOYMENTS = {
+    "whole": "whole: all weights",
+    "split": "split: later layers and hidden states",
+    "hosted": "hosted: later layers and answers",
+    "api": "api: answers alone",
+}
+_DECISIONS = {"clear": "clear", "too close": "too close to call", "uninformative": "uninformative"}
 
 
 def report_plan(result: PlanResult) -> Report:
@@ -84,7 +91,7 @@ def _rows_of(attacks: Sequence[PlanAttack]) -> str:
 
 
 def _missing_base(result: PlanResult) -> Iterator[str]:
-    status = policy.base_status(result)
+    status = result.base_status
     hidden = "the cheapest attack, borrowing the private layers from it, was not tried"
     if status == "unknown":
         yield f"No public base is known for this model, so {hidden}."
@@ -99,39 +106,34 @@ def _missing_base(result: PlanResult) -> Iterator[str]:
 
 
 def _leak(result: PlanResult) -> PlanAttack | None:
-    """The cheapest of the attacks that the policy takes for a leak."""
-    layers = result.deployed_layers or tuple(range(result.model.depth))
-    for deployment in ("hosted",) if result.hardened_layers else ("hosted", "split"):
-        threat = policy.ThreatModel(deployment=policy.deployment_named(deployment), private_layers=layers)
-        names = {each.name for each in policy.assess(threat, [result]).requirements if each.verdict == "leaks"}
-        if leaks := [
-            each for each in result.all_attacks if each.name in names and set(layers) <= set(each.layers or layers)
-        ]:
-            return max(leaks, key=lambda each: each.recovery or 0)
-    return None
+    """The hidden states of a hardened model are in the advice already, with their cost."""
+    return cheapest_leak(result, "hosted" if result.hardened_layers else "split")
 
 
 def _warning(result: PlanResult, attack: PlanAttack) -> str:
     cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query and no training"
     what = "what this model adds to its base" if attack.base else "this model"
-    return (
-        f"Do not publish part of the model as it is. Someone who {_method(result, attack)} recovers "
+    warning = (
+        f"Do not publish part of the model as it is. Someone who {_method(attack)} recovers "
         f"{percent(attack.recovery)} of {what}, with {cost} (tested on {counted(attack.rows, 'row')} of text)."
     )
+    if not result.anyone_can_run(attack):
+        warning += f" That takes {attack.base}, which is not known to be public."
+    return warning
 
 
-def _method(result: PlanResult, attack: PlanAttack) -> str:
-    layers, base = name_layers(attack.layers or result.private_layers or ()), attack.base or result.base
+def _method(attack: PlanAttack) -> str:
+    layers = name_layers(attack.layers)
     if attack.query_tokens:
         trained = name_layers(attack.trained_layers or attack.layers)
         return f"starts from {attack.base or 'random weights'} and fits {trained} to a split's hidden states"
-    methods = {"skip": f"skips {layers}", **dict.fromkeys(("relative", "align"), f"borrows {layers} from {base}")}
+    methods = {"skip": f"skips {layers}", "align": f"borrows {layers} from {attack.base}"}
     return methods.get(attack.name, f"runs the attack {attack.name} on {layers}")
 
 
 def _layers_table(result: PlanResult) -> Table:
     chosen = result.private_layers if result.decision != "uninformative" else None
-    rows: list[tuple[str, ...]] = [("The resilience score", *_layer_cells(result, chosen), result.decision)]
+    rows: list[tuple[str, ...]] = [("The resilience score", *_layer_cells(result, chosen), _DECISIONS[result.decision])]
     if result.hardened_layers:
         rows.insert(0, ("Hardening", *_layer_cells(result, result.hardened_layers), "exact"))
     return Table(
@@ -170,7 +172,7 @@ def _about_the_choice(result: PlanResult) -> str:
 
 def _tried(result: PlanResult, attacks: Sequence[PlanAttack]) -> Iterator[str]:
     for attack in attacks:
-        yield f"{attack.name}: {_method(result, attack)}; scored on {counted(attack.rows, 'row')}"
+        yield f"{attack.name}: {_method(attack)}; scored on {counted(attack.rows, 'row')}"
     yield from (f"alignment with {each.name}: {each.summary}" for each in result.bases)
     rows = f"{counted(result.rows_read, 'row')} ({result.tokens_read:,} tokens)"
     sets, seeds = counted(len(result.scores), "set"), counted(result.settings.seeds, "seed")
@@ -178,14 +180,12 @@ def _tried(result: PlanResult, attacks: Sequence[PlanAttack]) -> Iterator[str]:
 
 
 def _deployment_table(result: PlanResult) -> Table:
-    layers = name_layers(result.deployed_layers) if result.deployed_layers else "every layer"
+    layers = name_layers(result.deployed_layers) if result.deployed_layers else "the layers"
     return Table(
         title="If you shipped it as it is",
         header=("Deployment", "Verdict", "Who can copy it", "At what cost"),
-        rows=[(each.name, each.verdict, each.who, each.cost + _evidence(each)) for each in result.deployments],
-        note="A customer gets all weights (whole), the later layers and the private layers' hidden states (split), "
-        f"the later layers and answers (hosted), or answers alone (api). Split and hosted keep {layers} private. "
-        '"Leaks" means that someone can copy the model.',
+        rows=[(_DEPLOYMENTS[each.name], each.verdict, each.who, each.cost + _evidence(each)) for each in result.deployments],
+        note=f'Split and hosted publish all but {layers}. "Leaks" means that someone can copy the model.',
         prose=True,
     )
 
@@ -306,7 +306,7 @@ def _base_chart(result: PlanResult) -> Chart:
         x_label=f"Private layers, of {result.model.depth}",
         y_label="Share of the fine-tune",
         series=tuple(series),
-        marks=(ReferenceLine(label="Tolerance", at=min(result.settings.epsilon, policy.LOOSEST_EPSILON), axis="y"),),
+        marks=(ReferenceLine(label="Tolerance", at=min(result.settings.epsilon, LOOSEST_EPSILON), axis="y"),),
         percent=True,
     )
 

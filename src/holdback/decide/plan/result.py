@@ -9,6 +9,7 @@ from holdback.core.errors import InputError
 from holdback.core.results import DataSummary, ModelSummary, Result, Verdict, read_result
 from holdback.core.words import parse_layers
 from holdback.decide.assessment import Deployment
+from holdback.decide.attack_results import AttackOutcome
 from holdback.defences.records import BaseEquality
 
 Decision = Literal["clear", "too close", "uninformative"]
@@ -28,6 +29,7 @@ Ground = Literal[
     "several-bases",
     "no-change-measured",
     "no-layers-chosen",
+    "layers-leak",
 ]
 
 
@@ -60,28 +62,17 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanAttack:
+class PlanAttack(AttackOutcome):
     """An attack that is cheap enough for `plan`. It has no baseline, so it can show a leak and nothing else."""
 
-    name: str
-    recovery: float | None
-    """None where the attack's start already matches the victim."""
+    layers: tuple[int, ...]
+    """The private ones."""
     stderr: float | None
-    start: str
-    """What the attacker would have with nothing published."""
+    """Of the recovery."""
     loss: float
     start_loss: float
     victim_loss: float
     rows: int
-    layers: tuple[int, ...] = ()
-    """The private ones. Where a result has none, they are its `private_layers`."""
-    query_tokens: int = 0
-    needs_boundary: bool = False
-    base: str | None = None
-    """The public base whose layers it began with."""
-    loss_recovery: float | None = None
-    """The share of the victim's gain in loss over the start. None where that gain is within its standard error."""
-    loss_recovery_stderr: float | None = None
     trained_layers: tuple[int, ...] = ()
 
 
@@ -117,7 +108,7 @@ class DeploymentOutlook:
 class CopyCost:
     """What a copy of the model would cost one customer. A better attack may pay less."""
 
-    source: Literal["answers", "hidden-states", "public-layers", "weights"]
+    source: Literal["answers", "hidden-states", "weights"]
     """What the copy is made from."""
     status: Literal["free", "measured", "before-hardening", "not-measured"]
     tokens: int | None = None
@@ -167,7 +158,7 @@ class PlanResult(Result):
     tokens_read: int
     data: tuple[DataSummary, ...]
     streamed: bool
-    base_status: BaseStatus | None = None
+    base_status: BaseStatus
     base_equality: BaseEquality | None = None
     base_curve: tuple[PlanAttack, ...] = ()
     """Borrowing from the base, for prefixes of growing length."""
@@ -193,6 +184,10 @@ class PlanResult(Result):
     def all_attacks(self) -> tuple[PlanAttack, ...]:
         """All that the policy may take for a leak."""
         return (*self.attacks, *self.base_curve, *filter(None, [self.boundary_fit]))
+
+    def anyone_can_run(self, attack: PlanAttack) -> bool:
+        """False if it starts from a base that may be the owner's own work."""
+        return not any(base.name == attack.base and not base.public for base in self.bases)
 
 
 def read_plan(folder: str) -> PlanResult:

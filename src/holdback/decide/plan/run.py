@@ -16,9 +16,11 @@ from holdback.decide.plan.cheap_attacks import (
     Attempt,
     borrowing,
     curve_lengths,
+    describe_base,
+    judged,
     without_queries,
 )
-from holdback.decide.plan.decision import describe_base, outlooks
+from holdback.decide.plan.decision import outlooks
 from holdback.decide.plan.options import PlanOptions
 from holdback.decide.plan.resilience import (
     FULL,
@@ -147,17 +149,18 @@ class _Planner:
         ]
 
     def base_curve(self, choice: Choice) -> tuple[PlanAttack, ...]:
-        """For each prefix, the best borrowing from any base."""
+        """For each prefix, the best borrowing from any base, or from any public one if there is one."""
         lengths = curve_lengths(self._victim.architecture.depth, every=self._options.curve)
         lengths = sorted({*lengths, len(self._private(choice) or (0,))})
-        points = [list(borrowing(self._victim, self._scorer.bases, prefix(length))) for length in lengths]
+        bases = [each for each in self._scorer.bases if each.base.is_public] or self._scorer.bases
+        points = [list(borrowing(self._victim, bases, prefix(length))) for length in lengths]
         results = self._scorer.first_look([each for point in points for each in point])
         return tuple(best for point in points for best in _best_first(point, results)[:1])
 
     def attack(self, choice: Choice) -> _Attacks:
         curve, layers = self.base_curve(choice), self._private(choice)
         if not layers:
-            names = ("skip", "relative", "boundary")
+            names = ("skip", "align", "boundary")
             return _Attacks(curve=curve, not_tried=[f"{name}: no private layers were chosen" for name in names])
         options, scorer, hardened = self._options, self._scorer, self._equality is not None
         free, not_tried = without_queries(self._victim, scorer.bases, layers, options.seed, skip=not hardened)
@@ -202,15 +205,15 @@ class _Planner:
             scores=tuple(_score(resilience, layers, epsilon) for layers in resilience.measured),
             choices=(choice,),
             base=next((each.base for each in attacks.free if each.base), bases[0].base.name if bases else None),
-            attacks=attacks.free,
+            attacks=tuple(judged(each, epsilon, full.mean) for each in attacks.free),
             rows_read=full.rows,
             tokens_read=int(resilience.tokens[: full.rows].sum()),
             data=self._corpus.summaries,
             streamed=victim.parts.streams,
             base_status=self._found.status,
             base_equality=self._equality,
-            base_curve=attacks.curve,
-            boundary_fit=attacks.fit,
+            base_curve=tuple(judged(each, epsilon, full.mean) for each in attacks.curve),
+            boundary_fit=judged(attacks.fit, epsilon, full.mean) if attacks.fit else None,
             bases=tuple(describe_base(victim, each, self._rows) for each in bases),
         )
         recommendations = recommend(result)
@@ -271,7 +274,7 @@ def _fit(
 def _untried_bases(found: BaseModels, bases: Sequence[AlignedBase]) -> list[str]:
     failed = [each for each in bases if each.alignment.outcome == "failed"]
     return [
-        *(f"relative: {reason}" for reason in (found.none_because, *found.unusable) if reason),
+        *(f"align: {reason}" for reason in (found.none_because, *found.unusable) if reason),
         *(f"align: with {each.base.name}, {each.alignment.summary}" for each in failed),
     ]
 
