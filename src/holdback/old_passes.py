@@ -11,8 +11,8 @@ from holdback.core.errors import InputError
 from holdback.core.files import has_mark, remove
 from holdback.core.results import Result
 from holdback.core.run import PAGE_MARK, REPORT_FILE, is_main_process, set_result_aside
-from holdback.decide.joining import assess_run
 from holdback.decide.check.config import outputs_in_file
+from holdback.decide.joining import assess_run
 from holdback.decide.verify.result import SweepResult
 from holdback.reports import load_result
 from holdback.ship.split.result import SplitResult

@@ -14,11 +14,11 @@ from holdback.core.rendering import page_of, print_report
 from holdback.core.report import TONES, Report
 from holdback.core.results import Result, read_result, result_path, worst
 from holdback.core.run import PAGE_MARK, REPORT_FILE
-from holdback.decide.joining import assess_release, assess_run
 from holdback.decide.assessment import Assessment
 from holdback.decide.check.options import DEPLOYMENTS
 from holdback.decide.check.report import report_check, report_release
 from holdback.decide.check.result import CheckResult, Decision
+from holdback.decide.joining import assess_release, assess_run
 from holdback.decide.plan.report import report_plan
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.report import report_verify

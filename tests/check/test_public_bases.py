@@ -242,7 +242,9 @@ def test_an_old_result_holds_only_if_its_owner_named_the_base(tiny_folder, comma
     result = made_up.verification(model=model, equality=equality, deployment="hosted")
     assert result.verdict == "holds"
     result = replace(result, attacks=tuple(replace(each, curve=()) for each in result.attacks))
-    stored_by_the_first_release(replace(result, settings=Settings(**vars(result.settings) | {"base": base})), tmp_path / "old")
+    stored_by_the_first_release(
+        replace(result, settings=Settings(**vars(result.settings) | {"base": base})), tmp_path / "old"
+    )
 
     assert command("report old --exit-code").code == code
     assert command(f"split {tiny_folder()} --private 0 --verified old --out halves").code == min(code, 1)

@@ -37,7 +37,9 @@ def in_todays_words(kind, place, leaf):
 def test_every_stored_value_is_read(path):
     read = leaves(json.loads(to_json(holdback.load_result(path))))
     stored = json.loads(path.read_text())
-    expected = dict(in_todays_words(stored["kind"], *leaf) for leaf in leaves(stored).items() if leaf[0][-1] != "format_version")
+    expected = dict(
+        in_todays_words(stored["kind"], *leaf) for leaf in leaves(stored).items() if leaf[0][-1] != "format_version"
+    )
     if stored["format_version"] == 1:
         # No base is an empty list now, which has no leaf.
         expected = {place: leaf for place, leaf in expected.items() if place[-3:] != ("settings", "base", 0) or leaf}

@@ -21,7 +21,11 @@ SUITE = policy.ThreatModel(deployment="split", base="named").required_attacks
 def attack(name, verdict="holds", **changes):
     figures = {"recovery": 0.95, "advantage": 0.9} if verdict == "leaks" else {"recovery": 0.4, "advantage": 0.0}
     kind = ATTACKS[name]
-    traits = {"needs_boundary": kind.needs_boundary, "adapts_to_boundary": kind.adapts_to_boundary, "base_use": kind.base}
+    traits = {
+        "needs_boundary": kind.needs_boundary,
+        "adapts_to_boundary": kind.adapts_to_boundary,
+        "base_use": kind.base,
+    }
     made_up = {"name": name, "verdict": verdict, "reason": "so it was made up", "revision": 1}
     made_up |= traits | figures | changes
     return replace(VERIFY.attacks[0], **made_up)

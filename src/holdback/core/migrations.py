@@ -37,7 +37,7 @@ def _result_to_2(result: Content) -> None:
     for correlation in _records(result, "correlations"):
         _rename(correlation, "copier", "attack")
     for findings in _records(result, "model_findings"):
-        for defence in _records(findings, "defences"):
+        for defence in _records(findings, "defences", "recommended"):
             for attempt in _records(defence, "attempts"):
                 _rename(attempt, "copier", "attack")
 

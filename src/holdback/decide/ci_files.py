@@ -74,7 +74,9 @@ def junit_of(result: VerifyResult | CheckResult, assessment: Assessment) -> str:
     stated = {"format_version": result.format_version, "command": result.command, "verdict": assessment.verdict}
     for name, value in {**stated, "reason": assessment.reason}.items():
         ElementTree.SubElement(properties, "property", name=name, value=printable(str(value)))
-    group = f"{name_layers(assessment.private_layers)} private" if assessment.publishes_layers else assessment.deployment
+    group = (
+        f"{name_layers(assessment.private_layers)} private" if assessment.publishes_layers else assessment.deployment
+    )
     for requirement in assessment.requirements:
         case = ElementTree.SubElement(suite, "testcase", classname=group, name=printable(requirement.name))
         if requirement in moot:

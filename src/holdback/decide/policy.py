@@ -266,7 +266,9 @@ def _attacks_in_verification(threat: ThreatModel, run: VerifyResult) -> list[Req
     for attack in run.attacks:
         if attack.verdict == "holds" and _lacked_base_or_states(threat, attack, run):
             continue
-        leaks_here_too = attack.verdict == "leaks" and gave_no_more and _carries_over(threat, attack, tried.private_layers)
+        leaks_here_too = (
+            attack.verdict == "leaks" and gave_no_more and _carries_over(threat, attack, tried.private_layers)
+        )
         if is_same_release or leaks_here_too:
             evidence.append(_weigh_attack(threat, attack, run.conditions, run.ancestry))
     if is_same_release:

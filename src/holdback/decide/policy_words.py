@@ -37,7 +37,9 @@ def outcome(attack: AttackResult, epsilon: float) -> str:
     if attack.verdict != "leaks" or attack.recovery is None or attack.advantage is None or attack.advantage <= epsilon:
         return attack.reason
     cost = f"{attack.query_tokens:,} query tokens" if attack.query_tokens else "no query"
-    return f"it {_recovers(attack)} with {cost}, an advantage of {percent(attack.advantage)} over having nothing published"
+    return (
+        f"it {_recovers(attack)} with {cost}, an advantage of {percent(attack.advantage)} over having nothing published"
+    )
 
 
 def leak_in_plan(attack: PlanAttack, private_layers: tuple[int, ...] | None) -> str:

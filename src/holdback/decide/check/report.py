@@ -112,11 +112,7 @@ def _headline(deciding: Sequence[Assessment], verdict: Verdict, assumes_no_base:
     names = list(dict.fromkeys(each.deployment for each in deciding))
     subject = f"the {names[0]} deployment" if len(names) == 1 else f"each of {' and '.join(names)}"
     opening = _OPENINGS[verdict].format(subject)
-    if (
-        assumes_no_base
-        and verdict != "inconclusive"
-        and any(each.publishes_layers for each in deciding)
-    ):
+    if assumes_no_base and verdict != "inconclusive" and any(each.publishes_layers for each in deciding):
         return f"{'Assuming that' if verdict == 'holds' else 'Even if'} no public base of this model exists, {opening}"
     return opening[0].upper() + opening[1:]
 

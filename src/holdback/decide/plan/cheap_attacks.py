@@ -14,8 +14,8 @@ from holdback.core.progress import Progress
 from holdback.core.stats import ratio_of_sums
 from holdback.decide.attack_results import COPIED, LOOSEST_EPSILON, is_leak
 from holdback.decide.plan.result import PlanAttack, PlanBase
-from holdback.defences.hardened import changed_tokens
 from holdback.defences.defence import PrivateLayers
+from holdback.defences.hardened import changed_tokens
 from holdback.model import replay
 from holdback.model.alignment import Alignment
 from holdback.model.base_models import BaseModel

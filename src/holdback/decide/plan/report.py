@@ -184,7 +184,10 @@ def _deployment_table(result: PlanResult) -> Table:
     return Table(
         title="If you shipped it as it is",
         header=("Deployment", "Verdict", "Who can copy it", "At what cost"),
-        rows=[(_DEPLOYMENTS[each.name], each.verdict, each.who, each.cost + _evidence(each)) for each in result.deployments],
+        rows=[
+            (_DEPLOYMENTS[each.name], each.verdict, each.who, each.cost + _evidence(each))
+            for each in result.deployments
+        ],
         note=f'Split and hosted publish all but {layers}. "Leaks" means that someone can copy the model.',
         prose=True,
     )
