@@ -356,9 +356,10 @@ def _already_public(threat: ThreatModel, equalities: Sequence[BaseEquality]) -> 
     for claim in equalities:
         is_the_model_itself = claim.base_fingerprint == threat.fingerprint
         covers_all_published = set(claim.private_layers) <= set(threat.private_layers)
-        if claim.public == "yes" and covers_all_published and not is_the_model_itself:
-            if not _is_refuted(claim, equalities):
-                return claim
+        if claim.public != "yes" or is_the_model_itself:
+            continue
+        if covers_all_published and not _is_refuted(claim, equalities):
+            return claim
     return None
 
 

@@ -81,5 +81,5 @@ def _trace(advice: Recommendation) -> str:
     if advice.traced_by == "weight-mark":
         return "Yes, by the mark in the files. Not a new model that they train on its answers"
     if advice.traced_by == "boundary-mark":
-        return "Yes, if it is a close copy made from what your server sends, which is marked. A poor copy may lose the mark"
+        return "Yes, if it is made from what your server sends, which is marked. A poor copy may lose the mark"
     return "No: answers carry no mark"
