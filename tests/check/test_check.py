@@ -46,7 +46,7 @@ def test_it_stops_at_the_first_leak_which_costs_no_query(leaking):
     assert holdback.load_result(root / "run") == result
     page = (root / "run" / "report.html").read_text()
     assert "<h1>Do not release it like this: the split deployment leaks.</h1>" in page
-    assert re.search("holdback plan .* --data .* --base ", page)
+    assert re.search("holdback plan .* --base .* --data ", page)
     assert sum("known without it" in line for line in result.not_tried) == 1
     assert result.date in page
     assert (root / "run" / ".gitignore").read_text() == "*\n"

@@ -75,7 +75,7 @@ def test_a_check_does_not_pass_on_the_assumption_that_no_base_exists(tiny_folder
     model = holdback.check(tiny_folder(), deployment="whole").model
 
     def all_attacks_fail(settings, _run):
-        base = "none" if settings.no_base else "unknown"
+        base = "none" if settings.base.none else "unknown"
         return verification(map(attack, NO_BASE), model=model, base=base)
 
     monkeypatch.setattr("holdback.decide.check.run.run_verification", all_attacks_fail)

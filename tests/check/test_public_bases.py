@@ -180,7 +180,7 @@ def test_a_head_is_public_in_the_base_that_an_adapter_names_if_the_hub_says_so(h
     settings = AuditOptions.of({"target": "http://127.0.0.1:1", "weights": str(adapter)})
     weights = open_weights(str(adapter), settings, SILENT)
 
-    head = find_public_head(weights, open_served(weights, settings, SILENT)[0], (), settings, SILENT)
+    head = find_public_head(weights, open_served(weights, settings.loading, SILENT)[0], (), settings, SILENT)
 
     expected = (True, "lab/base", "holds") if visibility == "public" else (None, None, "leaks")
     assert (head.is_public, head.base, holdback.audit(adapter).verdict) == expected

@@ -157,7 +157,7 @@ def test_an_adapter_gives_the_numbers_of_its_merged_model(trained, tmp_path):
         return [result.victim_loss, *(each.mean for each in result.scores), *(n for pair in attacks for n in pair)]
 
     own = plan(tmp_path / "adapter", trained, fit_tokens=1000)
-    assert (own.relative, len(own.attacks)) == (str(trained.base), 7)
+    assert (own.base, len(own.all_attacks)) == (str(trained.base), 7)
     assert numbers(own) == pytest.approx(numbers(plan(merged, trained, base=trained.base, fit_tokens=1000)), abs=1e-4)
 
 

@@ -90,10 +90,10 @@ def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_
         return result.base, [line for line in result.not_tried if line.startswith("align")]
 
     folder = shutil.copytree(trained.victim, tmp_path / "victim")
-    assert plan() == (None, ["relative: no public base was named, by --base or by the model's files"])
+    assert plan() == (None, ["align: no public base was named, by --base or by the model's files"])
     (folder / "README.md").write_text(f"---\r\nbase_model:\r\n- {trained.base}\r\n---\r\n", encoding="utf-8-sig")
     assert plan() == (str(trained.base), [])
-    assert plan(no_base=True) == (None, ["relative: turned off with --no-base"])
+    assert plan(no_base=True) == (None, ["align: turned off with --no-base"])
     (folder / "README.md").write_text("---\nbase_model: /no/such/model\n---\n")
     assert "could not be used" in plan()[1][0]
 

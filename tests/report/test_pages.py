@@ -48,7 +48,7 @@ def test_a_page_fits_wide_and_narrow_screens(show, path):
 @pytest.mark.parametrize("kind", ["plan", "verify", "sweep"])
 def test_a_users_text_stays_text(show, tmp_path, kind):
     result = holdback.load_result(STORED / "format-1" / kind)
-    changes = {"model": dataclasses.replace(result.model, name=HOSTILE), "command": HOSTILE, "relative": HOSTILE}
+    changes = {"model": dataclasses.replace(result.model, name=HOSTILE), "command": HOSTILE, "base": HOSTILE}
     (tmp_path / "result.json").write_text(to_json(dataclasses.replace(result, **changes, not_tried=(HOSTILE,))))
     page = show(tmp_path)
     assert page.title().endswith(HOSTILE)

@@ -11,6 +11,15 @@ from typing import Any
 
 Content = dict[str, Any]
 
+_ADDED_SETTINGS: dict[str, Content] = {
+    "plan": {"need": "answers"},
+    "sweep": {"baselines": False},
+    "audit": {"base": []},
+    "mark": {"base": [], "text": False},
+    "split": {"base": [], "no_base": False},
+}
+"""Options that a page speaks of and some results of format 1 lack, with the values that those runs had."""
+
 
 def migrate_result(content: Content) -> Content:
     """Changes `content` in place."""
@@ -140,8 +149,8 @@ def _settings_to_2(settings: Content, kind: object) -> None:
             settings["base"] = []
         elif isinstance(settings["base"], str):
             settings["base"] = [settings["base"], *later_bases]
-    if kind == "plan":
-        settings.setdefault("need", "answers")
+    for name, value in _ADDED_SETTINGS.get(str(kind), {}).items():
+        settings.setdefault(name, value)
 
 
 def _records(holder: Content, *names: str) -> Iterator[Content]:

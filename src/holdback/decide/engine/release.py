@@ -70,9 +70,7 @@ class Release:
 
     def assess(self, attacks: Sequence[AttackResult]) -> Assessment:
         testbed = self._testbed
-        return policy.assess_attacks(
-            self.threat, attacks, testbed.options.settings(), self.equality, testbed.bases.ancestry
-        )
+        return policy.assess_attacks(self.threat, attacks, testbed.conditions, self.equality, testbed.bases.ancestry)
 
     @property
     def threat(self) -> policy.ThreatModel:

@@ -16,12 +16,12 @@ from holdback.core.progress import Progress
 from holdback.core.results import Versions
 from holdback.core.run import Run
 from holdback.core.stats import Floats
-from holdback.decide.attack_results import DefenceCost
+from holdback.decide.attack_results import Conditions, DefenceCost
 from holdback.decide.engine import identity
 from holdback.decide.engine.identity import REVISION, Dependency
 from holdback.decide.engine.inspection import Inspector
 from holdback.decide.engine.queries import read_texts, resolve
-from holdback.decide.verify.options import AttackOptions, SweepOptions
+from holdback.decide.verify.options import EVERYTHING, AttackOptions, SweepOptions
 from holdback.decide.verify.result import EvaluationResult, Method
 from holdback.defences.defence import DEFENCES, Defence, PrivateLayers
 from holdback.model.base_models import BaseModel, find_bases
@@ -152,6 +152,18 @@ class Testbed:
             revision=REVISION,
         )
 
+    @property
+    def conditions(self) -> Conditions:
+        options = self.options
+        return Conditions(
+            deployment="split" if self.is_split else "hosted",
+            outputs=options.outputs,
+            epsilon=options.epsilon,
+            rates_searched=self.preset.learning_rate is None,
+            is_control=getattr(options, "private", None) == EVERYTHING,
+            chosen_attacks=options.attacks,
+        )
+
     def result(self, method: Method, frequency_divergence: float, not_tried: Sequence[str] = ()) -> EvaluationResult:
         """What the results of `verify` and `sweep` share."""
         return EvaluationResult(
@@ -162,6 +174,7 @@ class Testbed:
             not_tried=(*not_tried, *self._left_out, *self.inspector.not_tried, *self._limits(method)),
             model=self.victim.summary,
             method=method,
+            conditions=self.conditions,
             base=", ".join(base.name for base in self.bases.usable) or None,
             victim_loss=float(self.victim_losses.sum() / self.scorer.tokens.sum()),
             frequency_divergence=frequency_divergence,

@@ -6,7 +6,7 @@ from typing import Literal
 from holdback.core.ancestry import Ancestry, BaseStatus
 from holdback.core.results import DataSummary, ModelSummary, Result, Verdict
 from holdback.decide.assessment import Assessment
-from holdback.decide.attack_results import AttackResult, DefenceCost, Trial
+from holdback.decide.attack_results import AttackResult, Conditions, DefenceCost, Trial
 from holdback.defences.records import BaseEquality
 
 
@@ -45,7 +45,8 @@ class EvaluationResult(Result):
     frequency_divergence: float
     """KL from the victim to a model that knows only how often each token occurs outside the scoring rows."""
     data: tuple[DataSummary, ...]
-    base_status: BaseStatus | None = None
+    conditions: Conditions = field(default_factory=Conditions)
+    base_status: BaseStatus
     ancestry: Ancestry = field(default_factory=Ancestry)
     base_equality: BaseEquality | None = None
     defence: str | None = None
