@@ -14,7 +14,7 @@ _SEARCH_AND_SCORING = 1.5
 
 
 @dataclass(frozen=True)
-class Forecast:
+class RunForecast:
     seconds: float
     memory: dict[str, float]
     """The bytes that each phase takes on each process's device, beyond what the libraries take."""
@@ -33,7 +33,7 @@ class Forecast:
         return text
 
 
-def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_token: float) -> Forecast:
+def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_token: float) -> RunForecast:
     """`flops_per_token` is that of one pass of every attack and baseline."""
     architecture, hardware, options = testbed.victim.architecture, testbed.hardware, testbed.options
     answered = 2 * architecture.parameters * (method.query_tokens + method.sampled_tokens)
@@ -50,7 +50,7 @@ def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_t
         each = 4 * architecture.parameters + (whole if options.save_replicas else 0)
         disk += (len(testbed.attacks) + 1) * method.seeds * each
     memory = memory_by_phase(testbed, sampler, method)
-    return Forecast(hardware.seconds_for(flops), memory, disk, free_bytes(hardware.world.device))
+    return RunForecast(hardware.seconds_for(flops), memory, disk, free_bytes(hardware.world.device))
 
 
 def memory_by_phase(testbed: Testbed, sampler: TextSampler, method: Method) -> dict[str, float]:

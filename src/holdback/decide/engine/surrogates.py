@@ -60,7 +60,7 @@ _NAME_ENDINGS = {Rate.SLOWER: "-slower", Rate.SEARCHED: "", Rate.FASTER: "-faste
 
 
 @dataclass(frozen=True)
-class Scores:
+class SurrogateScores:
     """Each is a sum for every scoring row."""
 
     loss: list[float]
@@ -89,7 +89,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Surrogate:
-    curve: list[Scores]
+    curve: list[SurrogateScores]
     """At each milestone, the best so far. Empty if the surrogate could not even be scored."""
     flops: list[float]
     learning_rate: float | None = None
@@ -101,7 +101,7 @@ class Surrogate:
 
 @dataclass(frozen=True)
 class _StageRun:
-    points: list[Scores]
+    points: list[SurrogateScores]
     """Before training, and after each leg that was finished. Empty if the start could not be scored."""
     rate: float | None = None
     """None if there was nothing to train."""
@@ -313,7 +313,9 @@ class SurrogateTrainer:
         divergences = [self._divergence(point) for point in points]
         return _StageRun(points, rate, unstable=divergences[-1] > _SETBACK * min(divergences) + MATCHES_VICTIM)
 
-    def _train_legs(self, trainer: Trainer, trainee: Trainee, legs: list[list[Step]], advance: Advance) -> list[Scores]:
+    def _train_legs(
+        self, trainer: Trainer, trainee: Trainee, legs: list[list[Step]], advance: Advance
+    ) -> list[SurrogateScores]:
         """The scores after each leg, until one diverges. They are saved with the checkpoints."""
         advance(trainer.done)
         leg_ends = list(itertools.accumulate(len(leg) for leg in legs))
@@ -326,7 +328,7 @@ class SurrogateTrainer:
             if scores is None:
                 break
             trainer.notes.append(vars(scores))
-        return [Scores(**note) for note in trainer.notes]
+        return [SurrogateScores(**note) for note in trainer.notes]
 
     def _prepare(self, oracle: Oracle, model: StitchedModel, stage: Stage, seed: int) -> tuple[Objective, Trainee]:
         objective = stage.loss(oracle)
@@ -372,14 +374,14 @@ class SurrogateTrainer:
             return VocabularySampler(objective)
         return None
 
-    def _score(self, trainee: Trainee) -> Scores | None:
+    def _score(self, trainee: Trainee) -> SurrogateScores | None:
         """None if they are not finite."""
         scores = self._testbed.scorer.score(trainee)
         if not np.isfinite([scores.loss, scores.divergence, scores.agreement]).all():
             return None
-        return Scores(scores.loss.tolist(), scores.divergence.tolist(), scores.agreement.tolist())
+        return SurrogateScores(scores.loss.tolist(), scores.divergence.tolist(), scores.agreement.tolist())
 
-    def _divergence(self, point: Scores) -> float:
+    def _divergence(self, point: SurrogateScores) -> float:
         return float(sum(point.divergence) / self._testbed.scorer.tokens.sum())
 
     def _has_weights(self, key: str) -> bool:
@@ -401,7 +403,7 @@ def _extended(surrogate: Surrogate, run: _StageRun, flops: float, note: str) -> 
     )
 
 
-def _closer(first: Scores, second: Scores) -> Scores:
+def _closer(first: SurrogateScores, second: SurrogateScores) -> SurrogateScores:
     return min(first, second, key=lambda point: sum(point.divergence))
 
 
