@@ -8,7 +8,7 @@ import math
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 
@@ -31,6 +31,8 @@ class Address:
     api: str
     """The path under which the OpenAI-style routes lie."""
     loopback: bool
+    key: str | None = field(default=None, repr=False)
+    """The key to call it with, or empty for none. None takes the key from the environment."""
 
 
 def parse_address(url: str, *, authorized: bool) -> Address:
@@ -92,7 +94,7 @@ class Transport:
     def __init__(self, address: Address, options: ServerOptions, *, suspect: bool = False) -> None:
         self._address, self._options = address, options
         self.key_variable = SUSPECT_KEY if suspect else CALLER_KEY
-        self._key = read_key(self.key_variable)
+        self._key = read_key(self.key_variable) if address.key is None else address.key
         headers = {} if suspect else dict(_OWNERS_HEADERS)
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
