@@ -22,7 +22,7 @@ from holdback.training.trainee import Trainee
 
 
 @dataclass(frozen=True)
-class _Summary:
+class TeacherSummary:
     """What scoring needs of the victim's distributions after a chunk of tokens, in a few numbers a token."""
 
     head: Head
@@ -34,7 +34,7 @@ class _Summary:
     """The head's rows, weighted by their probabilities."""
 
     @classmethod
-    def of(cls, head: Head, states: torch.Tensor) -> "_Summary":
+    def of(cls, head: Head, states: torch.Tensor) -> "TeacherSummary":
         logits = head.logits(states)
         top, likeliest = logits.max(-1, keepdim=True)
         chances = logits.sub_(top).softmax(-1)
@@ -57,7 +57,7 @@ class _Summary:
         return torch.stack([log_sum - of_next, divergence + log_sum, of_likeliest == 0])
 
 
-def _same(head: Head, other: Head) -> bool:
+def is_same_head(head: Head, other: Head) -> bool:
     """Whether both are one linear map, in a precision that leaves a small divergence visible."""
     if head.cap is not None or other.weight.dtype != torch.float32 or (head.bias is None) != (other.bias is None):
         return False
@@ -79,7 +79,7 @@ class FidelityScorer:
         if world.all_reduce(float(not self._target.states.isfinite().all())):
             raise not_finite(victim.source.name, victim.architecture.dtype)
         self._target_states = self._target.states.split([int(batch.scored.sum()) for batch in self._batches])
-        self._summaries: dict[int, list[_Summary]] = {}
+        self._summaries: dict[int, list[TeacherSummary]] = {}
 
     def victim_losses(self) -> Floats:
         """Summed over each row."""
@@ -90,7 +90,7 @@ class FidelityScorer:
         def job() -> RowScores:
             scores, head = RowScores.zeros(len(self._rows)), trainee.head
             # With the victim's own head, the divergence follows from the summaries and one product.
-            head = self.head if _same(head, self.head) else head
+            head = self.head if is_same_head(head, self.head) else head
             for turn in range(self._turns):
                 # A process with nothing left must still take part in each exchange of shards.
                 idle = turn >= len(self._batches)
@@ -126,7 +126,9 @@ class FidelityScorer:
     def _add(self, scores: RowScores, number: int, head: Head, states: torch.Tensor) -> None:
         batch, step = self._batches[number], self.head.chunk_tokens
         if number not in self._summaries:
-            self._summaries[number] = [_Summary.of(self.head, each) for each in self._target_states[number].split(step)]
+            self._summaries[number] = [
+                TeacherSummary.of(self.head, each) for each in self._target_states[number].split(step)
+            ]
         chunks = zip(self._summaries[number], states.split(step), batch.next_ids[batch.scored].split(step), strict=True)
         values = torch.cat([summary.compare(head, own, next_ids) for summary, own, next_ids in chunks], 1).cpu().numpy()
         rows = np.repeat(batch.rows, batch.lengths.cpu().numpy() - 1)

@@ -1,13 +1,9 @@
-"""What training lowers: a loss on text, or on a teacher's outputs or hidden states, which are kept on disk.
-
-Teacher and student are normalised over the same tokens, each weighted by the inverse of its chance to be drawn. So the
-loss is still least where the two agree, and the sampling's noise falls with their difference.
-"""
+"""What training lowers: a loss on text, or on a teacher's outputs or hidden states, which are kept on disk."""
 
 import bisect
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -166,33 +162,53 @@ _SURVEYED_TOKENS = 1024
 
 
 def is_worth_sampling(architecture: Architecture, loss: DistillationLoss) -> bool:
+    return head_costs(architecture, 1) and loss.teacher_head.cap is None
+
+
+def head_costs(architecture: Architecture, share_of_layers: float) -> bool:
+    """Whether the vocabulary is large, and the head has more weights than this share of the layers'."""
     size = architecture.vocabulary_size
-    is_large = size >= _MIN_VOCABULARY and size * architecture.width > sum(architecture.layer_parameters)
-    # A correction cannot be added beneath a soft cap.
-    return is_large and loss.teacher_head.cap is None
+    return size >= _MIN_VOCABULARY and size * architecture.width > share_of_layers * sum(architecture.layer_parameters)
 
 
-class VocabularySampler:
-    """A step's sample holds the tokens of its own rows, and others by how likely the teacher usually finds them."""
+class VocabularyLottery:
+    """Draws tokens by how likely a model usually finds them. It does not suit a head with a soft cap."""
 
     @torch.no_grad()
-    def __init__(self, loss: DistillationLoss) -> None:
-        self._loss, head = loss, loss.teacher_head
-        usual, tokens = torch.zeros(len(head.weight)), 0
-        for row in range(len(loss.rows)):
-            states = loss.head_inputs.read(Batch.of(loss.rows, [row], head.weight.device))
+    def __init__(self, head: Head, states_by_row: Iterable[torch.Tensor], tokens: int = _SURVEYED_TOKENS) -> None:
+        """The survey reads the start of each row, until it has `tokens`."""
+        usual = torch.zeros(len(head.weight))
+        for states in states_by_row:
             for some in states[: _SURVEYED_TOKENS // 8].split(head.chunk_tokens):
-                usual, tokens = usual + head.logits(some).softmax(-1).sum(0).cpu(), tokens + len(some)
-            if tokens >= _SURVEYED_TOKENS:
+                usual = usual + head.logits(some).softmax(-1).sum(0).cpu()
+                tokens -= len(some)
+            if tokens <= 0:
                 break
         weights = usual.sqrt()
         self._chances = _DRAWN_SHARE * (_EVEN_SHARE + (1 - _EVEN_SHARE) * weights / weights.mean())
+        self._device = head.weight.device
+
+    def draw(self, certain: list[int]) -> VocabularySample:
+        """It holds these tokens and depends on them alone, so resuming and micro-batches do not change it."""
+        generator = torch.Generator().manual_seed(zlib.crc32(str(certain).encode()))
+        chances = self._chances.clamp(max=1).index_fill_(0, torch.tensor(certain), 1)
+        ids = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
+        return VocabularySample(ids.to(self._device), -chances[ids].log().to(self._device))
+
+
+class VocabularySampler:
+    """A step's sample holds the tokens of its own rows, and others by how likely the teacher usually finds them.
+
+    Teacher and student are normalised over the same tokens, each weighted by the inverse of its chance to be drawn. So
+    the loss is still least where the two agree, and the sampling's noise falls with their difference.
+    """
+
+    def __init__(self, loss: DistillationLoss) -> None:
+        self._loss = loss
+        device = loss.teacher_head.weight.device
+        states = (loss.head_inputs.read(Batch.of(loss.rows, [row], device)) for row in range(len(loss.rows)))
+        self._lottery = VocabularyLottery(loss.teacher_head, states)
 
     def __call__(self, step: Step) -> DistillationLoss:
-        """It depends on the step's rows alone, so resuming, micro-batches and processes do not change it."""
         own = [token for row in sorted(step) for token in self._loss.rows[row]]
-        generator = torch.Generator().manual_seed(zlib.crc32(str(own).encode()))
-        chances = self._chances.clamp(max=1).index_fill_(0, torch.tensor(own), 1)
-        ids = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
-        device = self._loss.teacher_head.weight.device
-        return replace(self._loss, sample=VocabularySample(ids.to(device), -chances[ids].log().to(device)))
+        return replace(self._loss, sample=self._lottery.draw(own))

@@ -79,7 +79,7 @@ class TextSampler:
             answer = self._length
             if self.as_answers and example.answer_start:
                 answer = min(answer, len(example.ids) - example.answer_start)
-            kept.append(min(len(_prompt(example)) + answer, self._limit))
+            kept.append(min(len(prompt_of(example)) + answer, self._limit))
         rows = self.tokens * len(kept) / sum(kept)
         return math.ceil(rows / self.batch_rows) * self._length
 
@@ -138,7 +138,7 @@ class TextSampler:
         # Whole prompts asked again teach little, so two batches in three begin from a few tokens of any row.
         whole = (self.as_answers and first < len(self.examples)) or number % 3 == 0
         examples = [self.examples[index % len(self.examples)] for index in range(first, first + self.batch_rows)]
-        prompts = [(_prompt(e) if whole else _snippet(e, chooser))[: self._limit - self._length] for e in examples]
+        prompts = [(prompt_of(e) if whole else _snippet(e, chooser))[: self._limit - self._length] for e in examples]
         answers = sample_continuations(self._network, prompts, self._length, chooser.getrandbits(63))
         if self.as_answers:
             answers = [answer[: answer.index(end) + 1] if end in answer else answer for answer in answers]
@@ -148,7 +148,7 @@ class TextSampler:
 _Pairs = list[tuple[list[int], list[int]]]
 
 
-def _prompt(example: Example) -> Row:
+def prompt_of(example: Example) -> Row:
     return example.ids[: example.answer_start or max(1, min(32, len(example.ids) // 4))]
 
 

@@ -1,0 +1,1 @@
+"""The copy that every API allows: a student that is trained on answers alone."""

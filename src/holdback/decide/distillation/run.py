@@ -1,0 +1,418 @@
+"""The `distil` attack: ever more answers, a student for each amount, and what it recovers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from holdback.attacks.measures import MATCHES_VICTIM
+from holdback.core.cache import Cache
+from holdback.core.errors import InputError
+from holdback.core.process_group import ProcessGroup
+from holdback.core.progress import SILENT, Progress
+from holdback.core.stats import Floats, ratio_of_sums
+from holdback.data import Example
+from holdback.decide.distillation.answers import Answer, AnswerRequest, AnswerSource, Ids, within_quota
+from holdback.decide.distillation.measures import Disagreement, ExactDivergence, Measure, SampledDivergence
+from holdback.decide.distillation.result import REVISION, Check, Distillation, PricePoint, Recipe, tokens_to
+from holdback.decide.distillation.search import Search, Tutor, first_recipe
+from holdback.decide.distillation.student import Student
+from holdback.model.check import not_finite
+from holdback.model.devices import free_bytes
+from holdback.model.folders import appearing_whole, refuse_to_overwrite, write_tokenizer_and_code
+from holdback.model.internals import quiet
+from holdback.model.opening import Model
+from holdback.model.stitching import StitchedModel, assemble
+from holdback.training.queries import prompt_of
+from holdback.training.trainee import Hardware
+
+QUICK_TOKENS = 2000
+"""A good size for the short form."""
+
+_FIRST_QUOTA = 500
+_GROWTH = 4
+_SEARCHED_UP_TO = 2000
+"""Larger quotas take over the last recipe, apart from the largest, on which a verdict rests."""
+_FIRST_PASSES = 2
+_FEWEST_PROMPTS = 8
+_LEAST_RECOVERY = 0.1
+"""Below this a student has not shown that it can learn."""
+_MOST_REPEATS = 8
+"""Of each prompt, before the curve says more about the prompts than about the tokens."""
+_USUAL_TRIES = 9
+"""In a search, counted in trainings of the first recipe."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistilSettings:
+    tokens: int
+    """The largest quota to try. The curve's last point is exactly there, unless it ends early."""
+    top_logprobs: int = 5
+    """How many the API gives at each token. The guard's default is 5."""
+    enough: float = 0.75
+    """Stop once the whole interval of the recovery is above this."""
+    quick: bool = False
+    """The short form: one LoRA for each quota on shorter, sampled answers, with a search only if it does not learn."""
+    scoring_rows: int | None = None
+    seed: int = 0
+    logit_bias: Mapping[int, float] | None = None
+    """Added to the answers that the student learns from, as a text mark is. It is scored against the plain model."""
+
+    @property
+    def answer_tokens(self) -> int:
+        return 64 if self.quick else 128
+
+    @property
+    def rows_to_score(self) -> int:
+        return self.scoring_rows or (12 if self.quick else 48)
+
+
+def distil(
+    victim: Model,
+    student: Student,
+    examples: Sequence[Example],
+    settings: DistilSettings,
+    cache: Cache,
+    progress: Progress = SILENT,
+    *,
+    hardware: Hardware | None = None,
+    answers: Sequence[Answer] | None = None,
+    keep: Path | None = None,
+) -> Distillation:
+    """Train students on the victim's answers to the prompts of `examples`. It resumes from `cache`.
+
+    With `answers` it learns from those and asks for none, and `examples` give only the prompts to score on. With
+    `keep`, the last student of sampled answers is written to that new folder.
+    """
+    run = _Run(victim, student, examples, settings, cache, progress, hardware or _hardware_for(victim), answers)
+    return run.result(keep)
+
+
+def forecast_seconds(
+    victim: Model, student: Student, settings: DistilSettings, hardware: Hardware | None = None
+) -> float:
+    """A rough time for a run that does not end early. It opens no weights."""
+    quotas = quotas_up_to(settings.tokens)
+    if settings.quick:
+        tries = dict.fromkeys(quotas, 1)
+    else:
+        # One more for the greedy answers.
+        tries = {quota: 1 + (_USUAL_TRIES if _is_searched(quota, quotas) else 1) for quota in quotas}
+    scored = settings.rows_to_score * settings.answer_tokens
+    trained = _FIRST_PASSES * sum(quota * count for quota, count in tries.items())
+    answered = (settings.tokens + 2 * scored) * (1 if settings.quick else 2)
+    # A forward pass takes two operations for each weight, and training a LoRA twice that.
+    flops = student.weights.architecture.parameters * (4 * trained + 2 * scored * (1 + sum(tries.values())))
+    flops += 2 * victim.architecture.parameters * answered
+    return (hardware or _hardware_for(victim)).seconds_for(flops, share_of_peak=0.7)
+
+
+def quotas_up_to(tokens: int) -> list[int]:
+    """500, 2,000, 8,000 and so on, and `tokens` itself."""
+    quotas = []
+    quota = _FIRST_QUOTA
+    while 2 * quota <= tokens:
+        quotas.append(quota)
+        quota *= _GROWTH
+    return [*quotas, tokens]
+
+
+def _is_searched(quota: int, quotas: Sequence[int]) -> bool:
+    return quota <= _SEARCHED_UP_TO or quota == quotas[-1]
+
+
+def _hardware_for(victim: Model) -> Hardware:
+    architecture = victim.architecture
+    return Hardware(ProcessGroup(architecture.device), bfloat16=architecture.dtype == torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class _Course:
+    """One kind of answers, and the measure that suits it."""
+
+    answers_within: Callable[[int], list[Answer]]
+    tutor: Tutor
+    start_gaps: Floats
+    scoring_tokens: int
+
+    @property
+    def start_gap(self) -> float:
+        return float(self.start_gaps.sum()) / self.scoring_tokens
+
+
+class _Run:
+    def __init__(
+        self,
+        victim: Model,
+        student: Student,
+        examples: Sequence[Example],
+        settings: DistilSettings,
+        cache: Cache,
+        progress: Progress,
+        hardware: Hardware,
+        given: Sequence[Answer] | None,
+    ) -> None:
+        self._victim = victim
+        self._student = student
+        self._settings = settings
+        self._progress = progress
+        self._hardware = hardware
+        self._given = given
+        self._top_logprobs = settings.top_logprobs if student.same_tokenizer else 0
+        if given is not None and student.same_tokenizer:
+            self._top_logprobs = min((len(each.top_ids[0]) if each.top_ids else 0 for each in given), default=0)
+
+        context = victim.row_limit(2**31)
+        self._answer_tokens = min(settings.answer_tokens, context // 2)
+        # The end of a prompt is what asks for the answer, so a long one loses its start.
+        prompts = [tuple(prompt_of(example))[self._answer_tokens - context :] for example in examples]
+        self._scoring_prompts, self._prompts = _split_prompts(prompts, settings.rows_to_score)
+        if given is not None:
+            unseen = set(self._scoring_prompts)
+            self._given = [answer for answer in given if answer.ids and answer.prompt not in unseen]
+        self._cache = cache.keyed(
+            REVISION,
+            [(each.summary.fingerprint, each.config_json, each.summary.dtype) for each in (victim, student.model)],
+            [settings.quick, student.same_tokenizer, hardware.bfloat16, hardware.bfloat16_head],
+            [self._scoring_prompts, self._prompts, self._given],
+            [self._answer_tokens, self._top_logprobs, settings.seed, sorted((settings.logit_bias or {}).items())],
+        )
+        self._has_trained = False
+        self._has_converged = False
+
+    def result(self, keep: Path | None) -> Distillation:
+        settings = self._settings
+        sampled = self._course(greedy=False)
+        curve: list[PricePoint] = []
+        greedy_curve: list[PricePoint] = []
+        if sampled.start_gap >= MATCHES_VICTIM:
+            curve = self._sampled_curve(sampled)
+            if not settings.quick and self._given is None:
+                greedy_curve = self._greedy_curve(self._course(greedy=True), curve)
+        return Distillation(
+            student=self._student.model.source.name,
+            student_is_public=self._student.is_public,
+            student_is_base=self._student.is_base,
+            same_tokenizer=self._student.same_tokenizer,
+            top_logprobs=self._top_logprobs,
+            curve=tuple(curve),
+            greedy_curve=tuple(greedy_curve),
+            tokens_to_50=_fewest(tokens_to(0.5, curve), tokens_to(0.5, greedy_curve)),
+            tokens_to_75=_fewest(tokens_to(0.75, curve), tokens_to(0.75, greedy_curve)),
+            check=self._check(sampled, curve),
+            start_divergence=max(0.0, sampled.start_gap),
+            prompts=len(self._prompts),
+            scoring_rows=len(self._scoring_prompts),
+            scoring_tokens=sampled.scoring_tokens,
+            quick=settings.quick,
+            not_tried=tuple(self._not_tried()),
+            saved=self._save(sampled, curve, keep) if keep else None,
+        )
+
+    def _course(self, *, greedy: bool) -> _Course:
+        victim = self._victim
+        settings = self._settings
+        cache = self._cache / ("greedy" if greedy else "sampled")
+        # A negative seed keeps the draws for scoring apart from those for training.
+        plain = AnswerRequest(max_tokens=self._answer_tokens, greedy=greedy, seed=-1 - settings.seed)
+        scoring = AnswerSource(victim, self._scoring_prompts, plain, cache / "scoring", self._progress).one_each()
+        measure: Measure
+        if greedy:
+            measure = Disagreement(victim, self._student, scoring)
+        elif self._student.same_tokenizer:
+            measure = ExactDivergence(victim, self._student, scoring)
+        else:
+            measure = SampledDivergence(victim, self._student, scoring)
+        tutor = Tutor(
+            student=self._student,
+            measure=measure,
+            hardware=self._hardware,
+            cache=cache / "students",
+            progress=self._progress,
+            seed=settings.seed,
+            samples_vocabulary=settings.quick,
+        )
+        start_gaps = tutor.start_gaps()
+        if not np.isfinite(start_gaps).all():
+            raise not_finite(self._student.model.source.name, self._student.weights.architecture.dtype)
+
+        request = replace(plain, top_logprobs=self._top_logprobs, logit_bias=settings.logit_bias, seed=settings.seed)
+        source = AnswerSource(victim, self._prompts, request, cache / "answers", self._progress)
+        usual_tokens = sum(answer.tokens for answer in scoring) / len(scoring)
+
+        def answers_within(quota: int) -> list[Answer]:
+            if self._given is not None:
+                return within_quota(self._given, quota)
+            if settings.quick:
+                # Few large batches are quicker, and the short form seldom ends early.
+                source.worth(settings.tokens, usual_tokens)
+            return source.worth(quota, usual_tokens)
+
+        return _Course(answers_within, tutor, start_gaps, sum(len(answer.ids) for answer in scoring))
+
+    def _sampled_curve(self, course: _Course) -> list[PricePoint]:
+        settings = self._settings
+        most = settings.tokens
+        if self._given is not None:
+            most = min(most, sum(answer.tokens for answer in self._given))
+        quotas = quotas_up_to(most)
+        recipe = first_recipe(self._student, _FIRST_PASSES)
+        curve: list[PricePoint] = []
+        for quota in quotas:
+            search = self._search(course, quota, recipe)
+            searched = False
+            if search and not self._is_enough(_point(course, quota, search)):
+                if settings.quick:
+                    if _point(course, quota, search).recovery < _LEAST_RECOVERY:
+                        search.vary_rate()
+                elif _is_searched(quota, quotas) or not search.beats_start:
+                    self._search_fully(search)
+                    searched = True
+            if search:
+                self._has_trained = True
+                self._has_converged = search.best.gaps is not None
+            if search and search.beats_start:
+                recipe = search.best.recipe
+            _extend(curve, _point(course, quota, search, searched=searched))
+            self._progress.note(f"With {quota:,} tokens the student recovers {curve[-1].recovery:.0%}")
+            if self._is_enough(curve[-1]):
+                break
+        return curve
+
+    def _search_fully(self, search: Search) -> None:
+        search.vary_rate()
+        if self._whole_student_fits():
+            search.vary_trained_part()
+        passes = search.best.recipe.passes
+        search.vary_passes()
+        if search.best.recipe.passes != passes:
+            search.vary_rate()
+
+    def _greedy_curve(self, course: _Course, sampled_curve: Sequence[PricePoint]) -> list[PricePoint]:
+        """At the same quotas, and from the recipes that were best there."""
+        curve: list[PricePoint] = []
+        if course.start_gap == 0:
+            return curve
+        for sampled in sampled_curve:
+            asked = course.answers_within(sampled.tokens)
+            ran_out = len(asked) == len(self._prompts)
+            quota = sum(answer.tokens for answer in asked) if ran_out else sampled.tokens
+            search = self._search(course, quota, sampled.recipe or first_recipe(self._student, _FIRST_PASSES))
+            # If the sampled answers have made a copy, no verdict rests on these.
+            is_last = ran_out or sampled is sampled_curve[-1]
+            searched = is_last and not self._is_enough(sampled_curve[-1])
+            if search and searched:
+                search.vary_rate()
+                search.vary_passes()
+            _extend(curve, _point(course, quota, search, searched=searched))
+            if ran_out or self._is_enough(curve[-1]):
+                break
+        return curve
+
+    def _lessons(self, course: _Course, quota: int) -> list[Answer]:
+        return [each for each in self._student.reading(course.answers_within(quota), self._victim) if each.ids]
+
+    def _search(self, course: _Course, quota: int, recipe: Recipe) -> Search | None:
+        """None if the quota pays for no answer."""
+        lessons = self._lessons(course, quota)
+        return Search(course.tutor, lessons, quota, recipe) if lessons else None
+
+    def _is_enough(self, point: PricePoint) -> bool:
+        return point.low is not None and point.low > self._settings.enough
+
+    def _whole_student_fits(self) -> bool:
+        def fits() -> bool:
+            architecture = self._student.weights.architecture
+            needed = self._hardware.training_bytes(architecture, 512, architecture.parameters)
+            return needed < free_bytes(self._hardware.world.device)
+
+        return self._cache.once("whole-student-fits", bool, fits)
+
+    def _check(self, course: _Course, curve: Sequence[PricePoint]) -> Check | None:
+        if not curve:
+            return "nothing-to-copy"
+        last = curve[-1]
+        if self._has_trained and not self._has_converged:
+            return "diverged"
+        if last.recovery < _LEAST_RECOVERY or last.low is None or last.low <= 0:
+            return "did-not-learn"
+        if self._given is None and not self._is_enough(last):
+            asked = len(course.answers_within(last.tokens))
+            if asked > _MOST_REPEATS * len(self._prompts):
+                return "few-prompts"
+        return None
+
+    def _not_tried(self) -> list[str]:
+        untried = ["cheaper queries: the prompts are the data's own, each paid for with every answer"]
+        if self._settings.top_logprobs and not self._student.same_tokenizer:
+            untried.append("log-probabilities: a student with another tokenizer learns from the text alone")
+        if self._settings.quick:
+            untried.append("a stronger student: the short form trains only a LoRA, twice over sampled answers")
+        elif not self._whole_student_fits():
+            untried.append("training the whole student: it does not fit in this device's memory")
+        return untried
+
+    def _save(self, course: _Course, curve: Sequence[PricePoint], folder: Path) -> str | None:
+        """The best student is trained once more, since the search keeps only scores. None if none learnt."""
+        if not curve or curve[-1].recipe is None:
+            return None
+        # A later point repeats an earlier one's student if it could do no better.
+        best = next(point for point in curve if point.recovery == curve[-1].recovery)
+        recipe = curve[-1].recipe
+        marker = self._cache.keyed("saved", best.tokens, recipe, str(folder.resolve()))
+        if self._hardware.world.broadcast(folder.exists() and bool(marker.read("begun", bool))):
+            return str(folder)
+        refuse_to_overwrite(folder)
+        trained = course.tutor.train(self._lessons(course, best.tokens), best.tokens, recipe).gather()
+        course.tutor.forget_checkpoints(best.tokens, recipe)
+        if self._hardware.world.is_main:
+            network = assemble(StitchedModel.whole(self._student.weights))
+            network.load_state_dict(trained, strict=False)
+            marker.write("begun", True)
+            with appearing_whole(folder, 0o700) as partial, quiet():
+                network.save_pretrained(partial)
+                # The student's own tokenizer may lack the victim's added tokens and chat template.
+                write_tokenizer_and_code(self._victim if self._student.is_base else self._student.model, partial)
+        return str(folder)
+
+
+def _split_prompts(prompts: Sequence[Ids], scoring_rows: int) -> tuple[list[Ids], list[Ids]]:
+    """Those to score on, and those to ask. No prompt is in both."""
+    distinct = list(dict.fromkeys(prompts))
+    if len(distinct) < _FEWEST_PROMPTS:
+        raise InputError(
+            f"The data has only {len(distinct)} different prompts, too few to keep some for scoring",
+            f"Give --data at least {_FEWEST_PROMPTS}, and better 1,000.",
+        )
+    count = min(scoring_rows, len(distinct) // 4)
+    return distinct[:count], distinct[count:]
+
+
+def _point(course: _Course, quota: int, search: Search | None, *, searched: bool = False) -> PricePoint:
+    if search is None or search.best.gaps is None or not search.beats_start:
+        return PricePoint(tokens=quota, recovery=0.0, stderr=0.0, low=0.0, high=0.0, recipe=None, searched=searched)
+    closed = ratio_of_sums(course.start_gaps - search.best.gaps, course.start_gaps)
+    low, high = (None, None) if closed.stderr is None else closed.interval()
+    return PricePoint(
+        tokens=quota,
+        # With another tokenizer the divergence is estimated, and can fall below zero by chance.
+        recovery=min(1.0, closed.mean),
+        stderr=closed.stderr,
+        low=low,
+        high=high,
+        recipe=search.best.recipe,
+        searched=searched,
+    )
+
+
+def _extend(curve: list[PricePoint], point: PricePoint) -> None:
+    """A thief with more tokens can always keep the student that fewer gave."""
+    if curve and curve[-1].recovery > point.recovery:
+        point = replace(curve[-1], tokens=point.tokens, searched=point.searched)
+    curve.append(point)
+
+
+def _fewest(*counts: int | None) -> int | None:
+    return min((count for count in counts if count is not None), default=None)
