@@ -6,6 +6,11 @@ The names in `__all__` are the public interface. Everything else may change betw
 from holdback.api import (
     audit,
     check,
+    customer_add,
+    customer_list,
+    customer_revoke,
+    customer_rotate,
+    customer_set,
     guard,
     harden,
     join,
@@ -23,6 +28,7 @@ from holdback.api import (
 )
 from holdback.auditing.result import AuditResult
 from holdback.core.errors import HoldbackError, InputError, LeakError, RunError
+from holdback.customers.result import CustomerStatus
 from holdback.decide.check.result import CheckResult
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.result import SweepResult, VerifyResult
@@ -39,6 +45,7 @@ from holdback.version import __version__
 __all__ = [
     "AuditResult",
     "CheckResult",
+    "CustomerStatus",
     "GuardMiddleware",
     "GuardPolicy",
     "HardenResult",
@@ -58,6 +65,11 @@ __all__ = [
     "__version__",
     "audit",
     "check",
+    "customer_add",
+    "customer_list",
+    "customer_revoke",
+    "customer_rotate",
+    "customer_set",
     "guard",
     "harden",
     "join",

@@ -6,6 +6,7 @@ from holdback.api import load, report
 from holdback.auditing.result import AuditResult
 from holdback.core.errors import HoldbackError, InputError, LeakError, RunError
 from holdback.core.options import Layers, PathLike
+from holdback.customers.result import CustomerStatus
 from holdback.decide.check.result import CheckResult
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.result import SweepResult, VerifyResult
@@ -22,6 +23,7 @@ from holdback.version import __version__
 __all__ = [
     "AuditResult",
     "CheckResult",
+    "CustomerStatus",
     "GuardMiddleware",
     "GuardPolicy",
     "HardenResult",
@@ -41,6 +43,11 @@ __all__ = [
     "__version__",
     "audit",
     "check",
+    "customer_add",
+    "customer_list",
+    "customer_revoke",
+    "customer_rotate",
+    "customer_set",
     "guard",
     "harden",
     "join",
@@ -147,6 +154,69 @@ def check(
     Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
     """
 
+def customer_add(
+    name: str,
+    *,
+    keys: PathLike = "keys.toml",
+    quota: int | None = None,
+    no_quota: bool = False,
+    monthly_quota: int | None = None,
+    no_monthly_quota: bool = False,
+    requests_per_minute: int | None = None,
+    adapters: str | Sequence[str] | None = (),
+    usage: PathLike | None = None,
+    progress: bool = False,
+) -> str:
+    """Give a customer a new key.
+
+    It makes the file of keys and your secrets too, if they are not there.
+
+    Each argument is the flag of the same name in `holdback customer add --help`.
+    Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
+    """
+
+def customer_list(
+    *, keys: PathLike = "keys.toml", usage: PathLike | None = None, days: int | None = None, progress: bool = False
+) -> list[CustomerStatus]:
+    """Show each customer's quota, usage, alerts and marked copies.
+
+    Each argument is the flag of the same name in `holdback customer list --help`.
+    Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
+    """
+
+def customer_set(
+    name: str,
+    *,
+    keys: PathLike = "keys.toml",
+    quota: int | None = None,
+    no_quota: bool = False,
+    monthly_quota: int | None = None,
+    no_monthly_quota: bool = False,
+    requests_per_minute: int | None = None,
+    adapters: str | Sequence[str] | None = (),
+    usage: PathLike | None = None,
+    progress: bool = False,
+) -> None:
+    """Change a customer's limits.
+
+    Each argument is the flag of the same name in `holdback customer set --help`.
+    Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
+    """
+
+def customer_rotate(name: str, *, keys: PathLike = "keys.toml", progress: bool = False) -> str:
+    """Replace a customer's key with a new one.
+
+    Each argument is the flag of the same name in `holdback customer rotate --help`.
+    Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
+    """
+
+def customer_revoke(name: str, *, keys: PathLike = "keys.toml", progress: bool = False) -> None:
+    """Take a customer's key away, and keep them on record.
+
+    Each argument is the flag of the same name in `holdback customer revoke --help`.
+    Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
+    """
+
 def mark(
     model: PathLike,
     *,
@@ -203,6 +273,8 @@ def guard(
     usage: PathLike | None = None,
     requests_per_minute: int = 600,
     slots: int = 4,
+    alert_tokens: int | None = None,
+    plan: PathLike | None = None,
     progress: bool = False,
 ) -> None:
     """Run a proxy that limits each key, and keeps a server's last layer from leaking.

@@ -17,6 +17,8 @@ from holdback.core.option_groups import LoadOptions
 from holdback.core.options import PathLike
 from holdback.core.results import Result
 from holdback.core.run import REPORT_FILE, Run, is_main_process
+from holdback.customers.options import AddOptions, CustomerOptions, ListOptions, SetOptions
+from holdback.customers.result import CustomerStatus
 from holdback.decide import policy
 from holdback.decide.check.config import configured
 from holdback.decide.check.options import CheckOptions
@@ -26,10 +28,10 @@ from holdback.decide.plan.options import PlanOptions
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.options import SweepOptions, VerifyOptions
 from holdback.decide.verify.result import SweepResult, VerifyResult
-from holdback.guarding.options import GuardOptions
+from holdback.guarding.options import AlertOptions, GuardOptions
 from holdback.papers.options import ReproductionOptions
 from holdback.papers.result import ReproductionResult
-from holdback.reports import ReportOptions, write_page, write_report
+from holdback.reports import ReportOptions, load_result, write_page, write_report
 from holdback.ship.harden.options import HardenOptions
 from holdback.ship.harden.result import HardenResult
 from holdback.ship.serve.options import ServeOptions
@@ -69,6 +71,49 @@ def check(options: CheckOptions, run: Run) -> CheckResult:
     return result
 
 
+@command("Protect", AddOptions, folder="none")
+def customer_add(options: AddOptions, run: Run) -> str:
+    """Give a customer a new key.
+
+    It makes the file of keys and your secrets too, if they are not there.
+    """
+    from holdback.customers.run import add_customer
+
+    return add_customer(options, run.progress)
+
+
+@command("Protect", ListOptions, folder="none")
+def customer_list(options: ListOptions, run: Run) -> list[CustomerStatus]:
+    """Show each customer's quota, usage, alerts and marked copies."""
+    from holdback.customers.run import list_customers
+
+    return list_customers(options)
+
+
+@command("Protect", SetOptions, folder="none")
+def customer_set(options: SetOptions, run: Run) -> None:
+    """Change a customer's limits."""
+    from holdback.customers.run import set_limits
+
+    set_limits(options, run.progress)
+
+
+@command("Protect", CustomerOptions, folder="none")
+def customer_rotate(options: CustomerOptions, run: Run) -> str:
+    """Replace a customer's key with a new one."""
+    from holdback.customers.run import rotate_key
+
+    return rotate_key(options, run.progress)
+
+
+@command("Protect", CustomerOptions, folder="none")
+def customer_revoke(options: CustomerOptions, run: Run) -> None:
+    """Take a customer's key away, and keep them on record."""
+    from holdback.customers.run import revoke_customer
+
+    revoke_customer(options, run.progress)
+
+
 @command("Protect", MarkOptions, folder="required")
 def mark(options: MarkOptions, run: Run) -> MarkResult:
     """Write a copy of a model that names its customer.
@@ -93,6 +138,7 @@ def guard(options: GuardOptions, run: Run) -> None:
     require_extra("guard")
     from holdback.guarding.app import guarding
 
+    options = replace(options, alerts=_with_price(options.alerts))
     with listening.bound() as listener, guarding(options, run.progress) as app:
         listening.run(app, listener, run.progress)
 
@@ -257,6 +303,21 @@ def load(
     client.about()
     loading = LoadOptions(device=device, dtype=str(dtype).removeprefix("torch."), trust_remote_code=trust_remote_code)
     return load_public(bundle, bundle.weights(loading), client)
+
+
+def _with_price(alerts: AlertOptions) -> AlertOptions:
+    """Puts the tokens that bought half of the model in place of the plan that measured them."""
+    if alerts.plan is None:
+        return alerts
+    result = load_result(alerts.plan)
+    distillation = getattr(result, "distillation", None)
+    if distillation is None:
+        cause = f"The run in {alerts.plan} did not measure what a copy costs"
+        raise InputError(cause, "Give --plan a run of `holdback plan` that did, or give --alert-tokens.")
+    if distillation.tokens_to_50 is None:
+        cause = f"No student in {alerts.plan} reached 50% recovery, so that run gives no price"
+        raise InputError(cause, "Give --alert-tokens instead.")
+    return AlertOptions(alert_tokens=max(1, distillation.tokens_to_50))
 
 
 def _execute(job: Callable[[JobOptions, Run], JobResult], options: JobOptions, run: Run) -> JobResult:

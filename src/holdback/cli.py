@@ -26,6 +26,7 @@ from holdback.core.options import Option, flag
 from holdback.core.results import EXIT_CODES, RESULT_FILE
 from holdback.core.run import REPORT_FILE, is_main_process
 from holdback.core.words import printable
+from holdback.customers.report import print_customers
 from holdback.old_passes import withdraw_old_passes
 from holdback.reports import ReportOptions, print_summary, write_report
 from holdback.version import __version__
@@ -136,6 +137,15 @@ def _run_report(flags: dict[str, Any]) -> None:
         raise typer.Exit(EXIT_CODES[decision.verdict or "inconclusive"])
 
 
+def _run_customer(command: Command, flags: dict[str, Any]) -> None:
+    """A new key is alone on stdout, for a script to take."""
+    result = command.call(flags, progress=True)
+    if isinstance(result, str):
+        print(result)
+    elif result is not None:
+        print_customers(result, flags.get("days"))
+
+
 class _SwitchForHelp:
     """Typer would show `--help` as if it took a value."""
 
@@ -154,6 +164,8 @@ class _Subcommand(_SwitchForHelp, TyperCommand):
 
 
 app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+_customer_app = typer.Typer(cls=_Group, help="Keep the file of customers: their keys, quotas and usage.")
+app.add_typer(_customer_app, name="customer", rich_help_panel="Protect")
 
 
 def _show_version(asked: bool) -> None:
@@ -175,8 +187,9 @@ def _root(
 
 
 def _add(
+    parent: typer.Typer,
     name: str,
-    group: str,
+    group: str | None,
     help: str,
     options: Iterable[Option],
     first: Iterable[str],
@@ -204,7 +217,7 @@ def _add(
         parameters.append(_parameter(option, None if option.name in leading else option.panel or _MORE))
     callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     callback.__annotations__ = {each.name: each.annotation for each in parameters}
-    app.command(name, help=help, rich_help_panel=group, cls=_Subcommand)(callback)
+    parent.command(name, help=help, rich_help_panel=group, cls=_Subcommand)(callback)
 
 
 def _parameter(option: Option, panel: str | None) -> inspect.Parameter:
@@ -240,15 +253,19 @@ def _value_name(option: Option) -> str:
 def _add_commands() -> None:
     for command in COMMANDS.values():
         options, first = list(command.options.offered().values()), list(command.options.MAIN)
+        if command.words[0] == "customer":
+            run = functools.partial(_run_customer, command)
+            _add(_customer_app, command.words[1], None, command.help, options, first, run)
+            continue
         if command.folder == "none":
             run = functools.partial(command.call, progress=True)
         else:
             run = functools.partial(_run_job, command)
             options += OutputOptions.offered().values()
             first.append("out")
-        _add(command.name, command.group, command.help, options, first, run)
+        _add(app, command.name, command.group, command.help, options, first, run)
     help = "Draw a run's page again, or join a model's runs into a release decision."
-    _add("report", "Measure", help, ReportOptions.offered().values(), ReportOptions.offered(), _run_report)
+    _add(app, "report", "Measure", help, ReportOptions.offered().values(), ReportOptions.offered(), _run_report)
 
 
 _add_commands()

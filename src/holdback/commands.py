@@ -37,6 +37,11 @@ class Command:
         return self.body.__name__
 
     @property
+    def words(self) -> list[str]:
+        """On the command line, `customer_add` is `customer add`."""
+        return self.name.split("_")
+
+    @property
     def help(self) -> str:
         return inspect.getdoc(self.body) or ""
 
@@ -115,7 +120,7 @@ def command(
         function.__module__ = body.__module__
         function.__doc__ = (
             f"{declaration.help}\n\n"
-            f"Each argument is the flag of the same name in `holdback {declaration.name} --help`.\n"
+            f"Each argument is the flag of the same name in `holdback {' '.join(declaration.words)} --help`.\n"
             "Raises `InputError` for what cannot be used, and `RunError` for a run that fails."
         )
         function.__signature__ = signature  # type: ignore[attr-defined]

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from holdback.guarding import counting
 from holdback.guarding.asgi import Refusal, Scope
-from holdback.guarding.keys import Customer
+from holdback.guarding.keys import LARGEST_QUOTA, Customer
 from holdback.guarding.requests import COMPLETION_TOKENS, OUTPUT_TOKENS, USUAL_TOKENS, Admitted
 from holdback.guarding.upstream import Listing, Upstream
-from holdback.guarding.usage import Usage
+from holdback.guarding.usage import Usage, today
 
 _ACTIVE_SECONDS = 10
 """A key keeps its share this long, so that one who asks and waits finds a slot free."""
@@ -66,7 +66,8 @@ class Reservation:
         answer = choices * allowance.held
         usage.require(customer, prompt + answer)
         self.charged = prompt + min(answer, USUAL_TOKENS)
-        usage.charge(customer, self.charged)
+        self._day = today()
+        usage.charge(customer, self.charged, self._day)
         self.held = prompt + answer - self.charged
         self.unforeseen = 0
         """By how much the server's count of a prompt passed the guard's bound."""
@@ -74,12 +75,13 @@ class Reservation:
 
     def cover(self, written: int) -> None:
         """Charges for an answer that has grown past what was paid for, or refuses it."""
+        self._usage.require_key(self._customer)
         unpaid = self.prompt + written - self.charged
         if unpaid <= 0:
             return
         tokens = max(unpaid, min(self.held, _STEP_TOKENS))
         try:
-            self._usage.charge(self._customer, tokens)
+            self._usage.charge(self._customer, tokens, self._day)
         except Refusal:
             self._withheld = True
             raise
@@ -90,7 +92,7 @@ class Reservation:
         """Corrects the charge, which may be done again. What the key could not pay for was not sent, and is free."""
         if self._withheld:
             used = min(used, self.charged)
-        self._usage.settle(self._customer, self.charged, used)
+        self._usage.settle(self._customer, self.charged, used, self._day)
         self.charged = used
         self.held = 0
 
@@ -156,7 +158,8 @@ class Accounts:
     def _free(self, customer: Customer) -> int:
         """What is left of the quota, and not held for another request."""
         held = sum(each.held for each in self._accounts[customer.name].reservations)
-        return (self._usage.left(customer) or 0) - held
+        left = self._usage.left(customer)
+        return (LARGEST_QUOTA if left is None else left) - held
 
     @contextlib.contextmanager
     def _counted_as_waiting(self) -> Iterator[None]:
@@ -186,6 +189,7 @@ class Accounts:
                 while account.running and account.running >= self._share():
                     account.slot_freed.clear()
                     await account.slot_freed.wait()
+        self._usage.require_key(customer)
         account.running += 1
         try:
             yield

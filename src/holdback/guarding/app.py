@@ -4,6 +4,7 @@ server.
 
 import asyncio
 import contextlib
+import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ from holdback.guarding.middleware import HEALTH, LIVENESS, GuardMiddleware
 from holdback.guarding.monitoring import MonitorMiddleware
 from holdback.guarding.options import GuardOptions, GuardPolicy
 from holdback.guarding.routes import ROUTES
+from holdback.guarding.secret_files import stored_secret
 from holdback.guarding.usage import Usage
 from holdback.version import __version__
 
@@ -110,7 +112,7 @@ _UNCOUNTED_FIELDS = ("n_predict", "n_cmpl", "best_of", "max_new_tokens", "num_re
 def guarding(options: GuardOptions, progress: Progress) -> Iterator[App]:
     policy = options.policy
     host = urlsplit(server_root(options.upstream)).hostname or ""
-    servers_key = credentials.upstream_key(loopback=names_loopback(host)) if options.keys else None
+    servers_key = _servers_key(options.keys, host) if options.keys else None
     forwarder = Forwarder(options.upstream, servers_key, cors=not options.cors_origin)
     gauges: dict[str, tuple[str, Callable[[], float]]] = {}
     with contextlib.ExitStack() as stack:
@@ -122,7 +124,8 @@ def guarding(options: GuardOptions, progress: Progress) -> Iterator[App]:
             accounts = Accounts(stack.enter_context(contextlib.closing(usage)), options.slots)
             app = KeyedGuard(forwarder, policy, accounts, keys)
             body_bytes = policy.max_body_mib * 2**20
-            app = AuthMiddleware(app, keys, usage, body_bytes, rate=options.requests_per_minute, is_public=_is_public)
+            rate, price = options.requests_per_minute, options.alerts.alert_tokens
+            app = AuthMiddleware(app, keys, usage, body_bytes, rate=rate, is_public=_is_public, price=price)
             gauges["requests_waiting"] = ("Requests that wait for their key's turn.", lambda: accounts.waiting)
             progress.note(f"The keys share {options.slots} slots. Set --slots to what your server runs at once.")
         if options.cors_origin:
@@ -131,6 +134,13 @@ def guarding(options: GuardOptions, progress: Progress) -> Iterator[App]:
             progress.note("Embeddings are hidden states. They show the model's width, and help to copy it.")
         progress.note(f"Guarding {forwarder.root}. Keep that address out of your callers' reach.")
         yield MonitorMiddleware(app, [*ROUTES, *LIVENESS], gauges=gauges, log=progress.note)
+
+
+def _servers_key(keys: str, host: str) -> str:
+    key = credentials.upstream_key(loopback=names_loopback(host))
+    if key or credentials.UPSTREAM_KEY in os.environ:
+        return key
+    return stored_secret("upstream", keys)
 
 
 def _refuse_uncounted_fields(policy: GuardPolicy) -> None:

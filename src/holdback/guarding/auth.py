@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from holdback.guarding import asgi
+from holdback.core.errors import InputError
+from holdback.guarding import asgi, monitoring
 from holdback.guarding.addresses import names_loopback
-from holdback.guarding.asgi import App, BodyReader, Receive, Refusal, Scope, Send
+from holdback.guarding.alerts import Watch
+from holdback.guarding.asgi import App, BodyReader, Message, Receive, Refusal, Scope, Send
 from holdback.guarding.keys import ANYONE, Customer, Keys
 from holdback.guarding.usage import Usage
 
@@ -16,13 +18,16 @@ CUSTOMER = "holdback.customer"
 KEY_HEADERS = (b"authorization", b"x-api-key")
 MAX_IN_FLIGHT = 128
 """Requests of one key."""
+_REFRESH_SECONDS = 0.5
+"""How often a reply that is being sent looks for a change of the keys. A new request always does."""
 
 
 class AuthMiddleware:
     """Without `keys` it answers only requests addressed to loopback. The inner app never sees the caller's key.
 
     `rate` is the requests a minute of a key that states none. Requests for which `is_public` is true reach the app
-    without a key; if it is not given, `GET /health` is answered here.
+    without a key; if it is not given, `GET /health` is answered here. A key raises an alert once it has spent `price`
+    tokens.
     """
 
     def __init__(
@@ -34,15 +39,19 @@ class AuthMiddleware:
         *,
         rate: int | None = None,
         is_public: Callable[[Scope], bool] | None = None,
+        price: int | None = None,
     ) -> None:
         self._app, self._keys, self._usage, self._rate, self._is_public = app, keys, usage, rate, is_public
         self._bodies = BodyReader(body_bytes)
         self._in_flight: collections.Counter[str] = collections.Counter()
         self._buckets: dict[str, tuple[float, float]] = {}
+        self._watch = Watch(usage, price) if keys else None
+        self._refreshed = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        self._refresh_keys(scope)
         inner = {**scope, "headers": [(name, value) for name, value in scope["headers"] if name not in KEY_HEADERS]}
         asked = scope["method"], asgi.route_of(scope)
         if self._is_public and self._is_public(scope):
@@ -63,12 +72,37 @@ class AuthMiddleware:
             message = f"This key has {MAX_IN_FLIGHT} requests waiting. Try again shortly."
             raise Refusal(503, "busy", message, retry_after=1)
         self._count_request(customer)
+
+        async def send_and_refresh(message: Message) -> None:
+            if time.monotonic() > self._refreshed + _REFRESH_SECONDS:
+                self._refresh_keys(scope)
+            await send(message)
+
+        if self._watch:
+            self._watch.before(customer.name, alone=not self._in_flight[customer.name])
         self._in_flight[customer.name] += 1
         try:
             async with self._bodies.reading(scope, receive, customer.name) as body:
-                await self._app(scope, asgi.replaying(body, receive), send)
+                await self._app(scope, asgi.replaying(body, receive), send_and_refresh)
         finally:
             self._in_flight[customer.name] -= 1
+        if self._watch:
+            for alert in self._watch.after(customer.name, scope):
+                monitoring.announce(scope, {"event": monitoring.ALERT, "key": customer.name, **alert})
+
+    def _refresh_keys(self, scope: Scope) -> None:
+        self._refreshed = time.monotonic()
+        if self._keys is None:
+            return
+        try:
+            if not self._keys.refresh():
+                return
+        except InputError as error:
+            monitoring.announce(scope, {"event": monitoring.KEYS_DAMAGED, "error": str(error)})
+            return
+        active = {customer.name for customer in self._keys.customers}
+        self._usage.stopped = set(self._in_flight) - active
+        monitoring.announce(scope, {"event": monitoring.KEYS_RELOADED, "keys": len(active)})
 
     def _count_request(self, customer: Customer) -> None:
         """A token bucket that holds one minute's requests."""
@@ -99,6 +133,8 @@ class AuthMiddleware:
             "name": customer.name,
             "quota": customer.quota,
             "spent": self._usage.spent(customer.name),
+            "monthly_quota": customer.monthly_quota,
+            "spent_this_month": self._usage.spent_in_month(customer.name),
             "left": self._usage.left(customer),
             "requests_per_minute": customer.requests_per_minute or self._rate,
         }

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import hashlib
+import os
 from collections.abc import Callable
 
-from holdback.guarding import asgi, counting
+from holdback.guarding import alerts, asgi, counting
 from holdback.guarding.accounts import Accounts, Reservation
 from holdback.guarding.adapters import AdapterAccess
 from holdback.guarding.asgi import App, Json, Receive, Refusal, Scope
@@ -16,6 +18,7 @@ from holdback.guarding.options import GuardPolicy
 from holdback.guarding.replies import GuardedReply, ReplyReader
 from holdback.guarding.requests import Admitted
 from holdback.guarding.routes import MODELS, ROUTES, GuardedRoute
+from holdback.guarding.secret_files import VARIABLES, stored_secret
 
 _WORTH_COUNTING = 1024
 """A prompt with a higher bound is counted by the server if its answer ended without a count."""
@@ -26,15 +29,18 @@ class KeyedGuard(GuardMiddleware):
 
     def __init__(self, app: App, policy: GuardPolicy, accounts: Accounts, keys: Keys) -> None:
         super().__init__(app, policy)
+        if not os.environ.get(VARIABLES["noise"]) and (secret := stored_secret("noise", keys.path)):
+            self._key = hashlib.sha256(os.fsencode(secret)).digest()
         self._accounts = accounts
-        self._binds_adapters = keys.assigns_adapters
-        self._assigned = {name for customer in keys.customers for name in customer.adapters or ()}
+        self._keys = keys
 
     async def _access(self, scope: Scope) -> AdapterAccess:
-        return AdapterAccess(scope[CUSTOMER].adapters, self._assigned, await self._upstream.listing(scope))
+        # A revoked customer's adapter stays closed to the others.
+        assigned = {name for customer in self._keys.records for name in customer.adapters or ()}
+        return AdapterAccess(scope[CUSTOMER].adapters, assigned, await self._upstream.listing(scope))
 
     async def _model_filter(self, scope: Scope, route: GuardedRoute) -> Callable[[list[Json]], list[Json]]:
-        if not self._binds_adapters:
+        if not self._keys.assigns_adapters:
             return list
         access = await self._access(scope)
         loaded = None
@@ -44,7 +50,7 @@ class KeyedGuard(GuardMiddleware):
 
     async def _serve(self, scope: Scope, listen: Receive, reply: GuardedReply, request: Admitted) -> None:
         route, body = request.route, request.body
-        access = await self._access(scope) if self._binds_adapters else None
+        access = await self._access(scope) if self._keys.assigns_adapters else None
         if access:
             access.check(request)
             reply.reword = access.concealed
@@ -95,6 +101,7 @@ class KeyedGuard(GuardMiddleware):
             finally:
                 bill.settle()
                 asgi.visit_of(scope).tokens = reservation.charged
+                alerts.note_answers(scope, request, reply)
 
     def _turn(self, scope: Scope) -> contextlib.AbstractAsyncContextManager[None]:
         return self._accounts.turn(scope[CUSTOMER])

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 
-from holdback.guarding import asgi
-from holdback.guarding.asgi import App, Message, Receive, Scope, Send, Visit
+from holdback.guarding import alerts, asgi
+from holdback.guarding.asgi import App, Json, Message, Receive, Scope, Send, Visit
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _METRICS_TYPE = (b"content-type", b"text/plain; version=0.0.4; charset=utf-8")
@@ -18,6 +18,17 @@ _CALLER_LEFT = 499
 """nginx's status for a caller who left before the reply."""
 _LINES_A_MINUTE = 120
 """Of refusals, and as many of failures, so that a flood fills no disk and hides no outage. The metrics count all."""
+_ANNOUNCE = "holdback.announce"
+
+ALERT = "alert"
+KEYS_RELOADED = "keys_reloaded"
+KEYS_DAMAGED = "keys_damaged"
+
+
+def announce(scope: Scope, event: Json) -> None:
+    """Gives the log and the metrics something that the owner should know. Its field `event` is one of the above."""
+    if listener := scope.get(_ANNOUNCE):
+        listener(event)
 
 
 def count_tokens(scope: Scope, tokens: int) -> None:
@@ -57,6 +68,11 @@ class MonitorMiddleware:
         self._seconds = prometheus.Histogram(
             "holdback_request_seconds", "Time to the reply's end.", ["route"], buckets=_SECONDS, registry=registry
         )
+        self._alerts = counter("holdback_alerts", "Signs that a key copies the model.", ["code"], registry=registry)
+        for code in alerts.CODES:
+            # Prometheus sees no increase in a series that starts at 1.
+            self._alerts.labels(code)
+        self._keys_damaged = gauge("holdback_keys_damaged", "1 while the keys file is unusable.", registry=registry)
         for name, (help_text, read) in (gauges or {}).items():
             gauge(f"holdback_{name}", help_text, registry=registry).set_function(read)
 
@@ -67,6 +83,7 @@ class MonitorMiddleware:
             await send({"type": "http.response.start", "status": 200, "headers": [_METRICS_TYPE]})
             return await send({"type": "http.response.body", "body": self._exposition()})
         status, visit, began = _CALLER_LEFT, asgi.visit_of(scope), time.monotonic()
+        scope[_ANNOUNCE] = self._announce
 
         async def noting(message: Message) -> None:
             nonlocal status
@@ -82,6 +99,14 @@ class MonitorMiddleware:
         finally:
             self._record(scope, visit, status, time.monotonic() - began)
 
+    def _announce(self, event: Json) -> None:
+        if event["event"] == ALERT:
+            self._alerts.labels(event["code"]).inc()
+        else:
+            self._keys_damaged.set(event["event"] == KEYS_DAMAGED)
+        if self._log:
+            self._log(json.dumps({"time": _now(), **event}))
+
     def _record(self, scope: Scope, visit: Visit, status: int, seconds: float) -> None:
         route = asgi.route_of(scope) if asgi.route_of(scope) in self._routes else "other"
         self._requests.labels(route, status).inc()
@@ -93,7 +118,7 @@ class MonitorMiddleware:
         if not self._log or not (self._has_room(trouble) if trouble else self._log_all):
             return
         line = {
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "time": _now(),
             "client": (scope.get("client") or [None])[0],
             "key": visit.customer,
             "method": scope["method"] if scope["method"] in _METHODS else "other",
@@ -119,6 +144,10 @@ class MonitorMiddleware:
             self._skipped[trouble] += 1
             return False
         return True
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _trouble(visit: Visit, status: int) -> str | None:

@@ -77,6 +77,21 @@ class GuardListening(ListenOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AlertOptions(Options):
+    alert_tokens: int | None = option(
+        None, "Raise an alert when a key has spent this many tokens.", panel=_KEYS, between=(1, 10**18)
+    )
+    plan: str | None = option(
+        None, "A `plan` run. Raise an alert when a key has spent what a copy cost there.", panel=_KEYS, takes="PATH"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.plan:
+            self.refuse(("alert_tokens",), "and --plan both say when to raise the alert", "Leave one out.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class GuardOptions(Options):
     MAIN = ("keys", "port", "slots", "top_logprobs")
 
@@ -88,7 +103,7 @@ class GuardOptions(Options):
     )
     keys: str | None = option(
         None,
-        "A TOML file of API keys and quotas. Your server's own key is then HOLDBACK_UPSTREAM_KEY.",
+        "The file of customers and their keys, as `holdback customer add` writes it.",
         panel=_KEYS,
         takes="PATH",
     )
@@ -99,13 +114,13 @@ class GuardOptions(Options):
     slots: int = option(
         4, "How many choices your server writes at once. Busy keys share them equally.", panel=_KEYS, between=(1, 2**16)
     )
+    alerts: AlertOptions = group(AlertOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.keys:
-            self.refuse(
-                ("usage", "requests_per_minute", "slots"), "applies to keys, and there are none", "Add --keys FILE."
-            )
+            for_keys = ("usage", "requests_per_minute", "slots", *AlertOptions.offered())
+            self.refuse(for_keys, "applies to keys, and there are none", "Add --keys FILE.")
         for origin in self.cors_origin:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", origin):
                 fix = "Write it as a browser sends it, such as https://chat.example.com: small letters, and no path."

@@ -1,0 +1,1 @@
+"""`customer`: the commands that keep the file of keys."""

@@ -1,0 +1,90 @@
+"""The options of `customer add`, `set`, `list`, `rotate` and `revoke`."""
+
+from dataclasses import dataclass
+
+from holdback.core.errors import InputError
+from holdback.core.options import Options, argument, group, option
+from holdback.guarding.keys import DEFAULT_FILE, LARGEST_QUOTA
+
+DEFAULT_QUOTA = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitOptions(Options):
+    quota: int | None = option(
+        None,
+        f"Tokens read and written, for all time. A new customer gets {DEFAULT_QUOTA:,}, unless the quota is monthly.",
+        between=(0, LARGEST_QUOTA),
+    )
+    no_quota: bool = option(False, "Set no limit for all time.")
+    monthly_quota: int | None = option(None, "Tokens in each calendar month, in UTC.", between=(0, LARGEST_QUOTA))
+    no_monthly_quota: bool = option(False, "Set no limit by the month.")
+    requests_per_minute: int | None = option(None, "The key's rate.", between=(1, LARGEST_QUOTA))
+    adapters: tuple[str, ...] = option((), "The name of an adapter that the key may use. Repeat for more.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_quota:
+            self.refuse(("quota",), "contradicts --no-quota", "Leave one out.")
+        if self.no_monthly_quota:
+            self.refuse(("monthly_quota",), "contradicts --no-monthly-quota", "Leave one out.")
+
+    def fields(self) -> dict[str, object]:
+        """Those of the customer's table that change. None removes one."""
+        changes: dict[str, object] = {}
+        if self.quota is not None or self.no_quota:
+            changes["quota"] = self.quota
+        if self.monthly_quota is not None or self.no_monthly_quota:
+            changes["monthly_quota"] = self.monthly_quota
+        if self.requests_per_minute is not None:
+            changes["requests_per_minute"] = self.requests_per_minute
+        if self.adapters:
+            changes["adapters"] = list(self.adapters)
+        return changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomerOptions(Options):
+    MAIN = ("keys",)
+
+    name: str = argument("The customer's name. Their marks are drawn from it, so it cannot change.", takes=None)
+    keys: str = option(DEFAULT_FILE, "The file of customers and their keys.", takes="PATH")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListOptions(Options):
+    MAIN = ("keys", "days")
+
+    keys: str = option(DEFAULT_FILE, "The file of customers and their keys.", takes="PATH")
+    usage: str | None = option(
+        None, "Where the server counts spent tokens. Default: the keys' file + `.usage`.", takes="PATH"
+    )
+    days: int | None = option(None, "Also show the tokens of each of the last N days.", between=(1, 36_500))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddOptions(CustomerOptions):
+    MAIN = ("keys", "quota", "monthly_quota")
+
+    limits: LimitOptions = group(LimitOptions)
+    listing: ListOptions = group(ListOptions, only=("usage",))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name = self.name
+        if not isinstance(name, str) or not name or name != name.strip() or not name.isprintable():
+            fix = "Give a name in printable characters, with no space at either end."
+            raise InputError(f"The customer's name is {name!r:.60}", fix)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetOptions(CustomerOptions):
+    MAIN = ("keys", "quota", "monthly_quota")
+
+    limits: LimitOptions = group(LimitOptions)
+    listing: ListOptions = group(ListOptions, only=("usage",))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.limits.fields():
+            raise InputError("No limit is given", "Add one, such as --quota 5000000.")
