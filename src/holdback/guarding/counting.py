@@ -80,7 +80,7 @@ def _bytes(text: str) -> int:
 
 
 def echo_tokens(body: Json) -> int:
-    """How much of the caller's own text may come back in the reply, by the measure of `Tally.least_written`.
+    """How much of the caller's own text may come back in the reply, by the measure of `ReplyTally.least_written`.
 
     llama.cpp repeats a last assistant message, which it continues. vLLM and SGLang repeat what `echo` asks for.
     """
@@ -119,7 +119,7 @@ def tokens_read(usage: Json) -> int | None:
     return sum(counts) if counts else None
 
 
-class Tally:
+class ReplyTally:
     """The tokens of one reply: what the server says, beside what the guard saw pass. `limit` is that of a choice."""
 
     def __init__(self, api: Api, limit: int | None) -> None:
@@ -143,7 +143,7 @@ class Tally:
         if tokens is not None:
             self._usage["prompt_tokens"] = tokens
 
-    def add(self, item: Json, *, streamed: bool) -> None:
+    def add(self, item: Json) -> None:
         """Takes a whole reply, or the next event of a stream."""
         self._choices.update(choice.get("index", 0) for choice in item.get("choices") or ())
         self._add_text(item)

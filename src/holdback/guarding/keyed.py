@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
-import os
 from collections.abc import Callable
 
-from holdback.guarding import alerts, asgi, counting
+from holdback.guarding import asgi, counting
 from holdback.guarding.accounts import Accounts, Reservation
 from holdback.guarding.adapters import AdapterAccess
 from holdback.guarding.asgi import App, Json, Receive, Refusal, Scope
@@ -18,7 +16,7 @@ from holdback.guarding.options import GuardPolicy
 from holdback.guarding.replies import GuardedReply, ReplyReader
 from holdback.guarding.requests import Admitted
 from holdback.guarding.routes import MODELS, ROUTES, GuardedRoute
-from holdback.guarding.secret_files import VARIABLES, stored_secret
+from holdback.guarding.secret_files import find_secret
 
 _WORTH_COUNTING = 1024
 """A prompt with a higher bound is counted by the server if its answer ended without a count."""
@@ -28,9 +26,7 @@ class KeyedGuard(GuardMiddleware):
     """Sits inside `AuthMiddleware`, and holds each key to its quota, its adapters and its share of the server."""
 
     def __init__(self, app: App, policy: GuardPolicy, accounts: Accounts, keys: Keys) -> None:
-        super().__init__(app, policy)
-        if not os.environ.get(VARIABLES["noise"]) and (secret := stored_secret("noise", keys.path)):
-            self._key = hashlib.sha256(os.fsencode(secret)).digest()
+        super().__init__(app, policy, secret=find_secret("noise", keys.path))
         self._accounts = accounts
         self._keys = keys
 
@@ -101,7 +97,6 @@ class KeyedGuard(GuardMiddleware):
             finally:
                 bill.settle()
                 asgi.visit_of(scope).tokens = reservation.charged
-                alerts.note_answers(scope, request, reply)
 
     def _turn(self, scope: Scope) -> contextlib.AbstractAsyncContextManager[None]:
         return self._accounts.turn(scope[CUSTOMER])

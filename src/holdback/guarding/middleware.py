@@ -8,7 +8,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from urllib.parse import quote
 
-from holdback.guarding import asgi, replies
+from holdback.guarding import alerts, asgi, replies
 from holdback.guarding.asgi import App, BodyReader, Header, Json, Message, Receive, Refusal, Scope, Send
 from holdback.guarding.logprobs import LogprobFilter
 from holdback.guarding.options import GuardPolicy
@@ -28,10 +28,11 @@ _HEALTH_SECONDS = 10
 class GuardMiddleware:
     """Wraps the ASGI app of an inference server, so that it gives out only what `policy` allows."""
 
-    def __init__(self, app: App, policy: GuardPolicy | None = None) -> None:
+    def __init__(self, app: App, policy: GuardPolicy | None = None, *, secret: str = "") -> None:
+        """`secret` is behind seeds and noise, unless the environment gives one."""
         self._app, self._policy = app, policy or GuardPolicy()
-        secret = os.fsencode(os.environ.get("HOLDBACK_NOISE_KEY", "")) or secrets.token_bytes(32)
-        self._key = hashlib.sha256(secret).digest()
+        secret = os.environ.get("HOLDBACK_NOISE_KEY") or secret or secrets.token_hex(32)
+        self._key = hashlib.sha256(os.fsencode(secret)).digest()
         self._bodies = BodyReader(self._policy.max_body_mib * 2**20)
         self._upstream = Upstream(app)
         self._trials = Trials(self._upstream, self._policy)
@@ -101,6 +102,8 @@ class GuardMiddleware:
         visit = asgi.visit_of(scope)
         if request.route.runs_model and not visit.tokens:
             visit.tokens = _tokens_used(reply)
+        if visit.customer:
+            alerts.note_answers(scope, request, reply)
 
     async def _serve(self, scope: Scope, listen: Receive, reply: GuardedReply, request: Admitted) -> None:
         if request.route.length_fields:

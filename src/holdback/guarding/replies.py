@@ -7,7 +7,7 @@ from typing import Any
 
 from holdback.guarding import asgi, routes
 from holdback.guarding.asgi import STREAM_END, Header, Json, Message, Refusal, Scope, Send
-from holdback.guarding.counting import Tally
+from holdback.guarding.counting import ReplyTally
 from holdback.guarding.logprobs import LogprobFilter
 from holdback.guarding.requests import Part
 from holdback.guarding.routes import Api, GuardedRoute, Shape
@@ -185,7 +185,7 @@ class ReplyReader:
         self._reply, self._route, self._logprobs = reply, route, logprobs
         reply.parts.append(self)
         self.part = part
-        self.tally = Tally(route.api, limit)
+        self.tally = ReplyTally(route.api, limit)
         self.sent = False
         self.status, self.complete = 0, False
         self.whole: Json = {}
@@ -290,5 +290,5 @@ class ReplyReader:
                 choice["index"] = choice.get("index", 0) + self.part.first_index
         if self._route.api == "responses" and (clean.get("response") or clean).get("status") == "failed":
             self._reply.note_failure()
-        self.tally.add(clean, streamed=bool(self._framing))
+        self.tally.add(clean)
         return clean
