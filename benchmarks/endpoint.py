@@ -4,18 +4,13 @@ import ast
 import itertools
 import math
 import re
-import time
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
-import httpx
 import numpy as np
-import psutil
 
 import holdback
-import holdback.auditing.server.run
 from benchmarks.common import SMOLLM2, parser, run_part, step
 from benchmarks.endpoint_models import SMOLLM2_BASE, UNLIMITED, gguf_of
 from holdback.auditing.server.channels import read_tokens
@@ -24,79 +19,32 @@ from holdback.auditing.server.steering_probes import LIFT
 from holdback.auditing.server.surface_probes import spelled_fields
 from holdback.dialects.openai import CHAT, COMPLETIONS
 from holdback.dialects.sglang import Sglang
-from holdback.dialects.transport import Transport, parse_address
+from holdback.dialects.transport import parse_address
 from holdback.dialects.vllm import Vllm
 from tests.support.llama_server import llama_server
-from tests.support.standins import servers as standins
-from tests.support.standins.engine import Engine
-from tests.support.standins.hosting import hosted
 from tests.support.surveys import surveyed
 
-SAMPLE_STRIDE = 12
 
-
-def busy_share(function, overlaps=()):
-    """`overlaps` fills with the client's processor seconds during which the server was working too."""
-    (server,) = (child for child in psutil.Process().children() if child.name() == "llama-server")
-
-    def clocks():
-        return sum(server.cpu_times()[:2]), time.process_time(), time.perf_counter()
-
-    before = clocks()
-    value = function()
-    served, own, wall = (now - then for now, then in zip(clocks(), before, strict=True))
-    idle = own - sum(overlaps)
-    return {"server": served, "client": own, "idle": idle, "wall": wall, "busy": served / (served + idle)}, value
-
-
-def busy_audit(kind):
-    path, sent, overlaps, exchange = gguf_of(SMOLLM2_BASE, kind), [], [], Transport.exchange
-
-    def noting(transport, route, body, risky=False, meanwhile=lambda: None):
-        def timed():
-            start = time.process_time()
-            meanwhile()
-            overlaps.append(time.process_time() - start)
-
-        sent.append((route, body))
-        return exchange(transport, route, body, risky=risky, meanwhile=timed)
-
-    # Reading the weights is no part of keeping the server busy, so it is done first.
-    served = holdback.auditing.server.run.open_served(str(path), mock.Mock(tokenizer=None), mock.Mock())
-    with (
-        llama_server(path) as url,
-        httpx.Client(base_url=url, trust_env=False, timeout=120) as client,
-        mock.patch.object(Transport, "exchange", noting),
-        mock.patch.object(holdback.auditing.server.run, "open_served", return_value=served),
-    ):
-        audit, result = busy_share(lambda: holdback.audit(url, weights=path, rate=UNLIMITED), overlaps)
-        sample = [(route, body) for route, body in sent if body][::SAMPLE_STRIDE]
-        bare, _ = busy_share(lambda: [client.post(route, content=body).status_code for route, body in sample])
+def measured_width(kind):
+    path = gguf_of(SMOLLM2_BASE, kind)
+    with llama_server(path) as url:
+        result = holdback.audit(url, weights=path, rate=UNLIMITED)
     measured = result.server_findings.measurement
     return {
         "hidden_size": result.hidden_size,
-        "gap": result.span.gap,
         "linear_error": result.linear_error,
         "channel": measured.channel,
-        "table": [measured.prompts, measured.columns],
         "table_requests": measured.cost.requests,
         "requests": result.server_findings.traffic.requests,
-        "audit": audit,
-        "bare_loop": bare,
-        "busy_ratio": audit["busy"] / bare["busy"],
     }
 
 
 def width():
-    """The audit of SmolLM2-135M on llama-server: its width, and how busy it keeps the server beside a bare loop.
-
-    Requests go one at a time, so the server is idle while the client works with none in flight. Both are taken in
-    processor seconds. The bare loop sends a sample of the audit's own requests and reads the bytes, with no parsing.
-    """
+    """The requests in which the audit finds the width of SmolLM2-135M on llama-server."""
     arguments = parser(width.__doc__, data=False)
     arguments.add_argument("kinds", nargs="*", default=["Q8_0"])
     for kind in arguments.parse_args().kinds:
-        step(f"endpoint-width-{kind}", lambda kind=kind: busy_audit(kind))
+        step(f"endpoint-width-{kind}", lambda kind=kind: measured_width(kind))
 
 
 CARLINI = {"top_5_bias": (23.0, 0.25), "top_1_bias": (6.1, 1.0), "bias_only": (7.2, 10.0)}
@@ -136,38 +84,14 @@ def on_llama_cpp():
         return {name: figures(extractor, whole.__getitem__) for name, extractor in extractors.items()}
 
 
-def on_standins():
-    engine, found = Engine(), {}
-    shown = {"bias": "applied", "values": "processed"}
-    for standin, channels in (
-        (standins.Compatible(engine, gives_ids=True, **shown), {"top_k_bias": "top_5_bias"}),
-        (
-            standins.Compatible(engine, gives_ids=True, cap=1, **shown),
-            {"top_1_bias": "top_1_bias", "bias_only": "bias_only"},
-        ),
-        (standins.Vllm(engine), {name: name for name in ("logprob_token_ids", "allowed_token_ids", "prompt_logprobs")}),
-    ):
-        with hosted(standin) as url, surveyed(url) as survey:
-            server = survey.server
-            for channel, name in channels.items():
-
-                def truth(index, server=server, by_ids=channel == "prompt_logprobs"):
-                    prompt = server.prompt_ids(index, server.vocabulary.safe_size) if by_ids else server.prompt(index)
-                    return engine.logits(engine.encode(prompt))
-
-                found[name] = figures(survey.routes[0].channels[channel].extractor, truth)
-    return found
-
-
 def channels():
     """Bits of precision and queries per logit for each channel, beside the figures of Carlini et al. (2024).
 
     Bits are −log₂ of the mean absolute error of the differences between logits. On llama-server, with SmolLM2-135M in
-    Q8_0, the truth is its own whole list, in float32. On the stand-ins, which compute in float64, it is their logits.
+    Q8_0, the truth is its own whole list, in float32.
     """
     parser(channels.__doc__, data=False).parse_args()
     print("Carlini et al., as (bits, queries):", CARLINI)
-    step("endpoint-channels-standins", on_standins)
     step("endpoint-channels-llama.cpp", on_llama_cpp)
 
 

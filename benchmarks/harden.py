@@ -46,11 +46,6 @@ def instruct(data, layers=7):
     return harden(f"smollm2-135m-instruct-{layers}", SMOLLM2, **flags)
 
 
-def instruct_curve(data):
-    for layers in (7, 15, 22):
-        instruct(data, layers)
-
-
 def outsider(data):
     """What the published part gives away: with no query, and to the attacks on a hosted release."""
 
@@ -101,7 +96,7 @@ def gain():
 
     Each step resumes. `--data` is the file of instructions that `benchmarks/finetunes.py` takes.
     """
-    steps = {each.__name__: each for each in (pythia, outsider, smollm2, instruct_curve)}
+    steps = {each.__name__: each for each in (pythia, outsider, smollm2, instruct)}
     command = parser(gain.__doc__)
     command.add_argument("steps", nargs="*", default=list(steps), help=", ".join(steps))
     command.add_argument("--task", help="also tune on this file as a customer, on the plain split and the hardened one")

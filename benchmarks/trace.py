@@ -153,16 +153,6 @@ def origin(data):
         step(f"trace-origin-{name}", functools.partial(measure, *pair))
 
 
-def origin_135m(data):
-    tuned_base = finetune("smollm2-135m-full", data) / "model"
-    for name, model, suspect in [
-        ("descendant-Q4_K_M", tuned_base, lambda: quantised("135m-tuned", tuned_base)),
-        ("innocent-instruct", tuned_base, lambda: SMOLLM2),
-        ("innocent-base", SMOLLM2, lambda: SMOLLM2_BASE),
-    ]:
-        step(f"trace-origin-135m-{name}", lambda m=model, s=suspect: holdback.match(m, s(), base=SMOLLM2_BASE).origin)
-
-
 def other_widths(_data):
     def measure(model, suspect):
         return holdback.match(model, suspect, no_base=True).lineage.embedding_fit
@@ -360,7 +350,7 @@ def unused_keys(data):
     step("trace-unused-keys", measure)
 
 
-def text(data):
+def text(_data):
     def measure(owner, base, served):
         with llama_server(served()) as url, guarded(url, top_logprobs=0) as front:
             result = holdback.match(owner, front, base=base, rate=UNLIMITED)
@@ -370,13 +360,9 @@ def text(data):
     for name in (SMOLLM2, SMOLLM2_BASE):
         served = functools.partial(gguf_of, name, "Q4_K_M")
         step(f"trace-text-{name}-Q4_K_M", functools.partial(measure, SMOLLM2, SMOLLM2_BASE, served))
-    owner = finetune("pythia-14m-full", data) / "model"
-    for name, path in {"itself": owner, **siblings(data)}.items():
-        served = functools.partial(quantised, f"served-{name}", path, "F32")
-        step(f"trace-text-14m-{name}", functools.partial(measure, owner, PYTHIA_14M, served))
 
 
-PARTS = (weights_14m, weights_135m, origin, origin_135m, other_widths, boundary, removal, unused_keys, text)
+PARTS = (weights_14m, weights_135m, origin, other_widths, boundary, removal, unused_keys, text)
 
 if __name__ == "__main__":
     command, by_name = parser(__doc__), {part.__name__: part for part in PARTS}
