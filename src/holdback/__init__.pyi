@@ -353,9 +353,12 @@ def serve(
     port: int = 8000,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
+    base: PathLike | None = None,
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    tokenizer: PathLike | None = None,
+    allow_pickle: bool = False,
     progress: bool = False,
 ) -> None:
     """Serve the private layers to customers, or the whole model.

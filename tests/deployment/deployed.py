@@ -23,8 +23,14 @@ RELEASED = STORED / "format-1" / "split"
 
 @contextlib.contextmanager
 def served(halves, port=0, tls=None, **flags):
-    flags = {"device": "cpu", "accept_leak": not flags.get("whole"), **flags}
-    settings = ServeOptions.of(dict(private=str(halves / "private"), **flags))
+    flags = {"accept_leak": not flags.get("whole"), **flags}
+    with served_model(halves / "private", port, tls, **flags) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def served_model(model, port=0, tls=None, **flags):
+    settings = ServeOptions.of({"private": model, "device": "cpu", **flags})
     with serving(settings, SILENT) as app, running(app, port, **(tls or {})) as url:
         yield url
 

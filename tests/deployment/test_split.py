@@ -104,6 +104,7 @@ def test_a_hardened_model_is_recorded_as_its_base(hardened, tiny_folder, tmp_pat
 
     assert (result.base_equality.equal, result.base_equality.tensors) == (True, result.public.tensors)
     assert (result.assessment.verdict, result.hosted_assessment.verdict) == ("inconclusive", "holds")
+    assert said(result).startswith("You may publish public/ and serve answers alone")
     assert "A customer of a split can still copy it" in said(result)
     public, private = (open_bundle(str(tmp_path / kind), kind) for kind in ("public", "private"))
     assert public.is_sealed_by(private)

@@ -71,6 +71,7 @@ def test_tuning_over_http_equals_a_plain_loop_on_the_whole_model(halves, tiny_fo
     assert result.loss_before == pytest.approx(before, abs=1e-4)
     assert result.losses[-1] == pytest.approx(answer_loss(whole, examples[:6]).item(), abs=1e-3)
     assert result.losses[-1] < before - 1
+    assert "was sent every row of the data" in (tmp_path / "first" / "report.html").read_text()
     assert ACME not in (tmp_path / "first" / "result.json").read_text()
 
 

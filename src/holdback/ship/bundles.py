@@ -200,6 +200,19 @@ class Bundle:
         return hmac.compare_digest(wanted.encode(), (self.manifest.seal or "").encode(errors="replace"))
 
 
+def is_bundle(name: str, kind: Kind) -> bool:
+    """Also for the folder above a bundle of this kind, so that `open_bundle` can say which to give."""
+    folder = locate(name).folder
+    if (folder / MANIFEST_FILE).is_file():
+        return True
+    return (folder / kind / MANIFEST_FILE).is_file() and not any(folder.glob("*config.json"))
+
+
+def public_name(source: Source) -> str:
+    """The folders above a model are the owner's own business."""
+    return source.repository or source.folder.resolve().name
+
+
 def open_bundle(name: str, kind: Kind) -> Bundle:
     """`name` is a folder or a hub name."""
     source = locate(name)

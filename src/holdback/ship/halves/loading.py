@@ -68,7 +68,7 @@ def read_defaults(network: Network, source: Source) -> None:
         except (OSError, ValueError, TypeError) as error:
             raise InputError(
                 f"generation_config.json of {source.name} is not valid ({first_line(error)})",
-                "Correct it in the original model, and split that again.",
+                "Correct it in the original model. A bundle must then be split again.",
             ) from error
 
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,11 @@ from holdback.guarding.options import GuardPolicy
 from holdback.guarding.usage import Usage
 from holdback.model.adapters import Adapters, require_peft
 from holdback.model.architecture import Architecture
+from holdback.model.opening import open_model
+from holdback.model.source import Source
 from holdback.model.stitching import PartCache, StitchedModel, assemble
-from holdback.ship.bundles import Bundle, Kind, open_bundle
+from holdback.model.weights import Weights
+from holdback.ship.bundles import Bundle, Kind, is_bundle, open_bundle, public_name
 from holdback.ship.halves.caches import reread_after_dropped_cache
 from holdback.ship.halves.loading import JoinedWeights, load_private, read_defaults
 from holdback.ship.serve import whole, wire
@@ -46,18 +49,38 @@ class _Server:
     gauges: dict[str, tuple[str, Callable[[], float]]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _WholeModel:
+    """What answers are served from. No weights are in memory yet."""
+
+    name: str
+    weights: Weights
+    tokenizer: Any
+    defaults: Source
+    """Where its generation_config.json is."""
+    adapters: dict[str, Path]
+
+
 @contextlib.contextmanager
 def serving(options: ServeOptions, progress: Progress) -> Iterator[App]:
     keys = Keys(Path(options.keys).expanduser()) if options.keys else None
-    private = open_bundle(options.private, "private")
-    start = _whole if options.whole else _split
-    with (
-        contextlib.closing(Usage(options.usage_path)) as usage,
-        start(options, private, keys, usage, progress) as server,
-    ):
+    with contextlib.closing(Usage(options.usage_path)) as usage, _server(options, keys, usage, progress) as server:
         log = Progress(shown=True).note if options.log_requests else progress.note
         admitted = PacedRefusals(AuthMiddleware(server.app, keys, usage, server.body_bytes))
         yield MonitorMiddleware(admitted, server.routes, gauges=server.gauges, log=log, log_all=options.log_requests)
+
+
+def _server(
+    options: ServeOptions, keys: Keys | None, usage: Usage, progress: Progress
+) -> contextlib.AbstractContextManager[_Server]:
+    if not is_bundle(options.private, "private"):
+        options.check_for_model()
+        return _answers(options, lambda: _from_model(options, progress), keys, usage, progress)
+    options.check_for_bundle()
+    private = open_bundle(options.private, "private")
+    if options.whole:
+        return _answers(options, lambda: _from_halves(options, private, keys), keys, usage, progress)
+    return _split(options, private, keys, usage, progress)
 
 
 @contextlib.contextmanager
@@ -75,10 +98,8 @@ def _split(
     half = load_private(private, options.loading)
     if not half.batches:
         progress.note("Requests are not batched: these layers would give other states beside another request.")
-    limits, conversations = (
-        _limits(options, half.architecture),
-        Conversations(options.cache_mib * 2**20, options.expiry),
-    )
+    limits = _limits(options, half.architecture)
+    conversations = Conversations(options.cache_mib * 2**20, options.expiry)
     with contextlib.closing(StateService(half, conversations, usage, by_key)) as service:
         yield _Server(
             states_app(service, private.manifest.split_id, limits),
@@ -106,25 +127,44 @@ def _marks(options: ServeOptions, private: Bundle, keys: Keys, progress: Progres
 
 
 @contextlib.contextmanager
-def _whole(
-    options: ServeOptions, private: Bundle, keys: Keys | None, usage: Usage, progress: Progress
+def _answers(
+    options: ServeOptions, open_whole: Callable[[], _WholeModel], keys: Keys | None, usage: Usage, progress: Progress
 ) -> Iterator[_Server]:
     policy = GuardPolicy(top_logprobs=options.top_logprobs, max_choices=options.max_batch)
-    loading = options.loading
-    public, tokenizer = _public_half(options, private), private.tokenizer(loading)
-    folders = _adapter_folders(options, public, private, keys)
+    model = open_whole()
     if options.chat_template is not None:
-        _set_chat_template(tokenizer, Path(options.chat_template).expanduser())
-    weights = _joined(private, public, loading)
-    network = assemble(StitchedModel.whole(weights)).to(weights.architecture.device)
-    read_defaults(network, private.source)
+        _set_chat_template(model.tokenizer, Path(options.chat_template).expanduser())
+    network = assemble(StitchedModel.whole(model.weights)).to(model.weights.architecture.device)
+    read_defaults(network, model.defaults)
     reread_after_dropped_cache(network)
-    limits, name = _limits(options, weights.architecture), private.manifest.model.name
-    service = whole.WholeService(name, TextGenerator(network, tokenizer), Adapters(network, folders), limits, usage)
+    limits = _limits(options, model.weights.architecture)
+    generator = TextGenerator(network, model.tokenizer)
+    service = whole.WholeService(model.name, generator, Adapters(network, model.adapters), limits, usage)
     with contextlib.closing(service):
-        progress.note(f"Serving {', '.join(service.models_for(ANYONE))}. No hidden state is given out.")
+        progress.note(f"Serving the answers of {', '.join(service.models_for(ANYONE))}. No hidden state is given out.")
+        if keys is None:
+            progress.note("Without --keys there is no quota, and only this machine is answered.")
         body_bytes = 2**16 + _JSON_BYTES_PER_TOKEN * limits.max_batch_tokens
         yield _Server(GuardMiddleware(whole.whole_app(service), policy), whole.ROUTES, body_bytes)
+
+
+def _from_model(options: ServeOptions, progress: Progress) -> _WholeModel:
+    """An adapter is merged into its base, so no request can reach the one without the other."""
+    progress.note(f"Opening {options.private}")
+    model = open_model(options.private, replace(options.loading, stream=True, fallback_base=options.base))
+    for note in model.notes:
+        progress.note(note)
+    has_defaults = (model.source.folder / "generation_config.json").is_file()
+    defaults = model.source if has_defaults else model.weights_source
+    return _WholeModel(public_name(model.source), model.weights, model.tokenizer, defaults, {})
+
+
+def _from_halves(options: ServeOptions, private: Bundle, keys: Keys | None) -> _WholeModel:
+    public = _public_half(options, private)
+    adapters = _adapter_folders(options, public, private, keys)
+    weights = _joined(private, public, options.loading)
+    tokenizer = private.tokenizer(options.loading)
+    return _WholeModel(private.manifest.model.name, weights, tokenizer, private.source, adapters)
 
 
 def _public_half(options: ServeOptions, private: Bundle) -> Bundle:

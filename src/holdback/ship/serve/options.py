@@ -9,14 +9,19 @@ from holdback.core.option_groups import ListenOptions, LoadOptions
 from holdback.core.options import Options, argument, group, option
 from holdback.trace.options import MARK_KL, SECRET_VARIABLE
 
-_SPLIT, _WHOLE, _LIMITS = "Serving hidden states", "Serving the whole model", "Limits"
+_SPLIT, _WHOLE, _LIMITS = "Serving hidden states", "Serving answers", "Limits"
+_FOR_STATES = ("verified", "accept_leak", "mark", "mark_kl", "cache_mib", "expiry")
+_FOR_ANSWERS = ("adapter", "top_logprobs", "chat_template")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(Options):
     MAIN = ("keys", "whole", "mark", "accept_leak", "port")
 
-    private: str = argument("The private bundle that `split` wrote.")
+    private: str = argument(
+        "A model or a PEFT adapter, as a folder or a hub name; or the private bundle that `split` wrote.",
+        metavar="MODEL",
+    )
     keys: str | None = option(None, "A TOML file of API keys and quotas. Needed off loopback.", takes="PATH")
     usage: str | None = option(
         None, "Where spent tokens are counted. Default: the keys' file + `.usage`.", takes="PATH"
@@ -26,8 +31,8 @@ class ServeOptions(Options):
     public: str | None = option(
         None, "The public bundle, for --whole or --mark. Default: the one beside the private.", takes="PATH"
     )
-    whole: bool = option(False, "Run both halves here, behind OpenAI's routes. Safer.", panel=_WHOLE)
-    adapter: tuple[str, ...] = option((), "NAME=FOLDER of an adapter that you tuned. Repeat.", panel=_WHOLE)
+    whole: bool = option(False, "For a private bundle: run both halves here, and serve answers alone.", panel=_WHOLE)
+    adapter: tuple[str, ...] = option((), "NAME=FOLDER of an adapter that you tuned on a split. Repeat.", panel=_WHOLE)
     top_logprobs: int = option(5, "The most log-probabilities at one position; 0 gives none.", panel=_WHOLE)
     chat_template: str | None = option(
         None, "A Jinja file to use in place of the model's chat template.", takes="PATH", panel=_WHOLE
@@ -52,25 +57,41 @@ class ServeOptions(Options):
         32_768, "The most tokens in all rows. It sets the body's size.", panel=_LIMITS, between=(2, 2**26)
     )
     listen: ListenOptions = group(ListenOptions)
-    loading: LoadOptions = group(LoadOptions, only=("device", "dtype", "trust_remote_code"))
+    base: str | None = option(
+        None, "What an adapter is applied to, if the base that it names cannot be used.", panel="Model", takes="PATH"
+    )
+    loading: LoadOptions = group(LoadOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.whole:
-            split_only = ("verified", "accept_leak", "mark", "mark_kl", "cache_mib", "expiry")
-            self.refuse(split_only, "does nothing with --whole", "Leave one out.")
-        else:
-            whole_only = ("adapter", "top_logprobs", "chat_template", *(() if self.mark else ("public",)))
-            self.refuse(whole_only, "does nothing without --whole", "Add --whole, or leave it out.")
-        if not self.mark:
-            self.refuse(("mark_kl",), "does nothing without --mark")
         if not self.keys:
             self.refuse(("usage", "show_usage"), "counts tokens by key, and there are no keys", "Add --keys FILE.")
+
+    def check_for_model(self) -> None:
+        """A model or an adapter that was not split. Only its answers are served."""
+        self.refuse((*_FOR_STATES, "public"), f"is for a split, and {self.private} is no private bundle")
+        self.refuse(
+            ("adapter",),
+            "takes only adapters that a split's private bundle has sealed, since others' weights could be built to "
+            "read the model out",
+            "To serve an adapter of your own, give it in place of the model.",
+        )
+
+    def check_for_bundle(self) -> None:
+        self.refuse(("base", "tokenizer", "allow_pickle"), "does nothing with a private bundle")
+        if self.whole:
+            self.refuse(_FOR_STATES, "does nothing with --whole", "Leave one out.")
+            return
+        self.refuse(_FOR_ANSWERS, "does nothing without --whole", "Add --whole, or leave it out.")
+        if not self.mark:
+            self.refuse(("public",), "does nothing without --whole", "Add --whole or --mark, or leave it out.")
+            self.refuse(("mark_kl",), "does nothing without --mark")
+        if not self.keys:
             self.refuse(("mark",), "gives each key its own mark, and there are no keys", "Add --keys FILE.")
-        if not (self.whole or self.verified or self.accept_leak or self.show_usage):
+        if not (self.verified or self.accept_leak):
             raise InputError(
                 "Serving hidden states lets any customer fit a copy of the private layers to them",
-                "Use --whole, which gives out none; or give --verified the folder of a `holdback check` run that "
+                "Use --whole, which serves answers alone; or give --verified the folder of a `holdback check` run that "
                 "holds for this split; or pass --accept-leak.",
             )
 

@@ -24,7 +24,7 @@ def report_split(result: SplitResult) -> Report:
     if split is None or (doubts == {"missing-attack"} and not result.settings.verified):
         headline = "Not checked, so do not publish public/ yet: nothing shows that a customer cannot copy this split."
         if may_publish:
-            headline = "Not checked for serving hidden states: a customer who gets them may be able to copy this split."
+            headline = "You may publish public/ and serve answers alone. Serving hidden states was not checked."
     elif verdict == "holds":
         headline = split.reason
     elif may_publish:
@@ -146,6 +146,8 @@ def report_tune(result: TuneResult) -> Report:
         f"{counted(result.training_rows, 'row')} at the learning rate {result.learning_rate:g}.",
         f"The private half was asked for the states of {counted(result.fetched_tokens, 'token')}.",
     ]
+    if result.settings.url:
+        details.append(f"The server at {result.settings.url} was sent every row of the data, and can read them.")
     if min(losses) < losses[-1]:
         details.append("The loss was lower before the last epoch. Try fewer --epochs or a lower --learning-rate.")
     rows = [(str(epoch or "start"), number(loss), perplexity(loss)) for epoch, loss in enumerate(losses)]

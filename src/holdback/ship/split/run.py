@@ -76,7 +76,7 @@ def split_model(options: SplitOptions, run: Run) -> SplitResult:
     evidence += [read_plan(options.plan)] if options.plan else []
     manifest = Manifest(
         kind="public",
-        model=replace(model.summary, name=_public_name(model.source), notes=()),
+        model=replace(model.summary, name=bundles.public_name(model.source), notes=()),
         config_sha256=bundles.checksum(model.weights_source.folder / "config.json"),
         private_layers=defence.private,
     )
@@ -87,7 +87,7 @@ def split_model(options: SplitOptions, run: Run) -> SplitResult:
     if kept_private and kept_private.manifest.base_status == "named":
         manifest = replace(manifest, base_status="named")
     if comparison.base and comparison.equality:
-        equality = replace(comparison.equality, base=_public_name(comparison.base.source))
+        equality = replace(comparison.equality, base=bundles.public_name(comparison.base.source))
         manifest = replace(manifest, base_equality=equality)
     progress.note("Checking the halves against the whole model")
     difference = check_cut(defence.deployed(model.weights), cut)
@@ -174,11 +174,6 @@ def _refuse_other_settings(kept: Bundle, model: Model, base: Base | None, wanted
             f"{kept.source.name} {fault} your own chat template or settings",
             "Delete it and run the same command again, or choose another --out.",
         )
-
-
-def _public_name(source: Source) -> str:
-    """The folders above a model are the owner's own business."""
-    return source.repository or source.folder.resolve().name
 
 
 def _sides(model: Model, published: PublicWeights) -> _Sides:

@@ -30,6 +30,7 @@ class Supplier:
     max_batch_tokens: int = _REQUEST_TOKENS
     max_length: int | None = None
     tokens_left: int | None = None
+    is_remote: bool = False
 
     @classmethod
     def remote(cls, client: SplitClient) -> "Supplier":
@@ -40,6 +41,7 @@ class Supplier:
             min(_REQUEST_TOKENS, about.limits.max_batch_tokens),
             min(about.limits.max_length, about.limits.max_batch_tokens),
             about.tokens_left,
+            is_remote=True,
         )
 
     @classmethod
@@ -64,6 +66,8 @@ def fetch_missing(store: RowStates, rows: Sequence[Row], connect: Callable[[], S
             f"The data needs {cost:,} tokens, and this key's quota has {supplier.tokens_left:,} left",
             "Lower --rows or --max-tokens, or ask the owner for more.",
         )
+    if supplier.is_remote:
+        progress.note(f"Sending all {len(rows):,} rows to the owner's server, which can read them")
     with progress.bar(f"Fetching the states of {cost:,} tokens", cost) as advance:
         for block, groups in zip(blocks, requests, strict=True):
             found: dict[int, torch.Tensor] = {}
