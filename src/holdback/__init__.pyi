@@ -361,7 +361,7 @@ def serve(
     allow_pickle: bool = False,
     progress: bool = False,
 ) -> None:
-    """Serve the private layers to customers, or the whole model.
+    """Serve a model's answers behind the guard, or the private layers of a split.
 
     It runs until SIGINT or SIGTERM.
 
@@ -432,7 +432,7 @@ def tune(
     out: PathLike,
     progress: bool = False,
 ) -> TuneResult:
-    """Fine-tune the public layers, in full or with LoRA.
+    """Train a LoRA on a public model, or fine-tune the public layers of a split.
 
     Each argument is the flag of the same name in `holdback tune --help`.
     Raises `InputError` for what cannot be used, and `RunError` for a run that fails.

@@ -155,7 +155,7 @@ def harden(options: HardenOptions, run: Run) -> HardenResult:
 
 @command("Ship", ServeOptions, folder="none")
 def serve(options: ServeOptions, run: Run) -> None:
-    """Serve the private layers to customers, or the whole model.
+    """Serve a model's answers behind the guard, or the private layers of a split.
 
     It runs until SIGINT or SIGTERM.
     """
@@ -202,7 +202,7 @@ def join(options: JoinOptions, run: Run) -> JoinResult:
 
 @command("Ship", TuneOptions, folder="required")
 def tune(options: TuneOptions, run: Run) -> TuneResult:
-    """Fine-tune the public layers, in full or with LoRA."""
+    """Train a LoRA on a public model, or fine-tune the public layers of a split."""
     from holdback.ship.tune.run import tune_public
 
     return _execute(tune_public, options, run)
