@@ -4,7 +4,7 @@ import datetime
 import hashlib
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ DEFAULT_FILE = "keys.toml"
 LARGEST_QUOTA = 10**18
 _LARGEST_BYTES = 4 * 2**20
 _KEY = re.compile(r"[!-~]{16,256}")
-_FIELDS = ("key", "quota", "monthly_quota", "requests_per_minute", "adapters", "revoked", "copies")
+_ADAPTER_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
+_FIELDS = ("key", "quota", "monthly_quota", "requests_per_minute", "adapters", "adapter", "revoked", "copies")
 _LAYOUT = "Give each customer a table, as `holdback customer add NAME` does."
 
 
@@ -30,6 +31,23 @@ class MarkedCopy:
 
 
 @dataclass(frozen=True)
+class SealedAdapter:
+    """A customer's adapter, as it was admitted."""
+
+    name: str
+    """Of its folder, and on a server."""
+    sha256: str
+    model: str
+    """The fingerprint of the model that it was admitted for."""
+    date: datetime.date
+    retrained: bool
+    """Otherwise it is the customer's own weights, in which a hidden trigger could remove the text mark."""
+
+    def fields(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
 class Customer:
     name: str
     quota: int | None
@@ -41,6 +59,8 @@ class Customer:
     """In tokens, for each calendar month in UTC."""
     revoked: datetime.date | None = None
     copies: tuple[MarkedCopy, ...] = ()
+    adapter: SealedAdapter | None = None
+    """Its name is among `adapters`."""
 
 
 ANYONE = Customer("", None, None)
@@ -105,7 +125,7 @@ class Keys:
                 by_name[customer.name] = key
                 by_digest[hashlib.sha256(key.encode()).digest()] = customer
         self.records = records
-        self.assigns_adapters = any("adapters" in entry for entry in entries.values())
+        self.assigns_adapters = any("adapters" in entry or "adapter" in entry for entry in entries.values())
         self._by_name: dict[str, str] = by_name
         self._by_digest: dict[bytes, Customer] = by_digest
 
@@ -184,9 +204,15 @@ def _customer(path: Path, name: str, entry: Any) -> Customer:
     if revoked is not None and type(revoked) is not datetime.date:
         raise InputError(f"The field revoked of {subject} is not a date", "Write it as revoked = 2027-01-31.")
     copies = entry.get("copies", [])
-    if not isinstance(copies, list) or not all(map(_is_copy, copies)):
+    if not isinstance(copies, list) or not all(_is_record(MarkedCopy, copy) for copy in copies):
         fix = "Each has a folder, a date and a secret_id, as `holdback mark` wrote them."
         raise InputError(f"The copies of {subject} are damaged", fix)
+    adapter = entry.get("adapter")
+    if adapter is not None:
+        if not _is_record(SealedAdapter, adapter) or not _ADAPTER_NAME.fullmatch(adapter["name"]):
+            fix = "Remove it, and admit it again with `holdback customer set NAME --model MODEL --adapter DIR`."
+            raise InputError(f"The field adapter of {subject} is damaged", fix)
+        adapters = [*adapters, adapter["name"]]
     return Customer(
         name=name,
         quota=entry.get("quota"),
@@ -195,6 +221,7 @@ def _customer(path: Path, name: str, entry: Any) -> Customer:
         monthly_quota=entry.get("monthly_quota"),
         revoked=revoked,
         copies=tuple(MarkedCopy(**copy) for copy in copies),
+        adapter=SealedAdapter(**adapter) if adapter else None,
     )
 
 
@@ -202,15 +229,10 @@ def _is_count(value: Any, least: int) -> bool:
     return type(value) is int and least <= value <= LARGEST_QUOTA
 
 
-def _is_copy(copy: Any) -> bool:
-    if not isinstance(copy, dict):
+def _is_record(kind: Any, table: Any) -> bool:
+    if not isinstance(table, dict):
         return False
-    types = {name: type(value) for name, value in copy.items()}
-    return types == {
-        "folder": str,
-        "date": datetime.date,
-        "secret_id": str,
-    }
+    return {name: type(value) for name, value in table.items()} == {field.name: field.type for field in fields(kind)}
 
 
 def shown(name: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import Array, Table
+from tomlkit.items import Array, InlineTable, Table
 
 from holdback.core.errors import InputError, RunError
 from holdback.core.files import cannot_write, replacing
@@ -68,6 +68,8 @@ class KeysDocument:
             self._intended[name][field] = copy.copy(value)
         if type(value) is int:
             value = tomlkit.value(f"{value:_}")
+        elif isinstance(value, dict):
+            value = _inline(value)
         with _before_closing_comments(table):
             if value is not None:
                 table[field] = value
@@ -81,10 +83,8 @@ class KeysDocument:
         if field not in self._intended[name]:
             self.set(name, field, [])
         self._intended[name][field].append(record)
-        row = tomlkit.inline_table()
-        row.update(record)
         table: Any = self._document[name]
-        table[field].append(row)
+        table[field].append(_inline(record))
         if isinstance(table, Table) and isinstance(table[field], Array):
             table[field].multiline(True)
 
@@ -97,6 +97,12 @@ class KeysDocument:
 
     def text(self) -> str:
         return tomlkit.dumps(self._document)
+
+
+def _inline(record: dict[str, Any]) -> InlineTable:
+    table = tomlkit.inline_table()
+    table.update(record)
+    return table
 
 
 @contextlib.contextmanager
