@@ -271,6 +271,7 @@ def guard(
     cors_origin: str | Sequence[str] | None = (),
     keys: PathLike | None = None,
     usage: PathLike | None = None,
+    mark: PathLike | None = None,
     requests_per_minute: int = 600,
     slots: int = 4,
     alert_tokens: int | None = None,

@@ -10,7 +10,9 @@ from fastapi.responses import JSONResponse
 
 from holdback import GuardMiddleware, GuardPolicy
 from holdback.guarding.app import Forwarder
+from tests.guard.models import write_pair_writer
 from tests.guard.servers import running
+from tests.support.transformers_server import transformers_server_on_a_thread
 
 
 @pytest.fixture(scope="package")
@@ -62,3 +64,14 @@ def _guards(_scripted):
 def guarded(upstream, _guards):
     """A client of the proxy in front of `upstream`, by the policy's fields."""
     return _guards
+
+
+@pytest.fixture(scope="package")
+def even_model(tmp_path_factory):
+    return write_pair_writer(tmp_path_factory.mktemp("even"), even=True)
+
+
+@pytest.fixture(scope="package")
+def transformers_url(even_model):
+    with transformers_server_on_a_thread(even_model.parent / "checkpoint") as url:
+        yield url

@@ -23,15 +23,18 @@ GO_TEMPLATE = (
 )
 
 
-def write_pair_writer(folder):
-    """Saves `checkpoint` and `tiny.gguf`. Each token that the model writes is two letters, and it never stops."""
+def write_pair_writer(folder, *, even=False):
+    """Saves `checkpoint` and `tiny.gguf`. Each token that the model writes is two letters, and it never stops.
+
+    With `even`, every pair is as likely as any other.
+    """
     network, tokenizer = tiny_llama()
     tokenizer.chat_template = JINJA
     network.generation_config.do_sample = True
     with torch.no_grad():
         network.model.embed_tokens.weight[:, 0] = 10
         network.model.norm.weight[0] = 1
-        network.lm_head.weight[:, 0] = 0
+        network.lm_head.weight[:, slice(None) if even else 0] = 0
         network.lm_head.weight[:FIRST_PAIR, 0] = -20
     for part in (network, tokenizer):
         part.save_pretrained(folder / "checkpoint")

@@ -9,24 +9,17 @@ import pytest
 
 import holdback
 from tests.deployment import deployed
-from tests.guard.models import GO_TEMPLATE, write_pair_writer
+from tests.guard.asking import CHAT, COMPLETIONS, LIMITS, MESSAGES, PROMPT, RESPONSES, body_for, texts_in
+from tests.guard.models import GO_TEMPLATE
 from tests.guard.servers import key_of, keyed, spent_by, wait_until_idle
 from tests.support.gguf_files import letter_pair_tokenizer, write_gguf
 from tests.support.llama_server import llama_server, needs_llama_cpp
 from tests.support.ollama_server import OLLAMA_MODEL, needs_ollama, ollama_server
 from tests.support.tool_calling import WHOLE_SCHEMA, tool_caller
-from tests.support.transformers_server import transformers_server_on_a_thread
 
 QUOTA = 60
 ROUNDS = 3
 """A way that takes only a few tokens is not repeated to the quota's end. It must have paid for those that it got."""
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
-    f"/v1/{x}" for x in ("chat/completions", "completions", "responses", "messages")
-)
-OLLAMA_CHAT, GENERATE = "/api/chat", "/api/generate"
-LIMITS = {CHAT: "max_tokens", COMPLETIONS: "max_tokens", RESPONSES: "max_output_tokens", MESSAGES: "max_tokens"}
-LIMITS |= {OLLAMA_CHAT: "num_predict", GENERATE: "num_predict"}
-PROMPT = "abcd"
 LONG_PROMPT = "1" * 40
 """A token to a byte, which is the most that a text can have."""
 TOKENIZER = letter_pair_tokenizer()
@@ -66,11 +59,6 @@ ALWAYS_ANSWERED = ("plain", "stream", "dropped", "together", "open", "minus-one"
 KEYS = {f"{route}{way}": f"quota = {QUOTA}" for route in LIMITS for way in WAYS}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_pair_writer(tmp_path_factory.mktemp("pairs"))
-
-
 @contextlib.contextmanager
 def keyed_before(server, name, tmp_path_factory):
     with server as url, keyed(url, tmp_path_factory.mktemp("keys"), KEYS) as client:
@@ -79,64 +67,23 @@ def keyed_before(server, name, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def llama_cpp(model, tmp_path_factory):
-    server = llama_server(model, "--parallel", "4", "--ctx-size", "1024")
+def llama_cpp(even_model, tmp_path_factory):
+    server = llama_server(even_model, "--parallel", "4", "--ctx-size", "1024")
     with keyed_before(server, "tiny", tmp_path_factory) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
-def real_ollama(model, tmp_path_factory):
-    with keyed_before(ollama_server(model, template=GO_TEMPLATE), OLLAMA_MODEL, tmp_path_factory) as client:
+def real_ollama(even_model, tmp_path_factory):
+    with keyed_before(ollama_server(even_model, template=GO_TEMPLATE), OLLAMA_MODEL, tmp_path_factory) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
-def transformers_serve(model, tmp_path_factory):
-    folder = model.parent / "checkpoint"
-    with keyed_before(transformers_server_on_a_thread(folder), str(folder), tmp_path_factory) as client:
+def transformers_serve(even_model, transformers_url, tmp_path_factory):
+    folder = even_model.parent / "checkpoint"
+    with keyed_before(contextlib.nullcontext(transformers_url), str(folder), tmp_path_factory) as client:
         yield client
-
-
-def body_for(route, model, way):
-    """None if the route has no such way."""
-    way = {name: value for name, value in way.items() if name not in ("drop", "together")}
-    prompt = way.pop("prompt", PROMPT)
-    if isinstance(prompt, list) and route != COMPLETIONS:
-        return None
-    if route not in (CHAT, COMPLETIONS) and "n" in way and "limit" not in way:
-        return None
-    body = {"model": model, "stream": way.pop("stream", False)}
-    if route in (COMPLETIONS, GENERATE):
-        body["prompt"] = prompt
-    elif route == RESPONSES:
-        body["input"] = prompt
-    else:
-        body["messages"] = [{"role": "user", "content": prompt}]
-    if way.pop("reasons", False):
-        body |= {"think": True} if route.startswith("/api/") else {"chat_template_kwargs": {"reasons": True}}
-    if "limit" in way:
-        way[LIMITS[route]] = way.pop("limit")
-    return body | ({"options": way} if route.startswith("/api/") else way)
-
-
-def texts_in(item):
-    """What the model wrote, by each API's documented shape."""
-    for choice in item.get("choices", []):
-        said = choice.get("message") or choice.get("delta") or {}
-        yield from (choice.get("text"), said.get("content"), said.get("reasoning_content"), said.get("reasoning"))
-        yield from (call["function"].get("arguments") for call in said.get("tool_calls") or [])
-    if "done" in item:
-        said = item.get("message", item)
-        yield from (said.get("content"), said.get("response"), said.get("thinking"))
-    elif isinstance(item.get("delta"), str):
-        yield item["delta"]
-    elif item.get("type") in ("message", "content_block_delta"):
-        for block in item.get("content") or [item.get("delta", {})]:
-            yield from (block.get("text"), block.get("thinking"), block.get("partial_json"))
-    for output in item.get("output", []):
-        yield output.get("arguments")
-        yield from (part["text"] for part in (output.get("content") or []) + (output.get("summary") or []))
 
 
 def ask(client, route, body, headers, *, drop=False):
@@ -188,9 +135,9 @@ def test_no_way_of_asking_gets_a_key_past_its_quota(request, server, route):
 
 
 @needs_llama_cpp
-def test_several_choices_cost_their_prompt_once_and_every_answer(model, tmp_path):
+def test_several_choices_cost_their_prompt_once_and_every_answer(even_model, tmp_path):
     body = {"prompt": PROMPT, "n": 16, "max_tokens": 5}
-    with llama_server(model) as url, keyed(url, tmp_path, {"ann": "quota = 2000"}) as client:
+    with llama_server(even_model) as url, keyed(url, tmp_path, {"ann": "quota = 2000"}) as client:
         reply = client.post(COMPLETIONS, json=body, headers=key_of("ann")).json()
         assert [(each["index"], len(each["text"])) for each in reply["choices"]] == [(n, 10) for n in range(16)]
         assert reply["usage"]["total_tokens"] == spent_by(client, "ann") == 2 + 16 * 5
@@ -218,8 +165,8 @@ def test_tool_calls_are_paid_for(route, tmp_path):
             assert 0 < got <= spent_by(client, name) <= 700 * 1.1, name
 
 
-def test_serve_keeps_the_same_promise(model, tmp_path):
-    holdback.split(model.parent / "checkpoint", private="0", out=tmp_path / "split")
+def test_serve_keeps_the_same_promise(even_model, tmp_path):
+    holdback.split(even_model.parent / "checkpoint", private="0", out=tmp_path / "split")
     lines = (f'"{name}" = {{key = "{name}-0123456789abcdef", quota = {QUOTA}}}' for name in WAYS)
     (keys := tmp_path / "keys.toml").write_text("\n".join(lines))
     got = {}

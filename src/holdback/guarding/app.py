@@ -21,13 +21,16 @@ from holdback.guarding.accounts import Accounts
 from holdback.guarding.addresses import names_loopback, server_root
 from holdback.guarding.asgi import App, Receive, Refusal, Scope, Send, until_disconnect
 from holdback.guarding.auth import AuthMiddleware
+from holdback.guarding.bias_proof import BiasProof
 from holdback.guarding.keyed import KeyedGuard
 from holdback.guarding.keys import Keys
+from holdback.guarding.marking import Marker
 from holdback.guarding.middleware import HEALTH, LIVENESS, GuardMiddleware
 from holdback.guarding.monitoring import MonitorMiddleware
 from holdback.guarding.options import GuardOptions, GuardPolicy
 from holdback.guarding.routes import ROUTES
-from holdback.guarding.secret_files import stored_secret
+from holdback.guarding.secret_files import mark_secret, stored_secret
+from holdback.guarding.text_mark import read_text_mark
 from holdback.guarding.usage import Usage
 from holdback.version import __version__
 
@@ -120,9 +123,10 @@ def guarding(options: GuardOptions, progress: Progress) -> Iterator[App]:
         if options.keys:
             _refuse_uncounted_fields(policy)
             keys = Keys(Path(options.keys).expanduser())
+            marker = _proved_marker(options.mark, options, forwarder, progress) if options.mark else None
             usage = Usage(Path(options.usage or f"{options.keys}.usage").expanduser())
             accounts = Accounts(stack.enter_context(contextlib.closing(usage)), options.slots)
-            app = KeyedGuard(forwarder, policy, accounts, keys)
+            app = KeyedGuard(forwarder, policy, accounts, keys, marker)
             body_bytes = policy.max_body_mib * 2**20
             rate, price = options.requests_per_minute, options.alerts.alert_tokens
             app = AuthMiddleware(app, keys, usage, body_bytes, rate=rate, is_public=_is_public, price=price)
@@ -141,6 +145,13 @@ def _servers_key(keys: str, host: str) -> str:
     if key or credentials.UPSTREAM_KEY in os.environ:
         return key
     return stored_secret("upstream", keys)
+
+
+def _proved_marker(folder: str, options: GuardOptions, forwarder: Forwarder, progress: Progress) -> Marker:
+    mark, secret = read_text_mark(Path(folder).expanduser()), mark_secret(options.keys)
+    proof = BiasProof(forwarder, mark, options.policy.timeout)
+    asyncio.run(proof.at_start(forwarder.root, options.policy.close_route, progress))
+    return Marker(mark, secret, proof)
 
 
 def _refuse_uncounted_fields(policy: GuardPolicy) -> None:

@@ -11,6 +11,7 @@ from holdback.guarding.adapters import AdapterAccess
 from holdback.guarding.asgi import App, Json, Receive, Refusal, Scope
 from holdback.guarding.auth import CUSTOMER
 from holdback.guarding.keys import Keys
+from holdback.guarding.marking import Marker
 from holdback.guarding.middleware import GuardMiddleware
 from holdback.guarding.options import GuardPolicy
 from holdback.guarding.replies import GuardedReply, ReplyReader
@@ -25,8 +26,8 @@ _WORTH_COUNTING = 1024
 class KeyedGuard(GuardMiddleware):
     """Sits inside `AuthMiddleware`, and holds each key to its quota, its adapters and its share of the server."""
 
-    def __init__(self, app: App, policy: GuardPolicy, accounts: Accounts, keys: Keys) -> None:
-        super().__init__(app, policy, secret=find_secret("noise", keys.path))
+    def __init__(self, app: App, policy: GuardPolicy, accounts: Accounts, keys: Keys, marker: Marker | None) -> None:
+        super().__init__(app, policy, secret=find_secret("noise", keys.path), marker=marker)
         self._accounts = accounts
         self._keys = keys
 

@@ -11,10 +11,12 @@ from urllib.parse import quote
 from holdback.guarding import alerts, asgi, replies
 from holdback.guarding.asgi import App, BodyReader, Header, Json, Message, Receive, Refusal, Scope, Send
 from holdback.guarding.logprobs import LogprobFilter
+from holdback.guarding.marking import Marker, without_unmarked_targets
 from holdback.guarding.options import GuardPolicy
 from holdback.guarding.replies import GuardedReply, ReplyReader
 from holdback.guarding.requests import Admitted, Part, admit
-from holdback.guarding.routes import MODELS, ROUTES, GuardedRoute
+from holdback.guarding.routes import CHAT, MESSAGES, MODELS, ROUTES, GuardedRoute
+from holdback.guarding.translation import MessagesReply, as_chat
 from holdback.guarding.trials import Trials
 from holdback.guarding.upstream import Upstream, at_route, with_body
 
@@ -28,9 +30,13 @@ _HEALTH_SECONDS = 10
 class GuardMiddleware:
     """Wraps the ASGI app of an inference server, so that it gives out only what `policy` allows."""
 
-    def __init__(self, app: App, policy: GuardPolicy | None = None, *, secret: str = "") -> None:
+    def __init__(
+        self, app: App, policy: GuardPolicy | None = None, *, secret: str = "", marker: Marker | None = None
+    ) -> None:
         """`secret` is behind seeds and noise, unless the environment gives one."""
-        self._app, self._policy = app, policy or GuardPolicy()
+        self._app, self._policy, self._marker = app, policy or GuardPolicy(), marker
+        if marker:
+            self._policy = without_unmarked_targets(self._policy)
         secret = os.environ.get("HOLDBACK_NOISE_KEY") or secret or secrets.token_hex(32)
         self._key = hashlib.sha256(os.fsencode(secret)).digest()
         self._bodies = BodyReader(self._policy.max_body_mib * 2**20)
@@ -96,6 +102,11 @@ class GuardMiddleware:
 
     async def _post(self, scope: Scope, receive: Receive, send: Send, request: Admitted) -> None:
         reply = GuardedReply(scope, send, request.route.api)
+        if self._marker and request.route is ROUTES[MESSAGES]:
+            # That API has no bias, and servers drop one there.
+            reply = MessagesReply(scope, send)
+            request = await asyncio.to_thread(as_chat, request, self._policy, self._key)
+            scope = at_route(scope, CHAT)
         async with self._answering(reply, receive) as listen:
             await self._serve(scope, listen, reply, request)
         # An inner app that counts for itself is not counted twice.
@@ -114,6 +125,10 @@ class GuardMiddleware:
         self, scope: Scope, listen: Receive, reply: GuardedReply, request: Admitted, parts: list[Part]
     ) -> None:
         reply.headers.update(_notices(request))
+        if self._marker and request.route.length_fields:
+            # Every request that writes text for a caller passes here.
+            reply.hides_bias = True
+            parts = await self._marker.marked(scope, request, parts, self._key)
         logprobs = LogprobFilter(self._policy, self._key, request.grant)
         readers = iter([ReplyReader(reply, request.route, logprobs, part, request.max_tokens) for part in parts])
 

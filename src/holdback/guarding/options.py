@@ -93,7 +93,7 @@ class AlertOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class GuardOptions(Options):
-    MAIN = ("keys", "port", "slots", "top_logprobs")
+    MAIN = ("keys", "mark", "port", "slots", "top_logprobs")
 
     upstream: str = argument("Your server's address, such as `http://127.0.0.1:8080`.", takes=None)
     policy: GuardPolicy = group(GuardPolicy)
@@ -110,6 +110,12 @@ class GuardOptions(Options):
     usage: str | None = option(
         None, "Where spent tokens are counted. Default: the keys' file + `.usage`.", panel=_KEYS, takes="PATH"
     )
+    mark: str | None = option(
+        None,
+        "The folder that `mark --text` wrote. Each key's answers then carry its mark, which a copy inherits.",
+        panel=_KEYS,
+        takes="PATH",
+    )
     requests_per_minute: int = option(600, "The rate of a key that states none.", panel=_KEYS, between=(1, 10**9))
     slots: int = option(
         4, "How many choices your server writes at once. Busy keys share them equally.", panel=_KEYS, between=(1, 2**16)
@@ -121,7 +127,19 @@ class GuardOptions(Options):
         if not self.keys:
             for_keys = ("usage", "requests_per_minute", "slots", *AlertOptions.offered())
             self.refuse(for_keys, "applies to keys, and there are none", "Add --keys FILE.")
+        if self.mark:
+            self._refuse_ways_round_the_mark()
         for origin in self.cors_origin:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", origin):
                 fix = "Write it as a browser sends it, such as https://chat.example.com: small letters, and no path."
                 raise InputError(f"--cors-origin is {origin[:80]!r}", fix)
+
+    def _refuse_ways_round_the_mark(self) -> None:
+        if not self.keys:
+            raise InputError("--mark gives each key its own mark, and there are no keys", "Add --keys FILE.")
+        if self.policy.top_logprobs:
+            self.refuse(("top_logprobs",), "would give out log-probabilities, which --mark does not mark")
+        self.refuse(("decimals", "noise"), "does nothing with --mark, which gives no log-probabilities")
+        self.refuse(("bias_tokens", "bias_limit"), "would let a caller cancel the bias that --mark adds")
+        self.refuse(("allow_embeddings",), "would give out hidden states, which --mark does not mark")
+        self.refuse(("allow_field",), "may choose a sampler that ignores the bias that --mark adds")

@@ -59,6 +59,11 @@ class UpstreamError(Refusal):
         )
 
 
+def _may_quote_bias(error: Json) -> bool:
+    """Servers quote a body that they refuse, whole or in part. A bias shows by its name or by its fractions."""
+    return bool(re.search(r"bias|\d\.\d|\de-\d", json.dumps(error), re.IGNORECASE))
+
+
 def unreadable() -> Refusal:
     return Refusal(502, "unreadable_reply", "The server behind the guard gave a reply that it cannot check.")
 
@@ -100,6 +105,7 @@ class GuardedReply:
         self.headers: dict[bytes, bytes] = {}
         self.parts: list[ReplyReader] = []
         self.shows_usage = True
+        self.hides_bias = False
         self.streams = self.ended = False
         self._usage_event: Json | None = None
         self._id: str | None = None
@@ -127,6 +133,12 @@ class GuardedReply:
             return asgi.event(item | {"usage": None}) if item["choices"] else b""
         return asgi.event(item)
 
+    def last_events(self) -> bytes:
+        end = STREAM_END if self._api in ("chat", "completions") else b""
+        if self._usage_event and self.shows_usage:
+            return asgi.event(self._usage_event | self.summed_usage()) + end
+        return end
+
     async def write(self, events: bytes) -> None:
         if events and not self.ended:
             self.pay()
@@ -138,17 +150,14 @@ class GuardedReply:
         if self.streams:
             self.settle()
             self.ended = True
-            last = STREAM_END if self._api in ("chat", "completions") else b""
-            if self._usage_event and self.shows_usage:
-                last = asgi.event(self._usage_event | self._summed_usage()) + last
-            await self._send({"type": "http.response.body", "body": last})
+            await self._send({"type": "http.response.body", "body": self.last_events()})
             return
         self.pay()
         self.settle()
         content = self.parts[0].whole
         if len(self.parts) > 1:
             choices = [choice for part in self.parts for choice in part.whole["choices"]]
-            content = content | {"choices": choices} | self._summed_usage()
+            content = content | {"choices": choices} | self.summed_usage()
         await asgi.send_json(self._send, 200, self.finish(content), self.headers.items())
         self.ended = True
 
@@ -157,6 +166,8 @@ class GuardedReply:
             return
         self.ended = True
         refusal = self.reword(refusal)
+        if self.hides_bias and isinstance(refusal, UpstreamError) and _may_quote_bias(refusal.content):
+            refusal = UpstreamError(refusal.status, None)
         if not self.streams:
             await asgi.refuse(self._scope, self._send, refusal, self.headers.items())
             return
@@ -170,7 +181,7 @@ class GuardedReply:
         """For a failure that the server reports in a reply, which passes."""
         asgi.note_refusal(self._scope, UpstreamError(500, None))
 
-    def _summed_usage(self) -> Json:
+    def summed_usage(self) -> Json:
         read = sum(reader.tally.read or 0 for reader in self.parts if not reader.part.repeats_prompt)
         written = sum(reader.tally.counted or reader.tally.written() for reader in self.parts)
         return {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
@@ -288,7 +299,14 @@ class ReplyReader:
         if self.part.first_index:
             for choice in clean["choices"]:
                 choice["index"] = choice.get("index", 0) + self.part.first_index
-        if self._route.api == "responses" and (clean.get("response") or clean).get("status") == "failed":
-            self._reply.note_failure()
+        if self._route.api == "responses":
+            self._check_failure(clean.get("response") or clean)
         self.tally.add(clean)
         return clean
+
+    def _check_failure(self, response: Json) -> None:
+        """The Responses API reports an error inside its reply."""
+        if response.get("status") == "failed":
+            self._reply.note_failure()
+        if self._reply.hides_bias and response.get("error") and _may_quote_bias(response["error"]):
+            response["error"] = {"code": "server_error", "message": "The server failed."}

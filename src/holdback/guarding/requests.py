@@ -309,7 +309,10 @@ def _grant_logprobs(request: Admitted, policy: GuardPolicy) -> None:
             body["include"] = [name for name in body["include"] if name != LOGPROBS_INCLUDED]
     elif not _checked("logprobs", switch, fields.SWITCH) and count:
         raise bad_field("logprobs", "true when top_logprobs is given")
-    if not switch or not policy.top_logprobs:
+    if not switch:
+        return
+    if not policy.top_logprobs:
+        request.dropped.append("logprobs")
         return
     format_name, wanted = _output_format(request)
     steering = [format_name] if wanted and wanted != {"type": "text"} else []

@@ -285,9 +285,9 @@ _LISTED_MODEL = _plain(
 )
 _OLLAMA_EMBEDDING = _by_rule("model keep_alive truncate dimensions", options=_by_rule(_RUNNER))
 
-MODELS = "/v1/models"
+CHAT, MESSAGES, MODELS = "/v1/chat/completions", "/v1/messages", "/v1/models"
 ROUTES: dict[str, GuardedRoute] = {
-    "/v1/chat/completions": GuardedRoute(
+    CHAT: GuardedRoute(
         api="chat",
         request=_COMPLETING
         | _by_rule(
@@ -315,7 +315,7 @@ ROUTES: dict[str, GuardedRoute] = {
         reply=_RESPONSE | _RESPONSE_EVENT,
         length_fields=("max_output_tokens", "max_tokens"),
     ),
-    "/v1/messages": GuardedRoute(
+    MESSAGES: GuardedRoute(
         api="messages",
         request=_MESSAGING,
         reply=_MESSAGE | _MESSAGE_EVENT,

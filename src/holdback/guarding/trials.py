@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import hashlib
 import math
 import secrets
 import time
@@ -13,6 +14,7 @@ from holdback.guarding.asgi import Json, Refusal, Scope
 from holdback.guarding.options import GuardPolicy
 from holdback.guarding.replies import UpstreamError, unreadable
 from holdback.guarding.requests import LOGPROBS_INCLUDED, Admitted
+from holdback.guarding.routes import GuardedRoute
 from holdback.guarding.schemas import Shown, loosen_tools
 from holdback.guarding.upstream import Upstream
 
@@ -28,10 +30,47 @@ Finding = TypeVar("Finding")
 Trial = Callable[[Scope, Admitted], Awaitable[Finding]]
 
 
+class Findings:
+    """What trials found, for a few minutes. Requests that come together share one trial, and an error is not kept."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._kept: dict[bytes, tuple[float, asyncio.Task[Any]]] = {}
+
+    async def get(self, subject: object, trial: Callable[[], Awaitable[Finding]]) -> Finding:
+        """`subject` is JSON that says what is tried. It may hold a caller's text of any length."""
+        name = hashlib.sha256(asgi.encode(subject)).digest()
+        expires, task = self._kept.pop(name, (0.0, None))
+        failed = task is not None and task.done() and (task.cancelled() or task.exception() is not None)
+        if task is None or failed or time.monotonic() >= expires:
+            expires = time.monotonic() + _KEPT_SECONDS
+            task = asyncio.create_task(self._in_time(trial))
+        self._kept[name] = expires, task
+        if len(self._kept) > _KEPT_FINDINGS:
+            del self._kept[next(iter(self._kept))]
+        finding: Finding = await asyncio.shield(task)
+        return finding
+
+    async def _in_time(self, trial: Callable[[], Awaitable[Finding]]) -> Finding:
+        async with asyncio.timeout(self._timeout):
+            return await trial()
+
+
+def trial_body(route: GuardedRoute, model: str | None, prompt: str) -> Json:
+    body: Json = {"stream": False}
+    if model is not None:
+        body["model"] = model
+    if "messages" in route.request:
+        body["messages"] = [{"role": "user", "content": prompt}]
+    else:
+        body["input" if route.api == "responses" else "prompt"] = prompt
+    return body
+
+
 class Trials:
     def __init__(self, upstream: Upstream, policy: GuardPolicy) -> None:
         self._upstream, self._policy = upstream, policy
-        self._findings: dict[tuple[str, str, str], tuple[float, asyncio.Task[Any]]] = {}
+        self._findings = Findings(policy.timeout)
 
     async def adapt(self, scope: Scope, request: Admitted) -> None:
         """Fits a request that samples to this server, or refuses it."""
@@ -92,22 +131,8 @@ class Trials:
         request.grant = dataclasses.replace(request.grant, temperature=request.settings["temperature"] or 1)
 
     async def _finding(self, trial: Trial[Finding], scope: Scope, request: Admitted) -> Finding:
-        """Requests that come together share one trial. One that ended in an error is not kept."""
-        name = trial.__name__, asgi.route_of(scope), request.body.get("model", "")[:256]
-        expires, task = self._findings.pop(name, (0.0, None))
-        failed = task is not None and task.done() and (task.cancelled() or task.exception() is not None)
-        if task is None or failed or time.monotonic() >= expires:
-            expires = time.monotonic() + _KEPT_SECONDS
-            task = asyncio.create_task(self._in_time(trial, scope, request))
-        self._findings[name] = expires, task
-        if len(self._findings) > _KEPT_FINDINGS:
-            del self._findings[next(iter(self._findings))]
-        finding: Finding = await asyncio.shield(task)
-        return finding
-
-    async def _in_time(self, trial: Trial[Finding], scope: Scope, request: Admitted) -> Finding:
-        async with asyncio.timeout(self._policy.timeout):
-            return await trial(scope, request)
+        subject = trial.__name__, asgi.route_of(scope), request.body.get("model")
+        return await self._findings.get(subject, lambda: trial(scope, request))
 
     async def _holds_draw(self, scope: Scope, request: Admitted) -> bool:
         """True if the server samples, and yet gives one answer to two seeds."""
@@ -183,13 +208,7 @@ class Trials:
         self, scope: Scope, request: Admitted, prompt: str, temperature: float, *, logprobs: bool = False
     ) -> Json:
         route = request.route
-        body: Json = {"stream": False}
-        if "model" in request.body:
-            body["model"] = request.body["model"]
-        if "messages" in route.request:
-            body["messages"] = [{"role": "user", "content": prompt}]
-        else:
-            body["input" if route.api == "responses" else "prompt"] = prompt
+        body = trial_body(route, request.body.get("model"), prompt)
         settings = body.setdefault("options", {}) if route.api == "ollama" else body
         settings |= {"temperature": temperature, "top_p": 1, route.length_fields[0]: 1 if logprobs else _TOKENS}
         if route.api == "messages":

@@ -92,7 +92,17 @@ class Upstream:
     async def ask(
         self, scope: Scope, route: str, body: Json | None = None, query: dict[str, str] | None = None
     ) -> tuple[int, Any]:
-        """The status and the JSON, or None, of the reply. Without a body it is a GET."""
+        """The status and the JSON, or None, of the reply."""
+        status, content = await self.fetch(scope, route, body, query)
+        try:
+            return status, json.loads(content)
+        except (ValueError, RecursionError):
+            return status, None
+
+    async def fetch(
+        self, scope: Scope, route: str, body: Json | None = None, query: dict[str, str] | None = None
+    ) -> tuple[int, bytes]:
+        """Without a body it is a GET."""
         content = b"" if body is None else asgi.encode(body)
         scope = with_body(at_route(scope, route), content)
         scope["method"] = "GET" if body is None else "POST"
@@ -109,10 +119,7 @@ class Upstream:
             received.extend(message.get("body", b""))
 
         await self._app(scope, asgi.replaying(content, wait_forever), note)
-        try:
-            return status, json.loads(received)
-        except (ValueError, RecursionError):
-            return status, None
+        return status, bytes(received)
 
 
 def at_route(scope: Scope, route: str) -> Scope:

@@ -1,0 +1,49 @@
+"""Adding each key's text mark to its requests, as a `logit_bias` that the caller never sees."""
+
+import dataclasses
+import functools
+
+from holdback.guarding import sampling
+from holdback.guarding.asgi import Json, Scope
+from holdback.guarding.auth import CUSTOMER
+from holdback.guarding.bias_proof import BiasProof
+from holdback.guarding.options import GuardPolicy
+from holdback.guarding.requests import Admitted, Part
+from holdback.guarding.text_mark import TextMark
+
+_KEPT_PATTERNS = 1024
+
+
+class Marker:
+    """`proof` is None only before holdback's own server, which always applies a bias."""
+
+    def __init__(self, mark: TextMark, secret: str, proof: BiasProof | None) -> None:
+        self._proof = proof
+
+        # A pattern needs only the key's name, so a key that is added later has one too.
+        @functools.lru_cache(_KEPT_PATTERNS)
+        def bias_of(name: str) -> Json:
+            return {str(token): value for token, value in mark.bias(secret, name).items()}
+
+        self._bias_of = bias_of
+
+    async def marked(self, scope: Scope, request: Admitted, parts: list[Part], seed_key: bytes) -> list[Part]:
+        """The parts of a request that samples, with its key's pattern. Refuses it if the server would drop that."""
+        if self._proof:
+            await self._proof.require(scope, request.body.get("model"))
+        name = scope[CUSTOMER].name
+        marked = []
+        for part in parts:
+            # First, so that a server which quotes only the ends of a body names the field wherever it shows a value.
+            body = {"logit_bias": None, **part.body}
+            body["logit_bias"] = self._bias_of(name)
+            if "seed" in body:
+                # With one draw for two keys, their answers would differ only where their patterns do.
+                body["seed"] = sampling.keyed_seed([body["seed"], name], seed_key)
+            marked.append(dataclasses.replace(part, body=body))
+        return marked
+
+
+def without_unmarked_targets(policy: GuardPolicy) -> GuardPolicy:
+    """Log-probabilities are taken before the bias on most servers, and embeddings always are."""
+    return dataclasses.replace(policy, top_logprobs=0, allow_embeddings=False)
