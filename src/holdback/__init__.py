@@ -38,7 +38,7 @@ from holdback.papers.result import ReproductionResult
 from holdback.reports import load_result
 from holdback.ship.harden.result import HardenResult
 from holdback.ship.split.result import JoinResult, SplitResult, TuneResult
-from holdback.trace.marks.result import MarkResult
+from holdback.trace.marks.result import MarkResult, TextMarkResult
 from holdback.trace.match.result import MatchResult
 from holdback.version import __version__
 
@@ -60,6 +60,7 @@ __all__ = [
     "RunError",
     "SplitResult",
     "SweepResult",
+    "TextMarkResult",
     "TuneResult",
     "VerifyResult",
     "__version__",

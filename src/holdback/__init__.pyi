@@ -16,7 +16,7 @@ from holdback.papers.result import ReproductionResult
 from holdback.reports import load_result
 from holdback.ship.harden.result import HardenResult
 from holdback.ship.split.result import JoinResult, SplitResult, TuneResult
-from holdback.trace.marks.result import MarkResult
+from holdback.trace.marks.result import MarkResult, TextMarkResult
 from holdback.trace.match.result import MatchResult
 from holdback.version import __version__
 
@@ -38,6 +38,7 @@ __all__ = [
     "RunError",
     "SplitResult",
     "SweepResult",
+    "TextMarkResult",
     "TuneResult",
     "VerifyResult",
     "__version__",
@@ -221,7 +222,9 @@ def mark(
     model: PathLike,
     *,
     customer: str | None = None,
-    kl: float = 0.005,
+    text: bool = False,
+    keys: PathLike | None = None,
+    kl: float | None = None,
     base: PathLike | Sequence[PathLike] | None = (),
     seed: int = 0,
     data: PathLike | Sequence[PathLike] | None = (),
@@ -239,10 +242,10 @@ def mark(
     shard_mib: int = 512,
     out: PathLike,
     progress: bool = False,
-) -> MarkResult:
-    """Write a copy of a model that names its customer.
+) -> MarkResult | TextMarkResult:
+    """Write a copy of a model that names its customer, or a mark for the guard to put on answers.
 
-    Your secret is read from HOLDBACK_MARK_KEY.
+    Your secret is read from HOLDBACK_MARK_KEY, or from beside the keys file.
 
     Each argument is the flag of the same name in `holdback mark --help`.
     Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
@@ -447,7 +450,7 @@ def match(
     no_base: bool = False,
     customer: str | Sequence[str] | None = (),
     keys: PathLike | None = None,
-    tokens: int = 8192,
+    tokens: int | None = None,
     seed: int = 0,
     data: PathLike | Sequence[PathLike] | None = (),
     max_tokens: int = 128,

@@ -38,7 +38,7 @@ from holdback.ship.serve.options import ServeOptions
 from holdback.ship.split.options import JoinOptions, SplitOptions
 from holdback.ship.split.result import JoinResult, SplitResult, TuneResult
 from holdback.ship.tune.options import TuneOptions
-from holdback.trace.marks.result import MarkResult
+from holdback.trace.marks.result import MarkResult, TextMarkResult
 from holdback.trace.match.result import MatchResult
 from holdback.trace.options import MarkOptions, MatchOptions
 
@@ -115,12 +115,16 @@ def customer_revoke(options: CustomerOptions, run: Run) -> None:
 
 
 @command("Protect", MarkOptions, folder="required")
-def mark(options: MarkOptions, run: Run) -> MarkResult:
-    """Write a copy of a model that names its customer.
+def mark(options: MarkOptions, run: Run) -> MarkResult | TextMarkResult:
+    """Write a copy of a model that names its customer, or a mark for the guard to put on answers.
 
-    Your secret is read from HOLDBACK_MARK_KEY.
+    Your secret is read from HOLDBACK_MARK_KEY, or from beside the keys file.
     """
     run.refuse_folder(options.model, "model")
+    if options.text:
+        from holdback.trace.marks.text_run import mark_text
+
+        return _execute(mark_text, options, run)
     from holdback.trace.marks.run import mark_model
 
     return _execute(mark_model, options, run)

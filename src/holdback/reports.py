@@ -30,8 +30,8 @@ from holdback.ship.harden.report import report_harden
 from holdback.ship.harden.result import HardenResult
 from holdback.ship.split.report import report_join, report_split, report_tune
 from holdback.ship.split.result import JoinResult, SplitResult, TuneResult
-from holdback.trace.marks.report import report_mark
-from holdback.trace.marks.result import MarkResult
+from holdback.trace.marks.report import report_mark, report_text_mark
+from holdback.trace.marks.result import MarkResult, TextMarkResult
 from holdback.trace.match.report import report_match
 from holdback.trace.match.result import MatchResult
 
@@ -69,6 +69,7 @@ _REPORTERS: dict[type[Result], Callable[[Any], Report]] = {
     TuneResult: report_tune,
     HardenResult: report_harden,
     MarkResult: report_mark,
+    TextMarkResult: report_text_mark,
 }
 
 

@@ -83,7 +83,7 @@ def test_a_bad_secret_is_refused_before_any_work(command, monkeypatch, value, wo
     monkeypatch.setenv(SECRET_VARIABLE, value)
     for line in ("mark no/model --customer ann", "match no/model no/suspect --customer ann"):
         done = command(line)
-        assert (done.code, words in done.err, "openssl rand" in done.err) == (2, True, True)
+        assert (done.code, words in done.err, "customer add" in done.err) == (2, True, True)
         assert not value or value not in done.err
 
 

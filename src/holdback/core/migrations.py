@@ -15,7 +15,7 @@ _ADDED_SETTINGS: dict[str, Content] = {
     "plan": {"need": "answers"},
     "sweep": {"baselines": False},
     "audit": {"base": []},
-    "mark": {"base": [], "text": False},
+    "mark": {"base": [], "text": False, "keys": None},
     "split": {"base": [], "no_base": False},
 }
 """Options that a page speaks of and some results of format 1 lack, with the values that those runs had."""

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import json
 import math
-import os
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,14 +19,12 @@ from holdback.core.errors import InputError, first_line
 from holdback.core.files import write_text
 
 FILE_NAME = "text-mark.json"
-SECRET_VARIABLE = "HOLDBACK_MARK_KEY"
 VERSION = 1
 MOST_TOKENS = 1000
 """vLLM takes a `logit_bias` of up to 1,024 entries."""
 LARGEST_VALUE = 2.0
 """A pattern's values are cut here before they are scaled."""
 _LARGEST_CAP = 5.0
-_SHORTEST_SECRET = 16
 _LARGEST_BYTES = 2**22
 _MAKE_ONE = "Give the --out folder of `holdback mark MODEL --text --data FILE --out DIR`."
 
@@ -106,17 +103,6 @@ def _check(mark: TextMark) -> None:
             raise ValueError(f"the token {token.id} is outside the vocabulary")
         if not token.text or not token.text.isprintable() or not 0 < token.scale < math.inf:
             raise ValueError(f"the token {token.id} needs a text and a scale above 0")
-
-
-def read_secret() -> str:
-    fix = f"Make one with `openssl rand -hex 32`, store it safely, and set {SECRET_VARIABLE} to it."
-    if not (text := os.environ.get(SECRET_VARIABLE, "").strip()):
-        raise InputError(f"{SECRET_VARIABLE}, the secret that marks are drawn from, is not set", fix)
-    if len(text) < _SHORTEST_SECRET:
-        raise InputError(f"{SECRET_VARIABLE} is too short: under {_SHORTEST_SECRET} characters", fix)
-    if not (text.isascii() and text.isprintable()):
-        raise InputError(f"{SECRET_VARIABLE} has characters beyond ASCII, which shells encode differently", fix)
-    return text
 
 
 def pattern_key(secret: bytes, customer: str) -> bytes:

@@ -17,7 +17,10 @@ from holdback.data.options import DataOptions
 
 VECTORS = 8
 MARK_KL = 0.005
+TEXT_MARK_KL = 0.02
+"""The default for a text mark, and the most."""
 EVIDENCE_TOKENS = 8192
+FILE_TOKENS = 65_536
 ROW_TOKENS = 128
 SECRET_VARIABLE = "HOLDBACK_MARK_KEY"
 
@@ -47,11 +50,20 @@ class FallbackBase(BaseOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class MarkOptions(Options):
-    MAIN = ("customer", "data")
+    MAIN = ("customer", "text", "data")
 
     model: str = argument(MODEL_HELP)
     customer: str | None = option(None, "Who gets this copy. Keep the name: `match` needs it, letter for letter.")
-    kl: float = option(MARK_KL, "The most that the mark may cost: KL from the unmarked model, per token.", positive=1)
+    text: bool = option(False, "Write no copy, but what `guard --mark` needs to mark every customer's answers.")
+    keys: str | None = option(
+        None, "The keys file, which has your secret beside it and records the copy. Default: keys.toml.", takes="PATH"
+    )
+    kl: float | None = option(
+        None,
+        f"The most that the mark may cost: KL from the unmarked model, per token. Default: {MARK_KL}, or with --text "
+        f"{TEXT_MARK_KL}.",
+        positive=1,
+    )
     base: FallbackBase = group(FallbackBase, only=("base",))
     seed: int = seed_option()
     data: ShortRows = group(ShortRows)
@@ -60,7 +72,27 @@ class MarkOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_customer(self.customer)
+        if self.kl is None:
+            object.__setattr__(self, "kl", TEXT_MARK_KL if self.text else MARK_KL)
+        if not self.text:
+            check_customer(self.customer)
+            return
+        self.refuse(["customer", "keys", "shard_mib"], "is for a marked copy; one text mark serves all customers")
+        if self.budget > TEXT_MARK_KL:
+            raise InputError(
+                f"--kl is {self.kl:g}, and a text mark of that size would change answers noticeably",
+                f"Give at most {TEXT_MARK_KL}.",
+            )
+        if not self.data.sources:
+            raise InputError(
+                "--text needs --data, since the mark goes on the tokens that your model's answers use",
+                "Give a file of prompts like your customers'.",
+            )
+
+    @property
+    def budget(self) -> float:
+        assert self.kl is not None
+        return self.kl
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,14 +101,18 @@ class MatchOptions(Options):
 
     model: str = argument("Your model, unmarked: a hub name or a folder. For an address, a GGUF file will do.")
     url: str = argument(
-        "A folder, a hub name, an adapter, a GGUF file, or an address such as `http://127.0.0.1:8080/v1`.",
+        "A folder, a hub name, an adapter, a GGUF file, a file of its text, or an address such as "
+        "`http://127.0.0.1:8080/v1`.",
         metavar="SUSPECT",
     )
     base: BaseOptions = group(BaseOptions)
     customer: tuple[str, ...] = option((), "Look for this customer's mark. Repeat for more.", panel=_MARKS)
     keys: str | None = option(None, "Look for the mark of each customer in this keys file.", panel=_MARKS, takes="PATH")
-    tokens: int = option(
-        EVIDENCE_TOKENS, "Of the suspect's states, outputs or text, to test.", panel=_MARKS, between=(64, 10**7)
+    tokens: int | None = option(
+        None,
+        f"Of the suspect's states, outputs or text, to test. Default: {EVIDENCE_TOKENS:,}; of a file, {FILE_TOKENS:,}.",
+        panel=_MARKS,
+        between=(64, 10**7),
     )
     seed: int = seed_option()
     data: ShortRows = group(ShortRows)

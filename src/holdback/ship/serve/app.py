@@ -111,7 +111,7 @@ def _split(
 
 def _marks(options: ServeOptions, private: Bundle, keys: Keys, progress: Progress) -> dict[str, Mark]:
     """The strength is measured on the whole model, a layer at a time."""
-    secret, loading = patterns.Secret.from_environment(), options.loading
+    secret, loading = patterns.Secret.from_environment(options.keys), options.loading
     weights = _joined(private, _public_half(options, private), loading)
     progress.note("Measuring how strong the mark may be")
     length = min(128, weights.architecture.context_length or 128)

@@ -8,8 +8,6 @@ import functools
 import hashlib
 import itertools
 import math
-import os
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -19,8 +17,10 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch.nn.functional import normalize
 
-from holdback.core.errors import InputError, RunError
+from holdback.core.errors import RunError
 from holdback.data import load_corpus
+from holdback.guarding.secret_files import mark_secret
+from holdback.guarding.text_mark import framed, pattern_key
 from holdback.model import replay
 from holdback.model.batches import Batch, Row, make_batches
 from holdback.model.devices import fast_matmul
@@ -28,7 +28,7 @@ from holdback.model.head import read_head
 from holdback.model.opening import Model
 from holdback.model.stitching import PartCache
 from holdback.model.weights import Weights
-from holdback.trace.options import MARK_KL, ROW_TOKENS, SECRET_VARIABLE
+from holdback.trace.options import MARK_KL, ROW_TOKENS
 
 VERSION = 1
 FEATURES = 32
@@ -36,7 +36,6 @@ TABLE, MAP = "boundary table", "boundary map"
 NOBODY = ""
 """The name for draws that all customers share. No customer has it."""
 CALIBRATION_TOKENS = 2048
-_SHORTEST_SECRET = 16
 _UNIT = 4096
 _CHUNK_ROWS = 4096
 _CACHED_VALUES = 2**14
@@ -48,15 +47,9 @@ class Secret:
     value: bytes = field(repr=False)
 
     @classmethod
-    def from_environment(cls) -> "Secret":
-        fix = f"Make one with `openssl rand -hex 32`, store it safely, and set {SECRET_VARIABLE} to it."
-        if not (text := os.environ.get(SECRET_VARIABLE, "").strip()):
-            raise InputError(f"{SECRET_VARIABLE}, the secret that marks are drawn from, is not set", fix)
-        if len(text) < _SHORTEST_SECRET:
-            raise InputError(f"{SECRET_VARIABLE} is too short: under {_SHORTEST_SECRET} characters", fix)
-        if not (text.isascii() and text.isprintable()):
-            raise InputError(f"{SECRET_VARIABLE} has characters beyond ASCII, which shells encode differently", fix)
-        return cls(text.encode())
+    def from_environment(cls, keys: str | None = None) -> "Secret":
+        """From its variable, or else from beside the file of keys."""
+        return cls(mark_secret(keys).encode())
 
 
 PUBLIC = Secret(b"")
@@ -67,16 +60,15 @@ class Pattern:
     """Matrices of independent standard normal values, one for each label. Any row can be drawn on its own."""
 
     def __init__(self, secret: Secret, customer: str) -> None:
-        name = unicodedata.normalize("NFC", customer).encode(errors="surrogatepass")
-        self._key = hashlib.shake_256(_framed(f"holdback mark {VERSION}".encode(), secret.value, name)).digest(32)
+        self._key = pattern_key(secret.value, customer)
 
     @property
     def identity(self) -> str:
         """Tells patterns apart in a run folder's private state. No pattern follows from it."""
-        return hashlib.shake_256(_framed(self._key, b"identity")).hexdigest(8)
+        return hashlib.shake_256(framed(self._key, b"identity")).hexdigest(8)
 
     def rows(self, label: str, indices: Sequence[int], width: int) -> torch.Tensor:
-        start, values = _framed(self._key, label.encode()), np.empty((len(indices), width), np.float32)
+        start, values = framed(self._key, label.encode()), np.empty((len(indices), width), np.float32)
         step = max(1, _CACHED_VALUES // width)
         for at in range(0, len(indices), step):
             streams = (hashlib.shake_256(start + row.to_bytes(8, "little")) for row in indices[at : at + step])
@@ -90,10 +82,6 @@ def quantiles() -> NDArray[np.float32]:
     """The normal distribution's 65,536 quantiles in steps of 1/4096, which float32 holds exactly."""
     steps: NDArray[np.float64] = np.rint(_UNIT * ndtri((np.arange(2**16) + 0.5) / 2**16))
     return (steps / _UNIT).astype(np.float32)
-
-
-def _framed(*parts: bytes) -> bytes:
-    return b"".join(len(part).to_bytes(8, "little") + part for part in parts)
 
 
 @torch.no_grad()

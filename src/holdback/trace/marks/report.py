@@ -4,7 +4,7 @@ import shlex
 
 from holdback.core.report import Report, Table
 from holdback.core.words import counted, describe_data
-from holdback.trace.marks.result import MarkResult
+from holdback.trace.marks.result import MarkResult, TextMarkResult
 from holdback.trace.options import SECRET_VARIABLE
 
 
@@ -33,5 +33,31 @@ def report_mark(result: MarkResult) -> Report:
         model=result.model,
         summary_tables=[Table(title="The mark", header=("Figure", "Value"), rows=figures)],
         tried=[f"The KL was measured on {counted(result.scored_tokens, 'token')}, in the saved precision"],
+        data=[describe_data(summary) for summary in result.data],
+    )
+
+
+def report_text_mark(result: TextMarkResult) -> Report:
+    figures = [
+        ("KL from the unmarked model", f"{result.divergence:.2g}, of a budget of {result.settings.kl:g}"),
+        (f"The largest KL of {counted(result.tried_keys, 'key')}", f"{result.largest_divergence:.2g}"),
+        ("Marked tokens", f"{result.marked_tokens:,}"),
+        ("Limit on each bias", f"±{result.cap:g}"),
+    ]
+    return Report(
+        title="Text mark",
+        subject=result.model.name,
+        tone="neutral",
+        headline=f"Wrote {result.file}. Give this folder to the guard as --mark, and it marks each key's answers.",
+        details=[
+            "The file holds no secret, and serves all customers.",
+            "Keep the model, your secret and each customer's name: finding a mark takes all three.",
+        ],
+        command=shlex.join(["holdback", "match", result.settings.model, "SUSPECT", "--keys", "keys.toml"]),
+        caveat="A mark traces a copy and does not prevent one. Someone who knows the method can weaken or remove it; "
+        "docs/figures.md says what that cost them on another model.",
+        model=result.model,
+        summary_tables=[Table(title="The mark", header=("Figure", "Value"), rows=figures)],
+        tried=[f"The KL was measured on {counted(result.scored_tokens, 'token')} of the model's own answers"],
         data=[describe_data(summary) for summary in result.data],
     )

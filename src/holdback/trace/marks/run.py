@@ -15,6 +15,7 @@ from holdback.core.files import cannot_write
 from holdback.core.results import Versions, read_result
 from holdback.core.run import Run
 from holdback.data import check_sources
+from holdback.guarding.keys_editing import record_copy
 from holdback.model.batches import Row
 from holdback.model.devices import dtype_name
 from holdback.model.folders import refuse_to_overwrite, stream, write_model
@@ -49,7 +50,7 @@ _LEAST_KEPT = 0.25
 def mark_model(options: MarkOptions, run: Run) -> MarkResult:
     """The copy is made and tested in the run's private state, and becomes `model/` only once its result is written."""
     assert options.customer
-    secret, target = Secret.from_environment(), run.folder("mark") / _FOLDER
+    secret, target = Secret.from_environment(options.keys), run.folder("mark") / _FOLDER
     earlier = _result_beside(target) if target.is_dir() else None
     if earlier is None or earlier.settings != options.settings():
         refuse_to_overwrite(target)
@@ -75,6 +76,7 @@ def mark_model(options: MarkOptions, run: Run) -> MarkResult:
         if not marker.has_made(target, earlier):
             refuse_to_overwrite(target)
         result = earlier
+    record_copy(options.keys, options.customer, target, secret.value.decode())
     state.drop()
     return result
 
@@ -139,10 +141,10 @@ def _make_copy(options: MarkOptions, marker: _Marker, run: Run, state: Cache) ->
     require_room(state.path, model.architecture.parameters * precision.itemsize - bytes_in(state.path))
 
     def find_strength() -> Calibration:
-        run.progress.note(f"Finding the strength that a KL of {options.kl:g} allows")
-        return calibrate(lambda each: marker.divergence(each, rows), _FIRST_STRENGTH, _SPENT * options.kl)
+        run.progress.note(f"Finding the strength that a KL of {options.budget:g} allows")
+        return calibrate(lambda each: marker.divergence(each, rows), _FIRST_STRENGTH, _SPENT * options.budget)
 
-    cache = state.keyed(VERSION, _REVISION, model.summary, corpus.digest, options.kl, marker.pattern.identity)
+    cache = state.keyed(VERSION, _REVISION, model.summary, corpus.digest, options.budget, marker.pattern.identity)
     found = cache.once("strength", Calibration, find_strength)
     run.progress.note(f"Writing {run.folder('mark') / _FOLDER}")
     tensors = stream(marker.tensors(found.strength))
@@ -151,7 +153,8 @@ def _make_copy(options: MarkOptions, marker: _Marker, run: Run, state: Cache) ->
     if z < max(_LEAST_Z, _LEAST_KEPT * math.sqrt(min(marker.count, SAMPLED_WEIGHTS))):
         state.drop()
         raise InputError(
-            f"A mark within a KL of {options.kl:g} does not survive saving in {dtype_name(precision)} (z = {z:.1f})",
+            f"A mark within a KL of {options.budget:g} does not survive saving in {dtype_name(precision)} "
+            f"(z = {z:.1f})",
             "Raise --kl, or save the model in a finer precision first.",
         )
     return MarkResult(

@@ -41,6 +41,7 @@ _SENTENCES: dict[OriginCode, str] = {
     "answers_as_neither": "It does not answer as your model does, nor as a known base. It may be another model, or a "
     "copy that was tuned further or gets its prompts changed.",
     "server_stopped": "{detail}",
+    "text_only": "A file of text can show a mark, and nothing else of where it comes from.",
     "last_layer_only": "A GGUF file shows only the last layer here. Give your model's folder to test its origin.",
 }
 

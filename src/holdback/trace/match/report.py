@@ -44,6 +44,8 @@ def report_match(result: MatchResult) -> Report:
 def _headline(result: MatchResult) -> str:
     """What was tested and what it showed. No test here can show that a model owes nothing to the owner's."""
     if named := [mark.customer for mark in result.marks if mark.found]:
+        if all(mark.in_text for mark in result.marks if mark.found):
+            return f"The suspect learnt from, or passes on, the answers that you gave to {' and to '.join(named)}."
         return f"The suspect comes from your model, and carries the mark of {' and of '.join(named)}."
     if result.origin is None:
         return "Whether the suspect comes from your model is inconclusive."
@@ -101,8 +103,7 @@ def _details(result: MatchResult) -> Iterator[str]:
     if result.lineage:
         yield from _compared(result.lineage)
     for mark in (mark for mark in result.marks if mark.found):
-        kind = "weight mark" if mark.layer is None else f"boundary mark after layer {mark.layer}"
-        yield f"For {mark.customer} it is the {kind}, found in the suspect's {mark.source}."
+        yield f"For {mark.customer} it is the {_kind(mark)}, found in the suspect's {mark.source}."
     if result.lineage and result.lineage.undone:
         yield f"Undone before the comparison: {', '.join(result.lineage.undone)}."
     if result.marks and not any(mark.found for mark in result.marks):
@@ -115,12 +116,18 @@ def _details(result: MatchResult) -> Iterator[str]:
     yield from result.reasons
 
 
+def _kind(mark: MarkFinding) -> str:
+    if mark.in_text:
+        return "text mark"
+    return "weight mark" if mark.layer is None else f"boundary mark after layer {mark.layer}"
+
+
 def _limits(result: MatchResult) -> Iterator[str]:
     """What this evidence does not show."""
     yield "This is evidence for you, and not proof to anyone else."
     if any(mark.found for mark in result.marks):
         yield "You know every customer's pattern, so you could have made this copy yourself."
-        yield "A mark says whose copy it came from, and not who passed it on."
+        yield "A mark says whose copy or key it came from, and not who passed it on."
         return
     if result.origin == "yours" and result.lineage:
         yield "Someone who repeated your tuning with the same data and seed, or tuned a public model that is nearer"
@@ -128,7 +135,7 @@ def _limits(result: MatchResult) -> Iterator[str]:
     elif result.origin == "yours":
         yield "Text cannot rule out a model that was tuned from the same base on the same data."
     else:
-        yield "A model that was trained on your model's answers has none of its weights, and these tests miss it."
+        yield "A model that was trained on your model's answers has none of its weights. Only a text mark shows that."
     if result.marks:
         yield "A mark that is not found clears nobody: it can be removed, and another secret or spelling finds none."
     if result.relation:

@@ -40,8 +40,9 @@ OriginCode = Literal[
     "answers_as_neither",
     "server_stopped",
     "last_layer_only",
+    "text_only",
 ]
-MarkSource = Literal["weights", "states", "outputs"]
+MarkSource = Literal["weights", "states", "outputs", "text"]
 
 RELATED_DISTANCE = 0.05
 FOUND_BELOW = 1e-6
@@ -60,7 +61,9 @@ class MarkFinding:
     source: MarkSource | None = None
     """What of the suspect was looked at."""
     layer: int | None = None
-    """The layer whose output carried the mark. None is the mark on the weights."""
+    """The layer whose output carried the mark. None is the mark on the weights, or the text mark."""
+    in_text: bool = False
+    """True for the text mark, which the guard puts on a key's answers."""
 
 
 @dataclass(frozen=True, kw_only=True)

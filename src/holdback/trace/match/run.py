@@ -1,21 +1,21 @@
 """One match of the owner's model against a suspect, from its options to its result."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from holdback.auditing.result import Traffic
 from holdback.auditing.served import open_beside_server, open_served
 from holdback.auditing.server.session import Server, checked_address, suspect_server
 from holdback.auditing.server.vocabulary import Vocabulary
-from holdback.core.errors import InputError
+from holdback.core.errors import HoldbackError, InputError
 from holdback.core.progress import Progress
 from holdback.core.results import ModelSummary, Versions
 from holdback.data import check_sources
 from holdback.dialects.base import HARMLESS_CAP
 from holdback.dialects.replies import Stopped
 from holdback.dialects.transport import Address
-from holdback.guarding.keys import Keys
+from holdback.guarding.keys_editing import names_to_trace
 from holdback.model.batches import Row
 from holdback.model.devices import free_bytes
 from holdback.model.gguf_file import is_gguf
@@ -33,6 +33,9 @@ from holdback.trace.marks.evidence import (
     sampled_rows,
 )
 from holdback.trace.marks.patterns import Secret, first_tokens
+from holdback.trace.marks.sampling import prompts_for, prompts_of, retokenised, sample_answers
+from holdback.trace.marks.text_evidence import Expectation, TextEvidence
+from holdback.trace.marks.text_tokens import Answers
 from holdback.trace.marks.weights import layer_matrices
 from holdback.trace.match.ancestors import find_controls, similarity_to_ancestor
 from holdback.trace.match.comparison import WeightComparison
@@ -47,11 +50,14 @@ from holdback.trace.match.decision import (
 from holdback.trace.match.explanation import explain
 from holdback.trace.match.relation import compare_with_server, relate
 from holdback.trace.match.result import Comparison, Lineage, MarkFinding, MatchResult, TextTest
-from holdback.trace.match.suspect import Suspect, open_suspect
+from holdback.trace.match.suspect import Suspect, is_text_file, open_suspect
 from holdback.trace.match.texts import BASE, YOURS, Generator, Rates, TextProbe, open_generator
-from holdback.trace.options import MatchOptions
+from holdback.trace.options import EVIDENCE_TOKENS, FILE_TOKENS, MatchOptions
 
 _PROMPT_TOKENS = 16_384
+_PROMPT_ALLOWANCE = 2
+"""How many tokens of rows are read for each token of answers that is wanted."""
+_FILE_ROW_TOKENS = 1024
 
 
 @dataclass
@@ -88,22 +94,29 @@ def suspect_address(options: MatchOptions) -> Address | None:
 
 
 def match_suspect(options: MatchOptions, address: Address | None, progress: Progress) -> MatchResult:
-    customers = _customers(options)
-    secret = Secret.from_environment() if customers else None
+    if not options.tests_marks and is_text_file(options.url):
+        raise InputError(
+            f"{options.url} is a file of text, in which only a customer's mark can be found",
+            "Name the customers with --keys or --customer. If it is a model, give its folder.",
+        )
+    secret = Secret.from_environment(options.keys) if options.tests_marks else None
+    customers = _customers(options, secret) if secret else []
     check_sources(options.data.sources, options.data.reading)
     found = _Findings(marks=[MarkFinding(customer=name) for name in customers])
     owner = _open_owner(options, progress)
     case = _Case(owner, options, secret, found, progress) if owner else None
     if address:
         _match_server(case, address, options, found, progress)
+    elif case and is_text_file(options.url):
+        case.match_file(options.url)
     elif case:
         case.match_weights(options.url)
     return _result(options, owner.summary if owner else None, found)
 
 
-def _customers(options: MatchOptions) -> list[str]:
-    listed = [] if options.keys is None else Keys(Path(options.keys).expanduser()).customers
-    return list(dict.fromkeys([*options.customer, *(customer.name for customer in listed)]))
+def _customers(options: MatchOptions, secret: Secret) -> list[str]:
+    listed = [] if options.keys is None else names_to_trace(options.keys, secret.value.decode())
+    return list(dict.fromkeys([*options.customer, *listed]))
 
 
 def _open_owner(options: MatchOptions, progress: Progress) -> Model | None:
@@ -200,11 +213,10 @@ class _Case:
         self.owner, self._options, self._secret, self._found, self._progress = owner, options, secret, found, progress
         self._matrices = layer_matrices(owner.weights)
         self._layers = range(max(1, owner.architecture.depth - 1))
-        most = max(options.tokens, _PROMPT_TOKENS)
-        self._rows: list[Row] = [
-            each.ids
-            for each in read_corpus(options.data, owner, seed=options.seed, rows=most, token_limit=most).examples
-        ]
+        self._tokens = options.tokens or EVIDENCE_TOKENS
+        most = max(_PROMPT_ALLOWANCE * self._tokens, _PROMPT_TOKENS)
+        self._examples = read_corpus(options.data, owner, seed=options.seed, rows=most, token_limit=most).examples
+        self._rows: list[Row] = [each.ids for each in self._examples]
         self._ancestors = find_controls(owner, options.base, self._rows, progress)
         found.bases = tuple(base.name for base in self._ancestors.usable)
         found.private_bases = tuple(base.name for base in self._ancestors.usable if not base.is_public)
@@ -227,12 +239,26 @@ class _Case:
             return
         tests = [MarkTest("weights", None, tuple(comparison.mark_terms))] if comparison.mark_terms else []
         # The later tests are counted even if they are not needed.
-        count = 2 + 2 * len(self._layers)
+        count = 3 + 2 * len(self._layers)
         self._test_marks(tests, count)
-        if any(mark.found for mark in found.marks):
-            found.not_tried.append("states and outputs: the weights already name a customer")
-        else:
-            self._test_marks(self._behaviour_of(suspect, comparable=found.lineage.matrices > 0), count)
+        if self._is_named:
+            found.not_tried.append("states, outputs and the text mark: the weights already name a customer")
+            return
+        self._test_text_mark(self._text_evidence_of(suspect), count)
+        if self._is_named:
+            found.not_tried.append("the other marks in states and outputs: the text mark already names a customer")
+            return
+        self._test_marks(self._behaviour_of(suspect, comparable=found.lineage.matrices > 0), count)
+
+    def match_file(self, name: str) -> None:
+        found, owner, options = self._found, self.owner, self._options
+        found.decision = OriginDecision(None, "text_only")
+        file = replace(options.data, sources=(name,), max_tokens=max(options.data.max_tokens, _FILE_ROW_TOKENS))
+        limit = options.tokens or FILE_TOKENS
+        # The limit counts prompts too, which are not tested.
+        corpus = read_corpus(file, owner, seed=options.seed, rows=limit, token_limit=_PROMPT_ALLOWANCE * limit)
+        found.reasons += [f"Of the file: {note}" for summary in corpus.summaries for note in summary.notes]
+        self._test_sample(Answers.of(corpus.examples, limit))
 
     def match_text(self, server: Server) -> Generator | None:
         found, owner = self._found, self.owner
@@ -249,14 +275,57 @@ class _Case:
             found.decision = self._test_text(probe)
         if self._secret:
             found.not_tried.remove(untested)
-            if self._fits(copies=2):
-                rows, sampled, stopped = probe.sample(self._options.tokens, self._progress)
-                if stopped:
-                    found.reasons.append(stopped)
-                found.mark_tokens = sum(map(len, rows)) - sum(sampled.starts)
-                tests = self._behaviour(rows, sampled, None) if rows else []
-                self._test_marks(tests, len(tests))
+            rows, sampled, stopped = probe.sample(self._tokens, self._progress)
+            if stopped:
+                found.reasons.append(stopped)
+            self._test_sample(Answers(rows, sampled.starts))
         return generator
+
+    @property
+    def _is_named(self) -> bool:
+        return any(mark.found for mark in self._found.marks)
+
+    def _test_sample(self, answers: Answers) -> None:
+        """Every mark, in text that the suspect wrote."""
+        self._found.mark_tokens = len(answers.tokens)
+        if not answers.tokens:
+            return
+        count = 2 + len(self._layers)
+        self._test_text_mark(self._expectation(answers).against_text(), count)
+        if self._is_named:
+            self._found.not_tried.append("the other marks: the text mark already names a customer")
+        elif self._fits(copies=2):
+            self._test_marks(self._behaviour(answers.rows, SampledText(answers.starts), None), count)
+
+    def _text_evidence_of(self, suspect: Suspect) -> TextEvidence | None:
+        owner, found = self.owner, self._found
+        answers = Answers.of(self._examples, self._tokens)
+        if suspect.weights is None:
+            found.not_tried.append("text mark: the suspect cannot be run here; serve it, and match its address")
+            return None
+        context = suspect.weights.architecture.context_length
+        answers = replace(answers, rows=[row[:context] for row in answers.rows])
+        if suspect.reads_like_the_owner(answers.rows):
+            found.mark_tokens = len(answers.tokens)
+            return self._expectation(answers).against_weights(suspect.weights)
+        if suspect.tokenizer is None:
+            found.not_tried.append("text mark: the suspect has another tokenizer; serve it, and match its address")
+            return None
+        prompts = prompts_for(suspect.tokenizer, prompts_of(self._examples), owner.tokenizer)
+        try:
+            written = sample_answers(
+                suspect.weights, suspect.tokenizer, prompts, self._tokens, self._options.seed, self._progress
+            )
+        except HoldbackError as error:
+            found.not_tried.append(f"text mark: {error.cause}")
+            return None
+        answers = retokenised(written, suspect.tokenizer, owner.tokenizer, owner.row_limit(_FILE_ROW_TOKENS))
+        found.mark_tokens = len(answers.tokens)
+        return self._expectation(answers).against_text()
+
+    def _expectation(self, answers: Answers) -> Expectation:
+        self._progress.note("Counting the tokens that your model would write")
+        return Expectation(self.owner, answers, [base.weights for base in self._ancestors.usable])
 
     def _test_text(self, probe: TextProbe) -> OriginDecision:
         tests, own, bases = self._found.text_tests, self.owner.weights, self._ancestors.usable
@@ -276,7 +345,7 @@ class _Case:
         return decide_from_text(like_yours=like_yours, like_a_base=like_a_base)
 
     def _behaviour_of(self, suspect: Suspect, *, comparable: bool) -> list[MarkTest]:
-        rows, untested = first_tokens(self._rows, self._options.tokens), self._found.not_tried
+        rows, untested = first_tokens(self._rows, self._tokens), self._found.not_tried
         if suspect.weights is None:
             untested.append("states and outputs: the suspect cannot be run here; serve it, and match its address")
             return []
@@ -306,14 +375,20 @@ class _Case:
             return tests.of(rows, outputs, states, advance)
 
     def _test_marks(self, tests: Sequence[MarkTest], count: int) -> None:
+        if tests:
+            self._keep_strongest(functools.partial(find_mark, tests), count)
+
+    def _test_text_mark(self, evidence: TextEvidence | None, count: int) -> None:
+        if evidence:
+            self._keep_strongest(evidence.finding, count)
+
+    def _keep_strongest(self, find: Callable[[Secret, str, int], MarkFinding], count: int) -> None:
         """Keep each customer's strongest test. `count` is how many tests there are in all."""
         assert self._secret
         marks = self._found.marks
-        if not tests:
-            return
         with self._progress.bar("Looking for each customer's mark", len(marks)) as advance:
             for at, earlier in enumerate(marks):
-                new = find_mark(tests, self._secret, earlier.customer, count * len(marks))
+                new = find(self._secret, earlier.customer, count * len(marks))
                 marks[at] = earlier if earlier.z is not None and earlier.z > (new.z or 0) else new
                 advance(1)
 

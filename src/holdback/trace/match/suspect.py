@@ -1,11 +1,13 @@
 """Opening a suspect's weights, in whatever form they circulate. None of its own code is ever run."""
 
 import functools
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,6 +29,7 @@ from holdback.model.weights import Checkpoint, Weights
 from holdback.trace.match.pairing import Matrices, MatricesOf, shared_tokens
 
 _IN_A_LAYER = re.compile(r"(?P<list>.*?)\.(?P<index>\d+)\.(?P<name>.+)")
+_MODEL_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|pkl|onnx|index\.json)|(adapter_)?config\.json")
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings?)\.weight$")
 
 
@@ -104,6 +107,8 @@ class Suspect:
     weights: Weights | None
     """None if only its matrices could be read. It can then be neither aligned nor run."""
     tokens: Sequence[bytes | None]
+    tokenizer: Any = None
+    """Its own, if it was opened as a whole model."""
     notes: tuple[str, ...] = ()
     base_is_assumed: bool = False
     """True for an adapter whose own base is out of reach, and which was applied to the owner's."""
@@ -164,6 +169,11 @@ class Suspect:
         if max(used) >= min(len(self.tokens), self.weights.architecture.vocabulary_size):
             return False
         return all(own[token] == self.tokens[token] or None in (own[token], self.tokens[token]) for token in used)
+
+
+def is_text_file(name: str) -> bool:
+    path = Path(name).expanduser()
+    return os.path.isfile(path) and not is_gguf(name) and not _MODEL_FILE.fullmatch(path.name)  # noqa: PTH113
 
 
 def open_suspect(name: str, owner: Model, ancestors: Sequence[Model] = ()) -> Suspect:
@@ -266,7 +276,14 @@ def _open(source: Source, owner: Model, *, fallback_base: str | None) -> Model:
 
 def _as_suspect(model: Model, owner: Model) -> Suspect:
     weights, tokens = model.weights, tokens_of(model.tokenizer)
-    return Suspect(owner=owner, matrices=MatricesOf(weights), weights=weights, tokens=tokens, notes=model.notes)
+    return Suspect(
+        owner=owner,
+        matrices=MatricesOf(weights),
+        weights=weights,
+        tokens=tokens,
+        tokenizer=model.tokenizer,
+        notes=model.notes,
+    )
 
 
 def _tokens_in(source: Source) -> Sequence[bytes | None]:

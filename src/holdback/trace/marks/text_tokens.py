@@ -1,0 +1,132 @@
+"""Which tokens can carry the text mark, and how often a model would write each."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from holdback.auditing.served import tokens_of
+from holdback.data import Example
+from holdback.guarding.text_mark import MOST_TOKENS
+from holdback.model.batches import Row
+from holdback.model.devices import fast_matmul
+from holdback.model.head import read_head
+from holdback.model.states import capture_states
+from holdback.model.stitching import PartCache
+from holdback.model.weights import Weights
+
+_LITERALS = ("true", "false", "null", "True", "False", "None")
+"""Values in a tool's arguments, as JSON and Python spell them."""
+_CALL_WORDS = ("name", "arguments", "parameters", "parameter", "function", "type", "id", "tool_call")
+_TEMPLATE_WORD = re.compile(r"""(?:</?|\[/?)([A-Za-z_]+)[>\]=]|"([A-Za-z_]+)\\?"\s*:""")
+"""A tag or a JSON key that a chat template writes."""
+_CHUNK_TOKENS = 4096
+
+
+def markable_tokens(tokenizer: Any) -> dict[int, str]:
+    """Those that are letters alone, after at most one space. So none is a digit, punctuation or a special token."""
+    exact = _call_tokens(tokenizer) | set(tokenizer.all_special_ids)
+    markable = {}
+    for token, piece in enumerate(tokens_of(tokenizer)):
+        text = (piece or b"").decode(errors="replace")
+        word = text.removeprefix(" ")
+        is_letters = all(unicodedata.category(each)[0] in "LM" and not each.isnumeric() for each in word)
+        if word and is_letters and word not in _LITERALS and token not in exact:
+            markable[token] = text
+    return markable
+
+
+def _call_tokens(tokenizer: Any) -> set[int]:
+    """The pieces of the words that a tool call is made of, as they stand after a quote or a bracket."""
+    in_template = (tag or key for tag, key in _TEMPLATE_WORD.findall(str(tokenizer.chat_template or "")))
+    words = {*_LITERALS, *_CALL_WORDS, *in_template}
+    spellings = [*(f'"{word}"' for word in words), *(f": {word}," for word in _LITERALS)]
+    return {token for text in spellings for token in tokenizer.encode(text, add_special_tokens=False)}
+
+
+def most_varied(markable: dict[int, str], variance: torch.Tensor) -> dict[int, str]:
+    """The tokens whose counts a bias moves most, from the first down, and one for each text."""
+    chosen: dict[str, int] = {}
+    for token in variance.argsort(descending=True, stable=True).tolist():
+        if len(chosen) == MOST_TOKENS or not variance[token] > 0:
+            break
+        if token in markable:
+            chosen.setdefault(markable[token], token)
+    return {token: text for text, token in chosen.items()}
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Rows of tokens, of which only the answers count."""
+
+    rows: Sequence[Row]
+    starts: Sequence[int]
+    """Where each row's answer begins."""
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], tokens: int) -> "Answers":
+        """The first examples, up to the one that brings their answers to so many tokens."""
+        taken = []
+        for example in examples:
+            if tokens <= 0:
+                break
+            taken.append(example)
+            tokens -= len(example.ids) - example.answer_start
+        return cls([each.ids for each in taken], [each.answer_start for each in taken])
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for row, start in zip(self.rows, self.starts, strict=True) for token in row[max(start, 1) :]]
+
+    @torch.no_grad()
+    def log_chances(self, weights: Weights, parts: PartCache) -> Iterator[torch.Tensor]:
+        """[positions, vocabulary], a few positions at a time: what the model would write in place of each token."""
+        architecture = weights.architecture
+        head = read_head(architecture, parts.shell(weights))
+        for chunk in self._chunks():
+            rows = [self.rows[at][: architecture.context_length] for at in chunk]
+            states = capture_states(weights, parts, rows, ["head"])["head"]
+            before = [each[max(self.starts[at], 1) - 1 : -1] for at, each in zip(chunk, states, strict=True)]
+            for some in torch.cat(before).split(head.chunk_tokens):
+                with fast_matmul(architecture.device):
+                    logits = head.logits(some)
+                yield logits.log_softmax(-1)
+
+    def _chunks(self) -> Iterator[list[int]]:
+        chunk, tokens = [], 0
+        for at, row in enumerate(self.rows):
+            chunk.append(at)
+            tokens += len(row)
+            if tokens >= _CHUNK_TOKENS or at == len(self.rows) - 1:
+                yield chunk
+                chunk, tokens = [], 0
+
+
+@dataclass(frozen=True)
+class Counts:
+    """For each token, sums over the positions of some answers, where p is a model's chance of writing it there."""
+
+    expected: torch.Tensor
+    """Of p."""
+    variance: torch.Tensor
+    """Of p (1 − p). A small bias b on this token adds b times this to `expected`."""
+    sharper: torch.Tensor
+    """How fast `expected` grows as the temperature falls."""
+    likeliest: torch.Tensor
+    """How often it is the likeliest token."""
+
+
+def expected_counts(weights: Weights, parts: PartCache, answers: Answers) -> Counts:
+    size = weights.architecture.vocabulary_size
+    expected, squares, sharper, likeliest = torch.zeros(4, size, dtype=torch.float64)
+    for log_chances in answers.log_chances(weights, parts):
+        chances = log_chances.exp()
+        weighted = log_chances.clamp_(min=-100).mul_(chances)
+        expected += chances.sum(0).cpu()
+        sharper += (weighted.sum(0) - weighted.sum(1) @ chances).cpu()
+        likeliest += torch.bincount(chances.argmax(1), minlength=size).cpu()
+        squares += chances.square_().sum(0).cpu()
+    return Counts(expected, expected - squares, sharper, likeliest)
