@@ -240,6 +240,6 @@ def test_the_docs_arithmetic_for_llama_2_7b_on_eight_cards_is_the_forecasts():
     method = SimpleNamespace(batch_tokens=None, batch_rows=128, scoring_tokens=1500 * 511, sampled_tokens=10**7)
     phases = memory_by_phase(testbed, TextSampler(victim, (), 10**7, 512, 0, bfloat16=True), method)
 
-    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reproduce.md").read_text()
     said = {phase: re.search(rf"\| {phase.capitalize()} \|.*\| ([\d.]+) \|", page)[1] for phase in phases}
     assert said == {phase: f"{size / 2**30:.1f}" for phase, size in phases.items()}

@@ -30,7 +30,10 @@ class Span:
 
 @dataclass(frozen=True, kw_only=True)
 class Condition:
-    """One of the paper's regularity conditions."""
+    """One of the paper's regularity conditions.
+
+    R1: the spectrum has a gap at full rank. R2: one positive definite form fits. R3: it also fits unseen vectors.
+    """
 
     name: Literal["R1", "R2", "R3"]
     met: bool | None

@@ -1,4 +1,7 @@
-"""The calls into transformers' private loading code. Nothing else in holdback makes any."""
+"""The calls into transformers' private loading code. Nothing else in holdback makes any.
+
+They are why the version of transformers has an upper bound.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

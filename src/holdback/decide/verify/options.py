@@ -70,9 +70,12 @@ class VerifyOptions(AttackOptions):
     MAIN = ("private", "plan", "data", "deployment", "budget")
 
     private: str | None = option(
-        None, "The private layers, counted from 0: such as 0, 0-3,7, last, all or none.", takes="LAYERS"
+        None,
+        "The private layers, counted from 0: such as 0, 0-3,7, last, all or none. "
+        "everything also withholds the embedding and the head, as a control.",
+        takes="LAYERS",
     )
-    plan: str | None = option(None, "Take the private layers from this plan's folder.", takes="PATH")
+    plan: str | None = option(None, "Take the layers, base and data from this plan's folder.", takes="PATH")
     search: bool = option(False, "Find the smallest prefix that holds.")
     stop_at_leak: bool = option(False, "Grow the budget, cheapest attacks first, and stop at the first leak.")
     junit: str | None = junit_option()
