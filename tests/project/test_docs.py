@@ -26,7 +26,10 @@ def test_links_lead_somewhere_and_commands_have_their_flags(page):
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), (path, anchor)
     for name, rest in re.findall(rf"holdback ({'|'.join(COMMANDS)}) ([^`#\n]*)", text.replace("\\\n", "")):
-        known = {"--help", *(flag for parameter in COMMANDS[name].params for flag in parameter.opts)}
+        command = COMMANDS[name]
+        if hasattr(command, "commands"):
+            command = command.commands[rest.split()[0]]
+        known = {"--help", *(flag for parameter in command.params for flag in parameter.opts)}
         assert set(re.findall(r"--[\w-]+", rest)) <= known, (name, rest)
 
 

@@ -59,6 +59,8 @@ class Rotation:
 
 @dataclass(frozen=True, kw_only=True)
 class IntrinsicDimension:
+    """Local PCA, believed only where it agrees with TwoNN. On the trained models that were measured, it did not."""
+
     status: DimensionStatus
     samples: int
     local_pca: int | None

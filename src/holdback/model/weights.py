@@ -27,7 +27,10 @@ class Weights(Protocol):
 
 @dataclass(frozen=True)
 class RandomInit:
-    """The weights of a model that was never trained."""
+    """The weights of a model that was never trained.
+
+    Each part is built anew, since re-initialising one that was loaded silently does nothing.
+    """
 
     architecture: Architecture
     seed: int
