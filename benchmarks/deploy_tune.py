@@ -16,7 +16,7 @@ from holdback.data import load_corpus
 from holdback.model.opening import open_model
 from holdback.model.stitching import StitchedModel
 from holdback.ship.tune.options import TuneOptions
-from holdback.ship.tune.run import train
+from holdback.ship.tune.training import train
 from holdback.training.objectives import NextTokenLoss
 from holdback.training.trainee import Hardware, Trainee
 
@@ -35,7 +35,7 @@ def whole(flags, rate):
     ).examples
     objective = NextTokenLoss([example.ids for example in examples], [example.answer_start for example in examples])
     trainee = Trainee.of(StitchedModel.whole(model.weights), None, Hardware(ProcessGroup(model.architecture.device)))
-    before, after = train(trainee, objective, settings, rate, None, SILENT)
+    before, after = train(trainee, objective, settings.training, settings.seed, rate, None, SILENT)
     return {"before": before, "gain": before - after}
 
 

@@ -433,6 +433,8 @@ def tune(
     recompute: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
+    tokenizer: PathLike | None = None,
+    allow_pickle: bool = False,
     out: PathLike,
     progress: bool = False,
 ) -> TuneResult:

@@ -132,7 +132,7 @@ def _is_well_formed(config: Mapping[str, Any]) -> bool:
             and all(map(math.isfinite, (config.get("lora_alpha", 8), *patterns.values())))
             and isinstance(config.get("modules_to_save") or [], list)
         )
-    except (TypeError, re.error):
+    except (TypeError, OverflowError, RecursionError, re.error):
         return False
 
 

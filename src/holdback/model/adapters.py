@@ -1,8 +1,7 @@
-"""LoRA: inside a run on any layers, and through PEFT where an adapter is saved or served."""
+"""LoRA: inside a run on any layers, and through PEFT where a split's adapter is saved."""
 
 import importlib.util
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,9 @@ _READ_DIRECTLY = ("router", "gate", "out_proj", "dt_proj", "x_proj")
 
 
 class LowRank(nn.Module):
-    """What is added to one linear module's output, at PEFT's initial values and a scale of 2."""
+    """What is added to one linear module's output, at PEFT's initial values."""
+
+    SCALE = 2
 
     def __init__(self, linear: Any, rank: int, generator: torch.Generator) -> None:
         super().__init__()
@@ -31,10 +32,10 @@ class LowRank(nn.Module):
         self.up = nn.Parameter(torch.zeros(outputs, rank))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(2 * nn.functional.linear(inputs, self.down), self.up)
+        return nn.functional.linear(self.SCALE * nn.functional.linear(inputs, self.down), self.up)
 
     def merged(self, weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-        return weight + 2 * (down.T @ up.T if self._transposed else up @ down)
+        return weight + self.SCALE * (down.T @ up.T if self._transposed else up @ down)
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,13 @@ class Lora:
     def attach(self, layer: nn.Module, index: int) -> nn.Module:
         if index in self.layers:
             generator = torch.Generator().manual_seed(self.seed * 1009 + index)
-            for linear in _linear(layer.requires_grad_(False)).values():
+            for linear in linear_modules(layer.requires_grad_(False)).values():
                 linear.lora = LowRank(linear, self.rank, generator)
                 linear.register_forward_hook(lambda module, inputs, output: output + module.lora(inputs[0]))
         return layer
 
 
-def _linear(layer: nn.Module) -> dict[str, nn.Module]:
+def linear_modules(layer: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in layer.named_modules()
@@ -72,7 +73,8 @@ def add_lora(architecture: Architecture, network: Network, cut: int, rank: int, 
     """Changes `network` in place, and returns PEFT's wrapper, which can save the adapter."""
     import peft
 
-    linear = {name: module for layer in architecture.layers(network)[cut:] for name, module in _linear(layer).items()}
+    layers = architecture.layers(network)[cut:]
+    linear = {name: module for layer in layers for name, module in linear_modules(layer).items()}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
@@ -97,42 +99,3 @@ def save_lora(wrapper: Any, folder: Path) -> None:
     wrapper.save_pretrained(folder, save_embedding_layers=False)
     # PEFT's card is an empty form.
     (folder / "README.md").unlink(missing_ok=True)
-
-
-class Adapters:
-    """Several adapters on one model, of which one or none is in use."""
-
-    def __init__(self, network: Network, folders: Mapping[str, Path]) -> None:
-        # Adapters are stored as modules, whose names allow less than ours.
-        self._slots = {name: f"adapter{number}" for number, name in enumerate(folders)}
-        self._wrapper: Any = None
-        self._in_use: str | None = None
-        for name, folder in folders.items():
-            self._load(network, folder, self._slots[name])
-        if self._wrapper is not None:
-            self._wrapper.base_model.disable_adapter_layers()
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._slots)
-
-    def use(self, name: str | None) -> None:
-        if name == self._in_use:
-            return
-        if name is None:
-            self._wrapper.base_model.disable_adapter_layers()
-        else:
-            self._wrapper.base_model.enable_adapter_layers()
-            self._wrapper.set_adapter(self._slots[name])
-        self._in_use = name
-
-    def _load(self, network: Network, folder: Path, slot: str) -> None:
-        import peft
-
-        with warnings.catch_warnings():
-            # It warns that a model has adapters already, which is the intent.
-            warnings.filterwarnings("ignore", "Already found a `peft_config`")
-            if self._wrapper is None:
-                self._wrapper = peft.PeftModel.from_pretrained(network, str(folder), adapter_name=slot)
-            else:
-                self._wrapper.load_adapter(str(folder), adapter_name=slot)

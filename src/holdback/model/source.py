@@ -81,7 +81,7 @@ class Source:
     def read_json(self, filename: str) -> dict[str, Any]:
         try:
             content = json.loads((self.folder / filename).read_bytes())
-        except ValueError:
+        except (ValueError, RecursionError):
             content = None
         if not isinstance(content, dict):
             raise InputError(f"{filename} of {self.name} is not a JSON object", "Restore or download it again.")

@@ -133,10 +133,10 @@ class Trainee(nn.Module):
         for name, parameter in self.trained.items():
             owner, _, kind = name.rpartition(".")
             if not isinstance(lora := self.network.get_submodule(owner), LowRank):
-                whole = _whole(parameter)
+                whole = unsharded(parameter)
             elif kind == "up":
                 name = owner.removesuffix("lora") + "weight"
-                whole = lora.merged(*map(_whole, (self.network.get_parameter(name), lora.down, lora.up)))
+                whole = lora.merged(*map(unsharded, (self.network.get_parameter(name), lora.down, lora.up)))
             else:
                 continue
             if keeps:
@@ -156,7 +156,7 @@ class Trainee(nn.Module):
         fully_shard(part, mesh=init_device_mesh(world.device.type, (world.size,)), reshard_after_forward=True)
 
 
-def _whole(parameter: Any) -> torch.Tensor:
+def unsharded(parameter: Any) -> torch.Tensor:
     whole: torch.Tensor = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
     return whole
 

@@ -19,7 +19,7 @@ from holdback.guarding.middleware import GuardMiddleware
 from holdback.guarding.monitoring import MonitorMiddleware
 from holdback.guarding.options import GuardPolicy
 from holdback.guarding.usage import Usage
-from holdback.model.adapters import Adapters, require_peft
+from holdback.model.added_lora import read_added_lora
 from holdback.model.architecture import Architecture
 from holdback.model.opening import open_model
 from holdback.model.source import Source
@@ -29,6 +29,7 @@ from holdback.ship.bundles import Bundle, Kind, is_bundle, open_bundle, public_n
 from holdback.ship.halves.caches import reread_after_dropped_cache
 from holdback.ship.halves.loading import JoinedWeights, load_private, read_defaults
 from holdback.ship.serve import whole, wire
+from holdback.ship.serve.adapters import AdmittedAdapters
 from holdback.ship.serve.generation import TextGenerator
 from holdback.ship.serve.options import ServeOptions
 from holdback.ship.serve.preflight import preflight
@@ -59,6 +60,8 @@ class _WholeModel:
     defaults: Source
     """Where its generation_config.json is."""
     adapters: dict[str, Path]
+    fingerprint: Callable[[], str]
+    """It may read all the weights."""
 
 
 @contextlib.contextmanager
@@ -137,9 +140,17 @@ def _answers(
     network = assemble(StitchedModel.whole(model.weights)).to(model.weights.architecture.device)
     read_defaults(network, model.defaults)
     reread_after_dropped_cache(network)
-    limits = _limits(options, model.weights.architecture)
+    architecture = model.weights.architecture
+    limits = _limits(options, architecture)
+    named = {
+        name: read_added_lora(folder, architecture, follow_links=True).to(architecture.device)
+        for name, folder in model.adapters.items()
+    }
+    admitted = AdmittedAdapters(keys, architecture, model.fingerprint()) if keys else None
+    if admitted:
+        admitted.load_all()
     generator = TextGenerator(network, model.tokenizer)
-    service = whole.WholeService(model.name, generator, Adapters(network, model.adapters), limits, usage)
+    service = whole.WholeService(model.name, generator, named, admitted, limits, usage)
     with contextlib.closing(service):
         progress.note(f"Serving the answers of {', '.join(service.models_for(ANYONE))}. No hidden state is given out.")
         if keys is None:
@@ -156,7 +167,9 @@ def _from_model(options: ServeOptions, progress: Progress) -> _WholeModel:
         progress.note(note)
     has_defaults = (model.source.folder / "generation_config.json").is_file()
     defaults = model.source if has_defaults else model.weights_source
-    return _WholeModel(public_name(model.source), model.weights, model.tokenizer, defaults, {})
+    return _WholeModel(
+        public_name(model.source), model.weights, model.tokenizer, defaults, {}, model.weights.files.digest
+    )
 
 
 def _from_halves(options: ServeOptions, private: Bundle, keys: Keys | None) -> _WholeModel:
@@ -164,7 +177,9 @@ def _from_halves(options: ServeOptions, private: Bundle, keys: Keys | None) -> _
     adapters = _adapter_folders(options, public, private, keys)
     weights = _joined(private, public, options.loading)
     tokenizer = private.tokenizer(options.loading)
-    return _WholeModel(private.manifest.model.name, weights, tokenizer, private.source, adapters)
+    original = private.manifest.model
+    fingerprint = public.manifest.tuning_id or original.fingerprint
+    return _WholeModel(original.name, weights, tokenizer, private.source, adapters, lambda: fingerprint)
 
 
 def _public_half(options: ServeOptions, private: Bundle) -> Bundle:
@@ -195,7 +210,6 @@ def _set_chat_template(tokenizer: Any, path: Path) -> None:
 def _adapter_folders(options: ServeOptions, public: Bundle, private: Bundle, keys: Keys | None) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for given in options.adapter:
-        require_peft("--adapter")
         name, _, folder = given.partition("=")
         if not re.fullmatch(r"[\w.:/-]{1,100}", name) or not folder:
             raise InputError(f"--adapter is {given[:80]!r}", "Write it as NAME=FOLDER, such as support=tuned/adapter.")
@@ -224,7 +238,7 @@ def _owners_own(name: str, kind: Kind, private: Bundle) -> Bundle:
         raise InputError(
             f"{name} was not made with this private bundle, and others' weights could be built to show the hidden "
             "states in the output",
-            "Take the customer's data instead, and run `holdback tune --private-bundle` on it yourself.",
+            "Tune it yourself with `holdback tune --private-bundle`, or admit an adapter with `holdback customer add`.",
         )
     return bundle
 

@@ -74,7 +74,8 @@ class ServeOptions(Options):
             ("adapter",),
             "takes only adapters that a split's private bundle has sealed, since others' weights could be built to "
             "read the model out",
-            "To serve an adapter of your own, give it in place of the model.",
+            "Admit a customer's with `holdback customer add NAME --model MODEL --adapter DIR`. Give your own in place "
+            "of the model.",
         )
 
     def check_for_bundle(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import copy
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -17,7 +17,8 @@ from holdback.guarding.auth import CUSTOMER
 from holdback.guarding.keys import Customer
 from holdback.guarding.monitoring import count_tokens
 from holdback.guarding.usage import Usage
-from holdback.model.adapters import Adapters
+from holdback.model.added_lora import AddedLora
+from holdback.ship.serve.adapters import AdmittedAdapters
 from holdback.ship.serve.completions import CompletionReply, CompletionRequest, Delta, read_request
 from holdback.ship.serve.generation import TextGenerator
 from holdback.ship.serve.routing import PacedResponse, new_app
@@ -30,9 +31,9 @@ _DELTA_BYTES = 4096
 
 
 class _CompletionJob(Job[Delta]):
-    def __init__(self, customer: Customer, model: str, request: CompletionRequest) -> None:
+    def __init__(self, customer: Customer, lora: AddedLora | None, request: CompletionRequest) -> None:
         super().__init__(customer)
-        self.model, self.request = model, request
+        self.lora, self.request = lora, request
         self.deltas: Iterator[Delta | None] | None = None
         self.charged = 0
 
@@ -40,8 +41,18 @@ class _CompletionJob(Job[Delta]):
 class WholeService:
     """Keys take turns at every forward pass. A key's own requests run one after another, so it holds one cache."""
 
-    def __init__(self, name: str, generator: TextGenerator, adapters: Adapters, limits: Limits, usage: Usage) -> None:
-        self.name, self._generator, self._adapters, self._limits, self._usage = name, generator, adapters, limits, usage
+    def __init__(
+        self,
+        name: str,
+        generator: TextGenerator,
+        named: Mapping[str, AddedLora],
+        admitted: AdmittedAdapters | None,
+        limits: Limits,
+        usage: Usage,
+    ) -> None:
+        """A request asks for one of `named` as its model. Otherwise it gets its key's admitted adapter, if any."""
+        self.name, self._generator, self._limits, self._usage = name, generator, limits, usage
+        self._named, self._admitted = named, admitted
         # The model's thread decodes with its own, since a fast tokenizer changes its settings as it encodes.
         self._tokenizer = copy.deepcopy(generator.tokenizer)
         self._tokenizer("")
@@ -53,7 +64,16 @@ class WholeService:
 
     def models_for(self, customer: Customer) -> list[str]:
         allowed = customer.adapters
-        return [self.name, *(name for name in self._adapters.names if allowed is None or name in allowed)]
+        names = [self.name, *(name for name in self._named if allowed is None or name in allowed)]
+        return [*names, customer.adapter.name] if customer.adapter else names
+
+    async def lora_for(self, customer: Customer, model: str) -> AddedLora | None:
+        if model in self._named:
+            return self._named[model]
+        if self._admitted is None or customer.adapter is None:
+            return None
+        async with self._reading[customer.name]:
+            return await asyncio.to_thread(self._admitted.of, customer)
 
     async def read(self, customer: Customer, body: Json, chat: bool) -> CompletionRequest:
         """Off the model's thread, and for one request of a key at a time."""
@@ -81,12 +101,15 @@ class WholeService:
                     return
                 self._charge(job, job.request.prompt_tokens)
                 deltas = job.deltas = self._generator.generate(job.request, lambda: self._pay_for_token(job))
-            self._adapters.use(None if job.model == self.name else job.model)
             try:
-                if (delta := next(deltas)) is not None:
-                    self._scheduler.deliver(job, delta, _DELTA_BYTES)
+                # One thread runs the model, so no other key's turn sees these hooks.
+                with job.lora.applied(self._generator.network) if job.lora else contextlib.nullcontext():
+                    delta = next(deltas)
             except StopIteration:
                 job.end()
+                return
+            if delta is not None:
+                self._scheduler.deliver(job, delta, _DELTA_BYTES)
 
     def _pay_for_token(self, job: _CompletionJob) -> bool:
         if job.ended or self._usage.left(job.customer) == 0:
@@ -112,7 +135,8 @@ def whole_app(service: WholeService) -> Starlette:
             raise Refusal(404, "model_not_found", f"This key has no such model. See {MODELS_ROUTE}.", "model")
         request = await service.read(customer, body, chat)
         reply = CompletionReply(model, request, chat=chat)
-        deltas = service.deltas(http, _CompletionJob(customer, model, request))
+        lora = await service.lora_for(customer, model)
+        deltas = service.deltas(http, _CompletionJob(customer, lora, request))
         if not body.get("stream"):
             return Response(asgi.encode(reply.whole([delta async for delta in deltas])), media_type="application/json")
         with_usage = body.get("stream_options", {}).get("include_usage", False)

@@ -144,8 +144,14 @@ def report_tune(result: TuneResult) -> Report:
     details = [
         f"Trained {trained} ({counted(result.trained_parameters, 'parameter')}) on "
         f"{counted(result.training_rows, 'row')} at the learning rate {result.learning_rate:g}.",
-        f"The private half was asked for the states of {counted(result.fetched_tokens, 'token')}.",
     ]
+    if result.private_layers:
+        details.append(f"The private half was asked for the states of {counted(result.fetched_tokens, 'token')}.")
+    else:
+        details.append(
+            f"No data left this machine. To have it served on a fine-tune of this model, send its owner "
+            f"{result.tuned.folder}/ alone. They will see your prompts, and an adapter can reveal its training data."
+        )
     if result.settings.url:
         details.append(f"The server at {result.settings.url} was sent every row of the data, and can read them.")
     if min(losses) < losses[-1]:
@@ -168,7 +174,7 @@ def report_tune(result: TuneResult) -> Report:
         caveat=f"The loss is in nats per token, on {counted(result.held_out_rows, 'row')} of the same data that "
         "training never saw.",
         model=result.model,
-        private_layers=result.private_layers,
+        private_layers=result.private_layers or None,
         summary_tables=[
             Table(title="Held-out loss", header=("Epoch", "Loss", "Perplexity"), rows=rows),
             _folders(result.tuned),

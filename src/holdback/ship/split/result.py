@@ -53,8 +53,9 @@ class JoinResult(Result):
 class TuneResult(Result):
     kind: Literal["tune"] = "tune"
     model: ModelSummary
-    """The model that was split."""
+    """The model that was tuned, or split."""
     private_layers: tuple[int, ...]
+    """Empty for a model that was not split."""
     tuned: Written
     trained_parameters: int
     learning_rate: float

@@ -1,12 +1,9 @@
 """One run of `tune`, from the data to the saved weights."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from holdback.core.cache import digest
 from holdback.core.codec import Settings, decode, encode
@@ -16,31 +13,39 @@ from holdback.core.migrations import migrate_result
 from holdback.core.option_groups import LoadOptions
 from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import Progress
-from holdback.core.results import RESULT_FILE, Versions, read_stored
+from holdback.core.results import RESULT_FILE, ModelSummary, Versions, read_stored
 from holdback.core.run import Run
 from holdback.data import Corpus, check_sources, load_corpus
 from holdback.model import adapters, folders
 from holdback.model.architecture import Architecture
 from holdback.model.devices import choose_device
 from holdback.model.internals import Network
-from holdback.ship.bundles import MANIFEST_FILE, Bundle, checksum, describe, open_bundle, read_manifest, write_manifest
+from holdback.model.opening import open_model
+from holdback.ship.bundles import (
+    MANIFEST_FILE,
+    Bundle,
+    checksum,
+    describe,
+    is_bundle,
+    open_bundle,
+    public_name,
+    read_manifest,
+    write_manifest,
+)
 from holdback.ship.halves.loading import load_public, save_public
 from holdback.ship.serve.client import SplitClient
 from holdback.ship.split.result import TuneResult
 from holdback.ship.tune.options import TuneOptions
 from holdback.ship.tune.states import FromStoredStates, Supplier, fetch_missing
-from holdback.training.objectives import NextTokenLoss, Objective, RowStates
-from holdback.training.schedule import Schedule, steps_by_tokens
-from holdback.training.trainee import Hardware, Trainee
-from holdback.training.trainer import CHECKPOINT_BYTES, DivergedError, Trainer, mean_loss
+from holdback.ship.tune.training import answers_of, divide, hardware_of, learning_rate, train, train_lora
+from holdback.training.objectives import RowStates
+from holdback.training.trainee import Trainee
+from holdback.training.trainer import CHECKPOINT_BYTES
 
-_FULL_RATE, _LORA_RATE, _RATE_WIDTH = 1e-4, 1.5e-3, 576
-"""The best rates in benchmarks/deploy_tune.py, and that model's width. Wider models need lower ones."""
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
 _SHAPES_ROWS = ("seed", "max_tokens", "format", "columns", "delimiter", "encoding", "split", "trust_remote_code")
 _SHAPES_WEIGHTS = (*_SHAPES_ROWS, "lora", "epochs", "learning_rate", "batch_tokens", "precision", "rows")
 """With the bundle and the rows, these name the folder of a run's checkpoints. Another order loses stopped runs."""
-_INPUTS = ("public", "data", "url", "private_bundle")
+_INPUTS = ("public", "data", "url", "private_bundle", "tokenizer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +54,18 @@ class _Finished:
 
     result: dict[str, Any]
     manifest_sha256: str
+    """Or that of the tensors, for an ordinary adapter, which has no manifest."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Outcome:
+    model: ModelSummary
+    private_layers: tuple[int, ...]
+    corpus: Corpus
+    parameters: int
+    rate: float
+    losses: list[float]
+    fetched_tokens: int = 0
 
 
 def tune_public(options: TuneOptions, run: Run) -> TuneResult:
@@ -56,13 +73,52 @@ def tune_public(options: TuneOptions, run: Run) -> TuneResult:
     with run.distributed(choose_device(options.loading.device)) as world:
         if target.exists() or target.is_symlink():
             return _finished_before(options, run, target)
+        check_sources(options.data.sources, options.data.reading)
+        if options.url is None and options.private_bundle is None and not is_bundle(options.public, "public"):
+            options.check_for_model()
+            return _tune_model(options, run, world, target)
+        options.check_for_bundle()
         if options.lora is not None:
             adapters.require_peft("--lora")
-        check_sources(options.data.sources, options.data.reading)
-        return _tune(options, run, world, target)
+        return _tune_split(options, run, world, target)
 
 
-def _tune(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> TuneResult:
+def _tune_model(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> TuneResult:
+    """An ordinary LoRA, for which nothing leaves this machine."""
+    assert options.lora is not None
+    run.progress.note(f"Opening {options.public}")
+    model = open_model(options.public, dataclasses.replace(options.loading, dtype="float32", stream=True))
+    corpus = _read_corpus(options, model.tokenizer, model.architecture)
+    saves = run.cache("training")
+    shaping = _values(options.settings(), _SHAPES_WEIGHTS)
+    checkpoints = saves.keyed(model.summary.fingerprint, corpus.digest, shaping).path
+    trained = train_lora(
+        model,
+        corpus.examples,
+        options.lora,
+        options.training,
+        seed=options.seed,
+        world=world,
+        saves=checkpoints,
+        progress=run.progress,
+    )
+    outcome = _Outcome(
+        model=model.summary,
+        private_layers=(),
+        corpus=corpus,
+        parameters=sum(down.numel() + up.numel() for down, up in trained.lora.matrices.values()),
+        rate=learning_rate(options.training, model.architecture, lora=True),
+        losses=trained.losses,
+    )
+    if world.is_main:
+        with folders.appearing_whole(target) as partial:
+            trained.lora.save(partial, public_name(model.source))
+            _note_finished(run, target, partial, _result(options, world, outcome, partial, target))
+    saves.drop()
+    return _result(options, world, outcome, target, target)
+
+
+def _tune_split(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> TuneResult:
     progress = run.progress
     public, private = _open(options, progress)
     loading = LoadOptions(
@@ -87,45 +143,26 @@ def _tune(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> 
     name = digest(public.manifest.split_id, corpus.digest, private is None)
     states = Path(options.states or run.cache("states").path).expanduser() / name
     store = RowStates(states, rows)
-    objective = FromStoredStates(NextTokenLoss(rows, [example.answer_start for example in corpus.examples]), store)
+    objective = FromStoredStates(answers_of(corpus.examples), store)
     network, wrapper = build()
-    hardware = Hardware(
-        world, options.training.precision == "bfloat16", options.training.recompute, options.training.micro_batch_tokens
-    )
-    trainee = Trainee(weights.architecture, network, hardware)
+    trainee = Trainee(weights.architecture, network, hardware_of(options.training, world))
     state_bytes = sum(map(len, rows)) * weights.architecture.width * weights.architecture.dtype.itemsize
     trained = sum(parameter.numel() for parameter in trainee.trained.values())
     _require_room(options, states, state_bytes, saves.path, CHECKPOINT_BYTES * trained)
     # One process asks, so that the quota is checked once and pays once.
     fetched = world.broadcast(fetch_missing(store, rows, connect, progress) if world.is_main else None)
 
-    rate = options.training.learning_rate or _default_rate(options, weights.architecture)
+    rate = learning_rate(options.training, weights.architecture, lora=options.lora is not None)
     checkpoints = saves.keyed(name, public.manifest.tuning_id, _values(options.settings(), _SHAPES_WEIGHTS)).path
-    before, *losses = train(trainee, objective, options, rate, checkpoints, progress)
-    held_out, training = divide(len(rows))
-
-    def result(folder: Path) -> TuneResult:
-        return TuneResult(
-            command=options.command("tune"),
-            versions=Versions.installed(),
-            not_tried=("benchmarks: only the loss on rows held out from the same data was measured",),
-            settings=options.settings(),
-            model=dataclasses.replace(
-                public.manifest.model, device=world.device.type, dtype=options.training.precision
-            ),
-            private_layers=public.manifest.private_layers,
-            tuned=dataclasses.replace(describe(folder), folder=target.name),
-            trained_parameters=trained,
-            learning_rate=rate,
-            training_rows=len(training),
-            training_tokens=sum(len(rows[row]) for row in training),
-            fetched_tokens=fetched,
-            held_out_rows=len(held_out),
-            loss_before=before,
-            losses=tuple(losses),
-            data=corpus.summaries,
-        )
-
+    outcome = _Outcome(
+        model=public.manifest.model,
+        private_layers=public.manifest.private_layers,
+        corpus=corpus,
+        parameters=trained,
+        rate=rate,
+        losses=train(trainee, objective, options.training, options.seed, rate, checkpoints, progress),
+        fetched_tokens=fetched,
+    )
     gathered = trainee.gather() if world.size > 1 else {}
     if world.is_main:
         if gathered:
@@ -133,10 +170,43 @@ def _tune(options: TuneOptions, run: Run, world: ProcessGroup, target: Path) -> 
             network.load_state_dict(gathered, strict=False)
         with folders.appearing_whole(target) as partial:
             _save(network, wrapper, public, private, partial)
-            finished = _Finished(encode(result(partial)), checksum(partial / MANIFEST_FILE))
-            run.cache("tuned").write(target.name, finished)
+            _note_finished(run, target, partial, _result(options, world, outcome, partial, target))
     saves.drop()
-    return result(target)
+    return _result(options, world, outcome, target, target)
+
+
+def _result(options: TuneOptions, world: ProcessGroup, outcome: _Outcome, written: Path, target: Path) -> TuneResult:
+    """The weights are at `written`, and will be at `target`."""
+    examples = outcome.corpus.examples
+    held_out, training = divide(len(examples))
+    return TuneResult(
+        command=options.command("tune"),
+        versions=Versions.installed(),
+        not_tried=("benchmarks: only the loss on rows held out from the same data was measured",),
+        settings=options.settings(),
+        model=dataclasses.replace(outcome.model, device=world.device.type, dtype=options.training.precision),
+        private_layers=outcome.private_layers,
+        tuned=dataclasses.replace(describe(written), folder=target.name),
+        trained_parameters=outcome.parameters,
+        learning_rate=outcome.rate,
+        training_rows=len(training),
+        training_tokens=sum(len(examples[row].ids) for row in training),
+        fetched_tokens=outcome.fetched_tokens,
+        held_out_rows=len(held_out),
+        loss_before=outcome.losses[0],
+        losses=tuple(outcome.losses[1:]),
+        data=outcome.corpus.summaries,
+    )
+
+
+def _note_finished(run: Run, target: Path, written: Path, result: TuneResult) -> None:
+    run.cache("tuned").write(target.name, _Finished(encode(result), checksum(_telling_file(written))))
+
+
+def _telling_file(folder: Path) -> Path:
+    """The file whose checksum tells one run's weights from another's."""
+    manifest = folder / MANIFEST_FILE
+    return manifest if manifest.is_file() else folder / "adapter_model.safetensors"
 
 
 def _require_room(options: TuneOptions, states: Path, state_bytes: int, saves: Path, save_bytes: int) -> None:
@@ -151,10 +221,11 @@ def _require_room(options: TuneOptions, states: Path, state_bytes: int, saves: P
 
 def _finished_before(options: TuneOptions, run: Run, target: Path) -> TuneResult:
     """Weights are never overwritten, but their own run may still write its result."""
-    if not (manifest := target / MANIFEST_FILE).is_file() or not read_manifest(manifest).tuned:
+    telling = _telling_file(target)
+    if not telling.is_file() or (telling.name == MANIFEST_FILE and not read_manifest(telling).tuned):
         folders.refuse_to_overwrite(target)
     done = run.cache("tuned").read(target.name, _Finished)
-    if done is not None and done.manifest_sha256 == checksum(manifest):
+    if done is not None and done.manifest_sha256 == checksum(telling):
         result = decode(TuneResult, migrate_result(done.result))
         is_written = (target.parent / RESULT_FILE).exists() and read_stored(target.parent)["command"] == result.command
         names = (*_INPUTS, *_SHAPES_WEIGHTS)
@@ -167,39 +238,7 @@ def _finished_before(options: TuneOptions, run: Run, target: Path) -> TuneResult
 
 
 def _values(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in names}
-
-
-def divide(count: int) -> tuple[range, range]:
-    """The held-out rows and the training rows. They are in random order already."""
-    held_out = max(1, min(_MOST_HELD_OUT, int(count * _HELD_OUT_SHARE)))
-    return range(held_out), range(held_out, count)
-
-
-def train(
-    trainee: Trainee, objective: Objective, options: TuneOptions, rate: float, saves: Path | None, progress: Progress
-) -> list[float]:
-    """The held-out loss at the start and after each epoch."""
-    held_out, training = divide(len(objective.rows))
-    epochs = [
-        steps_by_tokens(objective.rows, training, options.training.batch_tokens, f"{options.seed}/{epoch}")
-        for epoch in range(options.training.epochs)
-    ]
-    stops = [0, *itertools.accumulate(map(len, epochs))]
-    trainer = Trainer(trainee, objective, [step for steps in epochs for step in steps], Schedule(rate), saves)
-    with progress.bar(f"Training for {stops[-1]:,} steps", stops[-1]) as advance:
-        advance(trainer.done)
-        for stop in stops[len(trainer.notes) :]:
-            trainer.run_to(stop, advance)
-            trainer.notes.append(mean_loss(trainee, objective, held_out))
-    if not torch.tensor(trainer.notes).isfinite().all():
-        raise DivergedError
-    return trainer.notes
-
-
-def _default_rate(options: TuneOptions, architecture: Architecture) -> float:
-    rate = _FULL_RATE if options.lora is None else _LORA_RATE
-    return float(f"{rate * min(1, _RATE_WIDTH / architecture.width):.2g}")
+    return {name: getattr(settings, name, None) for name in names}
 
 
 def _open(options: TuneOptions, progress: Progress) -> tuple[Bundle, Bundle | None]:
