@@ -235,7 +235,7 @@ def test_the_docs_arithmetic_for_llama_2_7b_on_eight_cards_is_the_forecasts():
     testbed = SimpleNamespace(
         victim=victim,
         hardware=Hardware(ProcessGroup(torch.device("cuda"), size=8), bfloat16=True),
-        settings=SimpleNamespace(max_tokens=512, benchmarks=("paper",)),
+        options=SimpleNamespace(data=SimpleNamespace(max_tokens=512), benchmarks=SimpleNamespace(tasks=("paper",))),
     )
     method = SimpleNamespace(batch_tokens=None, batch_rows=128, scoring_tokens=1500 * 511, sampled_tokens=10**7)
     phases = memory_by_phase(testbed, TextSampler(victim, (), 10**7, 512, 0, bfloat16=True), method)
