@@ -14,12 +14,12 @@ from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import Advance, Progress
 from holdback.data import Example
 from holdback.model.batches import Row
+from holdback.model.decoding import KV_CACHE_BYTES
 from holdback.model.internals import Network
 from holdback.model.opening import Model
 from holdback.model.states import sample_continuations
 from holdback.model.stitching import StitchedModel, new_layers
 
-KV_CACHE_BYTES = 4 * 2**30
 _ANSWER_TOKENS = 128
 _SNIPPET_TOKENS = 6
 _MAX_PROMPTS = 64

@@ -14,12 +14,13 @@ from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import SILENT, Progress
 from holdback.core.stats import Floats, ratio_of_sums
 from holdback.data import Example
-from holdback.decide.distillation.answers import Answer, AnswerRequest, AnswerSource, Ids, within_quota
+from holdback.decide.distillation.answers import Answer, AnswerSource, Ids, within_quota
 from holdback.decide.distillation.measures import Disagreement, ExactDivergence, Measure, SampledDivergence
 from holdback.decide.distillation.result import REVISION, Check, Distillation, PricePoint, Recipe, tokens_to
 from holdback.decide.distillation.search import Search, Tutor, first_recipe
 from holdback.decide.distillation.student import Student
 from holdback.model.check import not_finite
+from holdback.model.decoding import AnswerRequest
 from holdback.model.devices import free_bytes
 from holdback.model.folders import appearing_whole, refuse_to_overwrite, write_tokenizer_and_code
 from holdback.model.internals import quiet

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from holdback.decide.distillation.answers import Answer, end_tokens
+from holdback.decide.distillation.answers import Answer
 from holdback.model import replay
 from holdback.model.base_models import BaseModel
 from holdback.model.batches import Batch, Row
+from holdback.model.decoding import end_tokens
 from holdback.model.opening import Model, open_model
 from holdback.model.weights import Weights
 from holdback.training.objectives import NextTokenLoss, Objective, VocabularyLottery, VocabularySample, head_costs

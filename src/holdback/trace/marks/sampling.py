@@ -1,54 +1,52 @@
 """Answers sampled from a model at hand, for choosing the text mark and for finding it."""
 
 import itertools
+import math
+import random
 from collections.abc import Sequence
 from typing import Any
 
 from holdback.core.errors import InputError
 from holdback.core.progress import Progress
-from holdback.data import Example
 from holdback.model.batches import Row
-from holdback.model.states import sample_continuations
+from holdback.model.decoding import AnswerRequest, batch_limit, decode
+from holdback.model.opening import Model
 from holdback.model.stitching import StitchedModel, assemble
-from holdback.model.weights import Weights
 from holdback.trace.marks.text_tokens import Answers
 
-_ANSWER_TOKENS, _BATCH_ROWS = 64, 32
-_OPENING_TOKENS = 32
+_ANSWER_TOKENS = 64
+_SPARE_ROWS = 3
 _SHORTEST_MEAN_ANSWER = 2
 
 
-def prompts_of(examples: Sequence[Example]) -> list[Row]:
-    """Each row's prompt, or the opening of a row that is plain text."""
-    return [each.ids[: each.answer_start or max(1, min(_OPENING_TOKENS, len(each.ids) // 4))] for each in examples]
-
-
-def sample_answers(
-    weights: Weights, tokenizer: Any, prompts: Sequence[Row], tokens: int, seed: int, progress: Progress
-) -> Answers:
+def sample_answers(model: Model, prompts: Sequence[Row], tokens: int, seed: int, progress: Progress) -> Answers:
     """At least so many tokens at temperature 1. Each answer ends with its end-of-text token, if it has one."""
-    architecture, end = weights.architecture, tokenizer.eos_token_id
-    network = assemble(StitchedModel.whole(weights)).to(architecture.device)
-    limit = architecture.context_length or 2**20
-    length = min(_ANSWER_TOKENS, limit // 2)
-    waiting = itertools.cycle(prompt[-(limit - length) :] for prompt in prompts)
-    rows: list[Row] = []
+    context = model.row_limit(2**20)
+    request = AnswerRequest(max_tokens=min(_ANSWER_TOKENS, context // 2))
+    prompts = [prompt[request.max_tokens - context :] for prompt in prompts]
+    most_rows = batch_limit(model.architecture, max(map(len, prompts)) + request.max_tokens)
+    model.parts.clear()
+    network = assemble(StitchedModel.whole(model.weights)).eval().to(model.architecture.device)
+    waiting = itertools.cycle(prompts)
+    rows: list[list[int]] = []
     starts: list[int] = []
-    left = tokens
+    written = 0
     with progress.bar(f"Sampling {tokens:,} tokens", tokens) as advance:
-        while left > 0:
-            batch = list(itertools.islice(waiting, _BATCH_ROWS))
-            for prompt, drawn in zip(
-                batch, sample_continuations(network, batch, length, seed + len(rows)), strict=True
-            ):
-                answer = drawn[: drawn.index(end) + 1] if end in drawn else drawn
-                rows.append((*prompt, *answer))
-                starts.append(len(prompt))
-                advance(max(0, min(len(answer), left)))
-                left -= len(answer)
-            if tokens - left < _SHORTEST_MEAN_ANSWER * len(rows):
+        while written < tokens:
+            usual = written / len(rows) if rows else request.max_tokens
+            count = min(most_rows, _SPARE_ROWS + math.ceil((tokens - written) / usual))
+            batch = [list(prompt) for prompt in itertools.islice(waiting, count)]
+            generators = [random.Random(f"{seed} {len(rows) + place}") for place in range(count)]
+            starts += map(len, batch)
+            steps = decode(model, network, batch, generators, request)
+            for step in steps:
+                batch[step.row].append(step.token)
+            rows += batch
+            advance(min(len(steps), tokens - written))
+            written += len(steps)
+            if len(rows) >= most_rows and written < _SHORTEST_MEAN_ANSWER * len(rows):
                 raise InputError(
-                    f"{architecture.name} ends its answers to these prompts at once",
+                    f"{model.source.name} ends its answers to these prompts at once",
                     "Give --data with prompts like those that it was tuned on.",
                 )
     return Answers(rows, starts)

@@ -12,9 +12,10 @@ from holdback.model.inputs import open_victim, read_corpus
 from holdback.model.opening import Model
 from holdback.trace.marks.patterns import calibrate
 from holdback.trace.marks.result import TextMarkResult
-from holdback.trace.marks.sampling import prompts_of, sample_answers
+from holdback.trace.marks.sampling import sample_answers
 from holdback.trace.marks.text_tokens import Answers, expected_counts, markable_tokens, most_varied
 from holdback.trace.options import MarkOptions
+from holdback.training.queries import prompt_of
 
 CAP = 1.0
 """Two tokens' odds change by at most e² against each other, and by e against one that must be exact."""
@@ -29,8 +30,8 @@ def mark_text(options: MarkOptions, run: Run) -> TextMarkResult:
     folder = run.folder("mark")
     model = open_victim(options.model, options.loading.with_base(options.base), options.data, run.progress)
     corpus = read_corpus(options.data, model, seed=options.seed, rows=_ANSWER_TOKENS, token_limit=4 * _ANSWER_TOKENS)
-    prompts = prompts_of(corpus.examples)
-    answers = sample_answers(model.weights, model.tokenizer, prompts, _ANSWER_TOKENS, options.seed, run.progress)
+    prompts = [prompt_of(example) for example in corpus.examples]
+    answers = sample_answers(model, prompts, _ANSWER_TOKENS, options.seed, run.progress)
     run.progress.note(f"Finding the strength that a KL of {options.budget:g} allows")
     costs = _Costs(model, answers, options.budget)
     found = calibrate(lambda strength: max(costs.of(strength)), costs.guess, options.budget, least=0.95)

@@ -33,7 +33,7 @@ from holdback.trace.marks.evidence import (
     sampled_rows,
 )
 from holdback.trace.marks.patterns import Secret, first_tokens
-from holdback.trace.marks.sampling import prompts_for, prompts_of, retokenised, sample_answers
+from holdback.trace.marks.sampling import prompts_for, retokenised, sample_answers
 from holdback.trace.marks.text_evidence import Expectation, TextEvidence
 from holdback.trace.marks.text_tokens import Answers
 from holdback.trace.marks.weights import layer_matrices
@@ -53,6 +53,7 @@ from holdback.trace.match.result import Comparison, Lineage, MarkFinding, MatchR
 from holdback.trace.match.suspect import Suspect, is_text_file, open_suspect
 from holdback.trace.match.texts import BASE, YOURS, Generator, Rates, TextProbe, open_generator
 from holdback.trace.options import EVIDENCE_TOKENS, FILE_TOKENS, MatchOptions
+from holdback.training.queries import prompt_of
 
 _PROMPT_TOKENS = 16_384
 _PROMPT_ALLOWANCE = 2
@@ -308,18 +309,16 @@ class _Case:
         if suspect.reads_like_the_owner(answers.rows):
             found.mark_tokens = len(answers.tokens)
             return self._expectation(answers).against_weights(suspect.weights)
-        if suspect.tokenizer is None:
+        if suspect.model is None:
             found.not_tried.append("text mark: the suspect has another tokenizer; serve it, and match its address")
             return None
-        prompts = prompts_for(suspect.tokenizer, prompts_of(self._examples), owner.tokenizer)
+        prompts = prompts_for(suspect.model.tokenizer, [prompt_of(each) for each in self._examples], owner.tokenizer)
         try:
-            written = sample_answers(
-                suspect.weights, suspect.tokenizer, prompts, self._tokens, self._options.seed, self._progress
-            )
+            written = sample_answers(suspect.model, prompts, self._tokens, self._options.seed, self._progress)
         except HoldbackError as error:
             found.not_tried.append(f"text mark: {error.cause}")
             return None
-        answers = retokenised(written, suspect.tokenizer, owner.tokenizer, owner.row_limit(_FILE_ROW_TOKENS))
+        answers = retokenised(written, suspect.model.tokenizer, owner.tokenizer, owner.row_limit(_FILE_ROW_TOKENS))
         found.mark_tokens = len(answers.tokens)
         return self._expectation(answers).against_text()
 

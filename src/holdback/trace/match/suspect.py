@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -107,8 +106,8 @@ class Suspect:
     weights: Weights | None
     """None if only its matrices could be read. It can then be neither aligned nor run."""
     tokens: Sequence[bytes | None]
-    tokenizer: Any = None
-    """Its own, if it was opened as a whole model."""
+    model: Model | None = None
+    """If it was opened as a whole model, with a tokenizer."""
     notes: tuple[str, ...] = ()
     base_is_assumed: bool = False
     """True for an adapter whose own base is out of reach, and which was applied to the owner's."""
@@ -281,7 +280,7 @@ def _as_suspect(model: Model, owner: Model) -> Suspect:
         matrices=MatricesOf(weights),
         weights=weights,
         tokens=tokens,
-        tokenizer=model.tokenizer,
+        model=model,
         notes=model.notes,
     )
 
