@@ -346,7 +346,7 @@ def serve(
     chat_template: PathLike | None = None,
     verified: PathLike | None = None,
     accept_leak: bool = False,
-    mark: bool = False,
+    mark: PathLike | bool = False,
     mark_kl: float = 0.005,
     cache_mib: int = 1024,
     expiry: float = 600.0,

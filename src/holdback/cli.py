@@ -6,10 +6,11 @@ import errno
 import functools
 import inspect
 import io
+import itertools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import MISSING
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -160,7 +161,15 @@ class _Group(_SwitchForHelp, TyperGroup):
 
 
 class _Subcommand(_SwitchForHelp, TyperCommand):
-    pass
+    def parse_args(self, context: Any, words: list[str]) -> list[str]:
+        """Typer has no flag whose value may be left out, so such a flag is given an empty one."""
+        command = COMMANDS.get(self.name or "")
+        bare = [flag(each.name) for each in command.options.offered().values() if each.bare] if command else []
+        filled = list(words)
+        for place, (word, following) in enumerate(itertools.pairwise([*words, "--"])):
+            if word in bare and following.startswith("-"):
+                filled[place] = f"{word}="
+        return super().parse_args(context, filled)
 
 
 app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
@@ -191,7 +200,7 @@ def _add(
     name: str,
     group: str | None,
     help: str,
-    options: Iterable[Option],
+    options: Collection[Option],
     first: Iterable[str],
     run: Callable[[dict[str, Any]], None],
 ) -> None:
@@ -199,8 +208,9 @@ def _add(
 
     def callback(context: typer.Context, **flags: Any) -> None:
         typed = [name for name in flags if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"]
-        run({name: flags[name] for name in typed})
+        run({name: True if name in bare and not flags[name] else flags[name] for name in typed})
 
+    bare = [option.name for option in options if option.bare]
     leading = list(first)
 
     def place(option: Option) -> tuple[int, int]:
@@ -224,6 +234,8 @@ def _parameter(option: Option, panel: str | None) -> inspect.Parameter:
     kind, default = option.type, option.default
     if option.repeatable:
         kind, default = list[str] | None, None
+    elif option.bare:
+        kind, default = str | None, None
     shown: Any
     if option.positional:
         shown = typer.Argument(help=option.help, metavar=option.metavar or option.name.upper(), show_default=False)
@@ -233,7 +245,7 @@ def _parameter(option: Option, panel: str | None) -> inspect.Parameter:
             flag(option.name),
             help=option.help,
             rich_help_panel=panel,
-            metavar=option.takes or _value_name(option),
+            metavar=f"[{option.takes}]" if option.bare else option.takes or _value_name(option),
             show_default=default is not False and default not in (None, ""),
         )
     return inspect.Parameter(

@@ -84,6 +84,8 @@ def _accepted_type(option: Option) -> Any:
         one = Layers
     else:
         one = next(iter(typing.get_args(option.type)), option.type)
+    if option.bare:
+        one |= bool
     return one | Sequence[one] if option.repeatable else one
 
 

@@ -153,7 +153,7 @@ def test_the_command_refuses_a_released_result(command, tmp_path):
         ("private --whole --keys absent.toml", "no file of keys"),
         ("private --whole --adapter folder", "NAME=FOLDER"),
         ("private --accept-leak --mark", "--mark gives each key its own mark"),
-        ("private --whole --mark", "--mark does nothing with --whole"),
+        ("private --whole --mark", "--mark gives each key its own mark"),
         ("private --accept-leak --public elsewhere", "--public does nothing without --whole"),
         ("private --show-usage", "there are no keys"),
         ("private --whole --chat-template absent.jinja", "no chat template"),

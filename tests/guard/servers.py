@@ -69,14 +69,17 @@ def key_of(name):
     return {"authorization": f"Bearer {name}-0123456789abcdef"}
 
 
-@contextlib.contextmanager
-def keyed(url, folder, entries, **options):
-    """Yields a client of the guard as the command sets it up, with its log as `notes`.
-
-    `entries` maps each customer to the rest of its table, such as "quota = 100". `key_of` gives its header.
-    """
+def write_keys(folder, entries):
+    """`entries` maps each customer to the rest of its table, such as "quota = 100". `key_of` gives its header."""
     lines = (f'"{name}" = {{key = "{name}-0123456789abcdef", {rest}}}' for name, rest in entries.items())
     (keys := folder / "keys.toml").write_text("\n".join(lines))
+    return keys
+
+
+@contextlib.contextmanager
+def keyed(url, folder, entries, **options):
+    """Yields a client of the guard as the command sets it up, with its log as `notes`."""
+    keys = write_keys(folder, entries)
     notes = []
     settings = GuardOptions.of({"upstream": url, "keys": str(keys), **options})
     with (

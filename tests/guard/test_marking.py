@@ -3,21 +3,26 @@
 The model writes every pair of letters as often as any other, so all that an answer prefers is its key's pattern.
 """
 
+import contextlib
 import json
 import math
+import os
 import re
 from collections import Counter
+from unittest import mock
 
+import httpx
 import pytest
 from fastapi.responses import JSONResponse
 
 import holdback
 from holdback import InputError, RunError
 from holdback.guarding import upstream as upstream_module
+from tests.deployment.deployed import served_model
 from tests.guard.asking import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for, texts_in
 from tests.guard.marks import ANN, KEYS, MARK, PAIRS, SECRET, forced_text, make_obedient, mark_of, marked, writing
 from tests.guard.models import FIRST_PAIR, GO_TEMPLATE, write_adapter
-from tests.guard.servers import key_of, stream_of
+from tests.guard.servers import key_of, stream_of, write_keys
 from tests.support.llama_server import free_port, llama_server, needs_llama_cpp
 from tests.support.ollama_server import needs_ollama, ollama_server
 
@@ -48,6 +53,25 @@ def llama_cpp(even_model, tmp_path_factory):
 def transformers_serve(even_model, transformers_url, tmp_path_factory):
     with marked(transformers_url, tmp_path_factory.mktemp("keys")) as client:
         client.model = str(even_model.parent / "checkpoint")
+        yield client
+
+
+@contextlib.contextmanager
+def served(model, folder, mark=MARK, **flags):
+    """A client of `serve --mark`."""
+    flags = {"keys": write_keys(folder, KEYS), "mark": mark.write(folder).parent} | flags
+    with (
+        mock.patch.dict(os.environ, HOLDBACK_MARK_KEY=SECRET),
+        served_model(model.parent / "checkpoint", **flags) as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=120) as client,
+    ):
+        client.model = "checkpoint"
+        yield client
+
+
+@pytest.fixture(scope="module")
+def serve(even_model, tmp_path_factory):
+    with served(even_model, tmp_path_factory.mktemp("keys")) as client:
         yield client
 
 
@@ -101,7 +125,7 @@ LOGPROBS |= {COMPLETIONS: {"logprobs": 5}, RESPONSES: {"include": ["message.outp
 ALWAYS_ANSWERED = ("plain", "stream", "greedy", "hot", "an empty bias", "another spelling")
 OPEN = [
     *(pytest.param("llama_cpp", route, marks=needs_llama_cpp) for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)),
-    ("transformers_serve", CHAT),
+    ("serve", CHAT),
 ]
 
 
@@ -120,7 +144,7 @@ def test_every_way_of_asking_is_marked_or_refused_and_shows_no_value(request, se
         assert not re.search(r"\d\.\d{3}|\"logprob\"|generation_settings", reply.text + str(reply.headers)), name
 
 
-@pytest.mark.parametrize(("server", "route"), OPEN)
+@pytest.mark.parametrize(("server", "route"), [*OPEN, ("serve", COMPLETIONS), ("transformers_serve", CHAT)])
 def test_each_key_gets_its_own_pattern(request, server, route):
     client = request.getfixturevalue(server)
     for name in KEYS:
@@ -212,6 +236,25 @@ def test_the_guard_does_not_start_without_its_server(tmp_path):
 def test_no_option_opens_a_way_round_the_mark(option, tmp_path):
     with pytest.raises(InputError, match="--" + next(iter(option)).replace("_", "-") + " .* --mark"):
         start("http://127.0.0.1:1", tmp_path, **option)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"mark": mark_of(PAIRS[:-1], shift=1)}, "another tokenizer than even"),
+        ({"top_logprobs": 2}, "--top-logprobs would give out"),
+        ({"keys": None}, "there are no keys"),
+    ],
+)
+def test_serve_refuses_what_would_leave_answers_unmarked(even_model, tmp_path, flags, cause):
+    with pytest.raises(InputError, match=cause), served(even_model, tmp_path, **flags):
+        pass
+
+
+@pytest.mark.parametrize("flags", ["--mark --port 0", "--port 0 --mark", "--port 0 --mark ''"])
+def test_serve_needs_the_folder_to_mark_answers(command, even_model, tmp_path, flags):
+    done = command(f"serve {even_model.parent / 'checkpoint'} --keys {write_keys(tmp_path, KEYS)} {flags}")
+    assert (done.code, "--mark needs a folder" in done.err) == (2, True)
 
 
 def test_a_mark_needs_keys():

@@ -42,6 +42,8 @@ class Option:
     choices: tuple[str, ...] = ()
     commas: bool = False
     """For a list: one value may hold several names."""
+    bare: bool = False
+    """For text: the flag may also be given with no value, which is True."""
     stored: bool = True
     """False for an option that only says where output goes. Results and repeated commands leave it out."""
 

@@ -29,8 +29,7 @@ from holdback.guarding.middleware import HEALTH, LIVENESS, GuardMiddleware
 from holdback.guarding.monitoring import MonitorMiddleware
 from holdback.guarding.options import GuardOptions, GuardPolicy
 from holdback.guarding.routes import ROUTES
-from holdback.guarding.secret_files import mark_secret, stored_secret
-from holdback.guarding.text_mark import read_text_mark
+from holdback.guarding.secret_files import stored_secret
 from holdback.guarding.usage import Usage
 from holdback.version import __version__
 
@@ -123,7 +122,7 @@ def guarding(options: GuardOptions, progress: Progress) -> Iterator[App]:
         if options.keys:
             _refuse_uncounted_fields(policy)
             keys = Keys(Path(options.keys).expanduser())
-            marker = _proved_marker(options.mark, options, forwarder, progress) if options.mark else None
+            marker = _proved_marker(options.mark, options, forwarder, progress) if options.mark is not None else None
             usage = Usage(Path(options.usage or f"{options.keys}.usage").expanduser())
             accounts = Accounts(stack.enter_context(contextlib.closing(usage)), options.slots)
             app = KeyedGuard(forwarder, policy, accounts, keys, marker)
@@ -148,10 +147,10 @@ def _servers_key(keys: str, host: str) -> str:
 
 
 def _proved_marker(folder: str, options: GuardOptions, forwarder: Forwarder, progress: Progress) -> Marker:
-    mark, secret = read_text_mark(Path(folder).expanduser()), mark_secret(options.keys)
-    proof = BiasProof(forwarder, mark, options.policy.timeout)
-    asyncio.run(proof.at_start(forwarder.root, options.policy.close_route, progress))
-    return Marker(mark, secret, proof)
+    marker = Marker.read(folder, options.keys)
+    marker.proof = BiasProof(forwarder, marker.mark, options.policy.timeout)
+    asyncio.run(marker.proof.at_start(forwarder.root, options.policy.close_route, progress))
+    return marker
 
 
 def _refuse_uncounted_fields(policy: GuardPolicy) -> None:

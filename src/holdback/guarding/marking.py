@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 from holdback.guarding import sampling
 from holdback.guarding.asgi import Json, Scope
@@ -9,16 +10,17 @@ from holdback.guarding.auth import CUSTOMER
 from holdback.guarding.bias_proof import BiasProof
 from holdback.guarding.options import GuardPolicy
 from holdback.guarding.requests import Admitted, Part
-from holdback.guarding.text_mark import TextMark
+from holdback.guarding.secret_files import mark_secret
+from holdback.guarding.text_mark import TextMark, read_text_mark
 
 _KEPT_PATTERNS = 1024
 
 
 class Marker:
-    """`proof` is None only before holdback's own server, which always applies a bias."""
-
-    def __init__(self, mark: TextMark, secret: str, proof: BiasProof | None) -> None:
-        self._proof = proof
+    def __init__(self, mark: TextMark, secret: str) -> None:
+        self.mark = mark
+        self.proof: BiasProof | None = None
+        """Only holdback's own server, which always applies a bias, needs none."""
 
         # A pattern needs only the key's name, so a key that is added later has one too.
         @functools.lru_cache(_KEPT_PATTERNS)
@@ -27,10 +29,14 @@ class Marker:
 
         self._bias_of = bias_of
 
+    @classmethod
+    def read(cls, folder: str, keys: str | None) -> "Marker":
+        return cls(read_text_mark(Path(folder).expanduser()), mark_secret(keys))
+
     async def marked(self, scope: Scope, request: Admitted, parts: list[Part], seed_key: bytes) -> list[Part]:
         """The parts of a request that samples, with its key's pattern. Refuses it if the server would drop that."""
-        if self._proof:
-            await self._proof.require(scope, request.body.get("model"))
+        if self.proof:
+            await self.proof.require(scope, request.body.get("model"))
         name = scope[CUSTOMER].name
         marked = []
         for part in parts:

@@ -127,7 +127,7 @@ class GuardOptions(Options):
         if not self.keys:
             for_keys = ("usage", "requests_per_minute", "slots", *AlertOptions.offered())
             self.refuse(for_keys, "applies to keys, and there are none", "Add --keys FILE.")
-        if self.mark:
+        if self.mark is not None:
             self._refuse_ways_round_the_mark()
         for origin in self.cors_origin:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", origin):
@@ -135,6 +135,8 @@ class GuardOptions(Options):
                 raise InputError(f"--cors-origin is {origin[:80]!r}", fix)
 
     def _refuse_ways_round_the_mark(self) -> None:
+        if not self.mark:
+            raise InputError("--mark is empty", "Give the --out folder of `holdback mark --text`.")
         if not self.keys:
             raise InputError("--mark gives each key its own mark, and there are no keys", "Add --keys FILE.")
         if self.policy.top_logprobs:

@@ -15,9 +15,11 @@ from holdback.data import load_corpus
 from holdback.guarding.asgi import App
 from holdback.guarding.auth import AuthMiddleware
 from holdback.guarding.keys import ANYONE, Keys
+from holdback.guarding.marking import Marker
 from holdback.guarding.middleware import GuardMiddleware
 from holdback.guarding.monitoring import MonitorMiddleware
 from holdback.guarding.options import GuardPolicy
+from holdback.guarding.text_mark import TextMark
 from holdback.guarding.usage import Usage
 from holdback.model.added_lora import read_added_lora
 from holdback.model.architecture import Architecture
@@ -133,8 +135,13 @@ def _marks(options: ServeOptions, private: Bundle, keys: Keys, progress: Progres
 def _answers(
     options: ServeOptions, open_whole: Callable[[], _WholeModel], keys: Keys | None, usage: Usage, progress: Progress
 ) -> Iterator[_Server]:
+    options.check_for_answers()
     policy = GuardPolicy(top_logprobs=options.top_logprobs, max_choices=options.max_batch)
+    marker = Marker.read(options.mark, options.keys) if isinstance(options.mark, str) else None
     model = open_whole()
+    if marker:
+        _require_same_tokens(marker.mark, model)
+        progress.note("Each key's answers carry its mark, and no log-probabilities are given.")
     if options.chat_template is not None:
         _set_chat_template(model.tokenizer, Path(options.chat_template).expanduser())
     network = assemble(StitchedModel.whole(model.weights)).to(model.weights.architecture.device)
@@ -156,7 +163,18 @@ def _answers(
         if keys is None:
             progress.note("Without --keys there is no quota, and only this machine is answered.")
         body_bytes = 2**16 + _JSON_BYTES_PER_TOKEN * limits.max_batch_tokens
-        yield _Server(GuardMiddleware(whole.whole_app(service), policy), whole.ROUTES, body_bytes)
+        yield _Server(GuardMiddleware(whole.whole_app(service), policy, marker=marker), whole.ROUTES, body_bytes)
+
+
+def _require_same_tokens(mark: TextMark, model: _WholeModel) -> None:
+    """Tokenizers differ on the space before a text's first token."""
+    size = min(len(model.tokenizer), model.weights.architecture.vocabulary_size)
+    for token in mark.tokens:
+        if token.id >= size or model.tokenizer.decode([token.id]).strip() != token.text.strip():
+            raise InputError(
+                f"{model.name} has another tokenizer than {mark.model}, for which the mark was made",
+                "Run `holdback mark --text` on the model that you serve.",
+            )
 
 
 def _from_model(options: ServeOptions, progress: Progress) -> _WholeModel:

@@ -36,7 +36,7 @@ _IMPLEMENTED = {
     *_SAMPLING,
     *("model", "prompt", "messages", "n", "max_tokens", "max_completion_tokens", "stop", "seed", "repeat_penalty"),
     *("stream", "stream_options", "logprobs", "top_logprobs", "chat_template_kwargs", "reasoning_effort"),
-    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens", "logit_bias"),
 }
 _WITHOUT_EFFECT = {
     *("user", "safety_identifier", "metadata", "store", "service_tier", "tool_choice", "parallel_tool_calls"),
@@ -54,6 +54,8 @@ class CompletionRequest:
     max_tokens: list[int]
     """For each prompt."""
     sampling: Sampling
+    bias: dict[int, float]
+    """The key's text mark, by token id. The guard passes no bias of a caller's."""
     seed: int | None
     stops: tuple[str, ...]
     logprobs: int | None
@@ -91,6 +93,7 @@ def read_request(body: Json, tokenizer: Any, limits: Limits, *, chat: bool) -> C
         choices=choices,
         max_tokens=_max_tokens(prompts, choices, wanted, limits),
         sampling=Sampling(**{name: settings[name] for name in _SAMPLING if name in settings}),
+        bias={int(token): value for token, value in body.get("logit_bias", {}).items()},
         seed=body.get("seed"),
         stops=tuple(filter(None, stops)),
         logprobs=body.get("top_logprobs" if chat else "logprobs"),

@@ -45,7 +45,7 @@ class TextGenerator:
             prefix = yield from self._prefill(prompt)
             for choice in range(number * request.choices, (number + 1) * request.choices):
                 own = prefix._replace(cache=copy.deepcopy(prefix.cache)) if request.choices > 1 else prefix
-                tokens = self._tokens(own, request.sampling, random)
+                tokens = self._tokens(own, request, random)
                 yield from self._choice(choice, prompt, max_tokens, request, tokens, may_go_on)
 
     def _prefill(self, prompt: Sequence[int]) -> Generator[None, None, _Prefix]:
@@ -58,12 +58,14 @@ class TextGenerator:
         return prefix
 
     def _tokens(
-        self, prefix: _Prefix, sampling: Sampling, random: torch.Generator
+        self, prefix: _Prefix, request: CompletionRequest, random: torch.Generator
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Without end: each token, and the log-probabilities at its position before any sampling setting."""
         start = prefix.ids.shape[1]
+        bias = torch.zeros_like(prefix.logits)
+        bias[0, list(request.bias)] = torch.tensor(list(request.bias.values()), dtype=bias.dtype)
         while True:
-            token = _sample(prefix.logits, prefix.ids, start, sampling, random)
+            token = _sample(prefix.logits + bias, prefix.ids, start, request.sampling, random)
             yield token, prefix.logits[0].log_softmax(-1)
             prefix = self._extended(prefix, torch.tensor([[token]]))
 

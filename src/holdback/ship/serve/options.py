@@ -7,10 +7,10 @@ from pathlib import Path
 from holdback.core.errors import InputError
 from holdback.core.option_groups import ListenOptions, LoadOptions
 from holdback.core.options import Options, argument, group, option
-from holdback.trace.options import MARK_KL, SECRET_VARIABLE
+from holdback.trace.options import MARK_KL
 
 _SPLIT, _WHOLE, _LIMITS = "Serving hidden states", "Serving answers", "Limits"
-_FOR_STATES = ("verified", "accept_leak", "mark", "mark_kl", "cache_mib", "expiry")
+_FOR_STATES = ("verified", "accept_leak", "mark_kl", "cache_mib", "expiry")
 _FOR_ANSWERS = ("adapter", "top_logprobs", "chat_template")
 
 
@@ -41,8 +41,12 @@ class ServeOptions(Options):
         None, "The folder of a `check` or `verify` run that holds for this split.", takes="PATH", panel=_SPLIT
     )
     accept_leak: bool = option(False, "Start although customers may be able to copy the private layers.", panel=_SPLIT)
-    mark: bool = option(
-        False, f"Mark each key's hidden states, so that a copy names it. Needs {SECRET_VARIABLE}.", panel=_SPLIT
+    mark: bool | str = option(
+        False,
+        "Mark what each key gets, so that a copy names it. For answers, give the folder that `mark --text` wrote. "
+        "Hidden states need none.",
+        takes="PATH",
+        bare=True,
     )
     mark_kl: float = option(MARK_KL, "The most that the mark may cost, in nats a token.", panel=_SPLIT, positive=1)
     cache_mib: int = option(1024, "The memory for all conversations' caches.", panel=_SPLIT, between=(1, 2**24))
@@ -66,6 +70,16 @@ class ServeOptions(Options):
         super().__post_init__()
         if not self.keys:
             self.refuse(("usage", "show_usage"), "counts tokens by key, and there are no keys", "Add --keys FILE.")
+            self.refuse(("mark",), "gives each key its own mark, and there are no keys", "Add --keys FILE.")
+
+    def check_for_answers(self) -> None:
+        if self.mark in (True, ""):
+            raise InputError(
+                "--mark needs a folder to mark answers",
+                "Give it the --out folder of `holdback mark MODEL --text --data FILE --out DIR`.",
+            )
+        if self.mark and self.top_logprobs:
+            self.refuse(("top_logprobs",), "would give out log-probabilities, which --mark does not mark")
 
     def check_for_model(self) -> None:
         """A model or an adapter that was not split. Only its answers are served."""
@@ -87,8 +101,11 @@ class ServeOptions(Options):
         if not self.mark:
             self.refuse(("public",), "does nothing without --whole", "Add --whole or --mark, or leave it out.")
             self.refuse(("mark_kl",), "does nothing without --mark")
-        if not self.keys:
-            self.refuse(("mark",), "gives each key its own mark, and there are no keys", "Add --keys FILE.")
+        if isinstance(self.mark, str):
+            raise InputError(
+                "--mark takes a folder only for answers, and a split gives hidden states",
+                "Give --mark alone, or add --whole.",
+            )
         if not (self.verified or self.accept_leak):
             raise InputError(
                 "Serving hidden states lets any customer fit a copy of the private layers to them",
