@@ -233,6 +233,8 @@ def test_a_credential_in_the_settings_is_not_copied(mistral, tmp_path):
 def test_secrets_and_private_places_in_the_config_are_not_copied(mistral, tmp_path):
     folder = shutil.copytree(mistral, tmp_path / "model")
     public = {"vision_tower": "maker/clip", "paper": "https://example.org/a.txt", "image_token": "<a/b.json>"}
+    public |= {"vision_revision": "0a1b2c3d" * 5, "processor_class": "Qwen2VL72BForConditionalGeneration"}
+    public |= {"num_key_value_heads": 2, "share_key": True, "drop_path": 0.1, "rope": {"type": "yarn"}}
     private = {
         "wandb_api_key": "one",
         "HF_TOKEN": "two",
@@ -242,6 +244,22 @@ def test_secrets_and_private_places_in_the_config_are_not_copied(mistral, tmp_pa
         "tracker": "https://me:five@example.org",
         "train": "data/acme/tickets.jsonl",
         "logging_dir": "runs/acme",
+        "wandb_token": "a-token-of-no-known-form",
+        "openai_key": "a-key-of-no-known-form",
+        "passwd": 7,
+        "credentials": {"user": "dana", "pass": "eight"},
+        "api_keys": ["nine"],
+        "login": "hf_" + "AbCdEfGh" * 4,
+        "tracking": "0a1b2c3d" * 5,
+        "Authorization": "Bearer ten",
+        "weights": "https://example.org/model?sig=eleven",
+        "command": "python train.py --out=/home/dana/run",
+        "argv": ["train.py", "--hub-token", "twelve"],
+        "/home/dana/tickets": 0.5,
+        "share": "\\\\fileserver\\models",
+        "scratch": "$HOME/run",
+        "volume": "/scratch",
+        "resume_from": "runs/acme/checkpoint-500",
     }
     settings = json.loads((folder / "config.json").read_text()) | public
     write_files(folder, {"config.json": json.dumps(settings | private)})

@@ -18,6 +18,7 @@ from holdback.core.tensor_files import write_tensors
 from holdback.model import internals
 from holdback.model.config import is_idle_tower
 from holdback.model.opening import Model
+from holdback.model.private_settings import without_private_settings
 from holdback.model.saved import with_dtype, with_fields
 from holdback.model.source import Source, ask_if_public
 from holdback.model.tensors import TensorFiles, Tensors
@@ -26,18 +27,6 @@ from holdback.model.weights import Weights
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 SHARD_BYTES = 512 * 2**20
-_PATH = re.compile(r"(~|\.\.?)/[^/\s]|/[^/\s]+/|[A-Za-z]:[\\/]|\S+/\S+\.(jsonl?|csv|tsv|parquet|arrow|txt)$")
-_PRIVATE_ADDRESS = re.compile(r"(?!https?:)[a-z][a-z0-9+]*://|https?://[^/\s]*@")
-"""A bucket, a database, or a web address with a password."""
-_PLACE_KEY = re.compile(r"_(dir|folder|files?)$")
-_TEXT_KEY = re.compile(r"(_tokens?|tokens_decoder|template|stop_strings)$")
-"""What these hold may look like a path, and the model needs it."""
-_CREDENTIAL_KEY = re.compile(
-    r"(^token|(hf|hub|auth|access|api|session|bearer)_?token|(api|access|secret|private)_?key(_id)?"
-    r"|secret|password|credentials?)$",
-    re.IGNORECASE,
-)
-"""transformers saves the arguments that a tokenizer or config was loaded with."""
 _SETTINGS_FILES = (
     "generation_config.json",
     "preprocessor_config.json",
@@ -166,9 +155,10 @@ def write_auxiliary_files(model: Model, folder: Path, config_json: Mapping[str, 
     has_template = model.tokenizer.chat_template is not None or (folder / PROCESSOR_TEMPLATE_FILE).exists()
     if processor_template.is_file() and not has_template:
         shutil.copyfile(processor_template, folder / PROCESSOR_TEMPLATE_FILE)
+    vocabulary = model.tokenizer.get_vocab()
     for path in folder.glob("*config.json"):
         settings = Source(model.source.name, folder).read_json(path.name)
-        cleaned = _without_private_settings(settings)
+        cleaned = without_private_settings(settings, vocabulary)
         if cleaned != settings and not (path.name == SETTINGS_FILE and _is_public_already(path, model)):
             write_settings(path, cleaned)
 
@@ -210,18 +200,6 @@ def appearing_whole(path: Path, mode: int = 0o777) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _without_private_settings(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_private_settings(item) for item in value if not _is_private("", item)]
-    if isinstance(value, Mapping):
-        return {
-            key: item if _TEXT_KEY.search(key) else _without_private_settings(item)
-            for key, item in value.items()
-            if not _is_private(key, item)
-        }
-    return value
-
-
 def _is_public_already(path: Path, model: Model) -> bool:
     """Many tokenizers on the hub name their maker's folders, which are no secret of this owner's."""
     for source in (model.source, model.weights_source):
@@ -229,19 +207,6 @@ def _is_public_already(path: Path, model: Model) -> bool:
         if source.repository and original.is_file() and original.read_bytes() == path.read_bytes():
             return ask_if_public(source.name) == "hub-public"
     return False
-
-
-def _is_private(key: str, value: object) -> bool:
-    """Whether a setting is a credential, or says where the owner keeps something."""
-    if not isinstance(value, str) or not value:
-        return False
-    if _CREDENTIAL_KEY.search(key) or key.endswith("name_or_path"):
-        return True
-    if _TEXT_KEY.search(key):
-        return False
-    if _PRIVATE_ADDRESS.match(value) or (_PLACE_KEY.search(key) and "/" in value):
-        return True
-    return _PATH.match(value) is not None and not value.startswith(("http://", "https://"))
 
 
 def own_code(model: Model) -> list[Path]:
