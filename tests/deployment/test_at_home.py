@@ -1,8 +1,12 @@
 """A LoRA that is trained on a base and runs on a fine-tune, against PEFT and transformers in this process."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import peft
 import pytest
@@ -12,9 +16,12 @@ from safetensors.torch import load_file, save_file
 import holdback
 from holdback import InputError
 from holdback.core.option_groups import LoadOptions
+from holdback.core.progress import SILENT
 from holdback.core.run import Run
 from holdback.data import Example, load_corpus
+from holdback.guarding.app import guarding
 from holdback.guarding.keys_editing import editing
+from holdback.guarding.options import GuardOptions
 from holdback.guarding.sealed import adapters_folder, seal
 from holdback.model.added_lora import read_added_lora
 from holdback.model.opening import open_model
@@ -23,7 +30,11 @@ from holdback.ship.tune.scale import choose_scale, sample_answers
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT
 from tests.deployment.test_plain_model import ask, assert_answers_as, client_of
+from tests.guard.models import FIRST_PAIR
+from tests.guard.servers import running
 from tests.support import plain, tiny
+from tests.support.gguf_files import tiny_llama, write_gguf
+from tests.support.llama_server import llama_server
 
 IDS = torch.tensor([[5, 6, 7, 8, 9]])
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -204,3 +215,52 @@ def test_each_key_gets_its_own_adapter_without_a_restart(theirs, llama, tiny_fol
         assert (ask(bolt).status_code, ask(acme).status_code) == (503, 200)
     assert "has changed since it was admitted" in caplog.text
     assert "admitted for another model" in caplog.text
+
+
+def converted(folders, model):
+    """By llama.cpp's own converter, which is started once for all."""
+    script = Path(os.environ["HOLDBACK_GGUF_CONVERTER"]).with_name("convert_lora_to_gguf.py")
+    program = f"import runpy, sys\nsys.path.insert(0, {str(script.parent)!r})\n"
+    for folder in folders:
+        words = [str(script), str(folder), "--base", str(model), "--outfile", f"{folder}.gguf", "--outtype", "f32"]
+        program += f"sys.argv = {words!r}\nrunpy.run_path(sys.argv[0], run_name='__main__')\n"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [f"{folder}.gguf" for folder in folders]
+
+
+@pytest.mark.needs("llama.cpp", "gguf-converter")
+def test_two_sealed_adapters_on_llama_cpp_are_each_kept_to_their_key(tmp_path):
+    network, tokenizer = tiny_llama()
+    with torch.no_grad():
+        # No likeliest token is then a stray byte.
+        network.lm_head.weight[:FIRST_PAIR] = 0
+    for part in (network, tokenizer):
+        part.save_pretrained(folder := tmp_path / "model")
+    tiny.save_lora(folder, tmp_path / "theirs", target_modules="all-linear")
+    model, keys = opened(folder), Path(deployed.write_keys(tmp_path))
+    lora = read_added_lora(tmp_path / "theirs", model.architecture)
+    sealed = {ACME: admit(keys, "acme", lora, "any"), BOLT: admit(keys, "bolt", lora.scaled(-1), "any")}
+
+    def greedy(network):
+        output = network.generate(input_ids=tokenizer("some words", return_tensors="pt").input_ids, max_new_tokens=4)
+        return tokenizer.decode(output[0, -4:])
+
+    truth = {key: greedy(with_peft(folder, adapter)) for key, adapter in sealed.items()}
+    assert len({*truth.values(), greedy(network)}) == 3
+    files = ",".join(converted(sealed.values(), folder))
+    with (
+        llama_server(write_gguf(network, tokenizer, tmp_path / "model.gguf"), "--lora", files) as upstream,
+        guarding(GuardOptions.of({"upstream": upstream, "keys": keys}), SILENT) as app,
+        running(app) as url,
+    ):
+        for key, other in ((ACME, BOLT), (BOLT, ACME)):
+            with client_of(url, key) as client:
+                body = {"prompt": "some words", "temperature": 0, "max_tokens": 4}
+                assert client.post("/v1/completions", json=body).json()["choices"][0]["text"] == truth[key]
+                assert client.post("/v1/completions", json=body | {"model": sealed[other].name}).status_code == 404
+                both = [{"id": number, "scale": 1} for number in range(2)]
+                assert client.post("/v1/completions", json=body | {"lora": both}).status_code == 400
+                assert client.get("/lora-adapters").is_client_error
+                listed = client.get("/v1/models").text
+                assert (sealed[key].name in listed, sealed[other].name in listed) == (True, False)
