@@ -4,18 +4,18 @@ import contextlib
 import functools
 import http.client
 import json
+import os
 import socket
 import statistics
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 
 from benchmarks.common import SMOLLM2, WORK, parser, step
-from tests.guard.servers import commanded
+from holdback.guarding.text_mark import MOST_TOKENS, MarkedToken, TextMark
+from tests.guard.servers import commanded, write_keys
 from tests.support.llama_server import llama_server
 
 KEYS = {name: f"{name}-0123456789abcdef" for name in ("modest", "abusive")}
@@ -34,6 +34,22 @@ def model_file():
     return path
 
 
+def keys_and_mark():
+    """The guard's flags. A mark costs by its size alone, so this one is on the tokenizer's first 1,000 words."""
+    if not (folder := WORK / "guard-mark").exists():
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+        texts = {token: tokenizer.decode([token]) for token in range(256, 4 * MOST_TOKENS)}
+        words = [MarkedToken(token, text, 0.3) for token, text in texts.items() if text.strip(" ").isalpha()]
+        folder.mkdir(parents=True)
+        tokens = tuple(words[:MOST_TOKENS])
+        TextMark(model=SMOLLM2, vocabulary_size=len(tokenizer), kl=0.02, cap=1.0, tokens=tokens).write(folder)
+    os.environ["HOLDBACK_MARK_KEY"] = "a secret of the benchmark"
+    keys = write_keys(folder, dict.fromkeys(KEYS, "quota = 100_000_000, requests_per_minute = 100_000"))
+    return "--keys", keys, "--mark", folder
+
+
 @contextlib.contextmanager
 def servers(slots, *flags):
     """Yields the server's and the guard's address, each with its process."""
@@ -43,12 +59,14 @@ def servers(slots, *flags):
             yield (url, server), (guard.url, psutil.Process(guard.pid))
 
 
-def ask(url, tokens, key="", **fields):
+def ask(url, tokens, key=KEYS["modest"], route="/v1/completions", **fields):
     """The seconds that one answer takes. The connection is new, which is also llama.cpp's best case."""
-    body = {"prompt": "The old lighthouse", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, **fields}
+    prompt = "The old lighthouse"
+    body = {"messages": [{"role": "user", "content": prompt}]} if "chat" in route else {"prompt": prompt}
+    body |= {"max_tokens": tokens, "ignore_eos": True, "temperature": 0, **fields}
     began = time.perf_counter()
     with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=300)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body), {"authorization": f"Bearer {key}"})
+        connection.request("POST", route, json.dumps(body), {"authorization": f"Bearer {key}"})
         reply = connection.getresponse()
         content = reply.read()
     assert reply.status == 200, content
@@ -72,23 +90,27 @@ def interleaved(sides, work, rounds):
 
 
 def throughput(clients, tokens, rounds):
+    """Streams from the chat route. The direct side has no bias, so what the mark costs the server counts too."""
     requests = max(clients, 4)
-    with servers(16) as sides, ThreadPoolExecutor(clients) as pool:
-        ask(sides[1][0], 4)
-        work = functools.partial(ask, tokens=tokens, stream=True)
+    with servers(16, *keys_and_mark(), "--slots", 16) as sides, ThreadPoolExecutor(clients) as pool:
+        work = functools.partial(ask, tokens=tokens, route="/v1/chat/completions", stream=True)
+        for url, _ in sides:
+            list(pool.map(functools.partial(work, tokens=2), [url] * clients))
         direct, guarded = interleaved(sides, lambda url: list(pool.map(work, [url] * requests)), rounds)
+    pairs = list(zip(direct, guarded, strict=True))
     _, server, guard = map(sum, zip(*guarded, strict=True))
     return {
-        "direct_requests_per_second": requests / statistics.median(each[0] for each in direct),
-        "share_by_clock": [theirs[0] / ours[0] for theirs, ours in zip(direct, guarded, strict=True)],
-        # Taken within the same requests, so other load on the machine cancels out.
-        "share_on_one_core": server / (server + guard),
+        "direct_tokens_per_processor_second": requests * tokens / statistics.median(each[1] for each in direct),
+        "share_by_clock": [theirs[0] / ours[0] for theirs, ours in pairs],
+        # As if the guard and the server shared one core.
+        "share_by_processor_time": [theirs[1] / (ours[1] + ours[2]) for theirs, ours in pairs],
+        "guards_part_of_processor_time": guard / (server + guard),
         "guard_ms_per_request": 1000 * guard / (requests * rounds),
     }
 
 
 def bursts(rounds=30):
-    with servers(4) as sides, ThreadPoolExecutor(16) as pool:
+    with servers(4, *keys_and_mark()) as sides, ThreadPoolExecutor(16) as pool:
         ask(sides[1][0], 1)
         direct, guarded = interleaved(sides, lambda url: list(pool.map(ask, [url] * 16, [1] * 16)), rounds)
     seconds = {"direct": [each[0] for each in direct], "guarded": [each[0] for each in guarded]}
@@ -111,27 +133,24 @@ def stalled_uploads(count=200, mib=15):
 
 def abuse(keyed, prompts, clients, asks):
     """How much longer a modest caller waits while `clients` of another key ask without pause, for at most a minute."""
-    with tempfile.TemporaryDirectory() as scratch:
-        tables = [f'[{name}]\nkey = "{key}"\nquota = 1_000_000\n' for name, key in KEYS.items()]
-        (keys := Path(scratch, "keys.toml")).write_text("".join(tables))
-        with servers(4, *(["--keys", keys] if keyed else [])) as (_, (url, _)):
+    with servers(4, *(keys_and_mark() if keyed else [])) as (_, (url, _)):
 
-            def modest():
-                return statistics.median(ask(url, 16, KEYS["modest"]) for _ in range(asks))
+        def modest():
+            return statistics.median(ask(url, 16) for _ in range(asks))
 
-            def flood():
-                while not done.is_set() and time.monotonic() < deadline:
-                    ask(url, 16, KEYS["abusive"], prompt=[f"Chapter {number}" for number in range(prompts)])
+        def flood():
+            while not done.is_set() and time.monotonic() < deadline:
+                ask(url, 16, KEYS["abusive"], prompt=[f"Chapter {number}" for number in range(prompts)])
 
-            before, done, deadline = modest(), threading.Event(), time.monotonic() + 60
-            with ThreadPoolExecutor(clients) as pool:
-                floods = [pool.submit(flood) for _ in range(clients)]
-                time.sleep(1)
-                during = modest()
-                done.set()
-                for each in floods:
-                    each.result()
-            alone = (before + modest()) / 2
+        before, done, deadline = modest(), threading.Event(), time.monotonic() + 60
+        with ThreadPoolExecutor(clients) as pool:
+            floods = [pool.submit(flood) for _ in range(clients)]
+            time.sleep(1)
+            during = modest()
+            done.set()
+            for each in floods:
+                each.result()
+        alone = (before + modest()) / 2
     return {"seconds_alone": alone, "seconds_beside_abuse": during, "slowdown": during / alone}
 
 

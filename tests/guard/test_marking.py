@@ -17,12 +17,13 @@ from fastapi.responses import JSONResponse
 
 import holdback
 from holdback import InputError, RunError
+from holdback.guarding import trials
 from holdback.guarding import upstream as upstream_module
 from tests.deployment.deployed import served_model
 from tests.guard.asking import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for, texts_in
 from tests.guard.marks import ANN, KEYS, MARK, PAIRS, SECRET, forced_text, make_obedient, mark_of, marked, writing
 from tests.guard.models import FIRST_PAIR, GO_TEMPLATE, write_adapter
-from tests.guard.servers import key_of, stream_of, write_keys
+from tests.guard.servers import key_of, spent_by, stream_of, write_keys
 from tests.support.llama_server import free_port, llama_server, needs_llama_cpp
 from tests.support.ollama_server import needs_ollama, ollama_server
 
@@ -119,6 +120,15 @@ WAYS = {
     "sampling on the device": {"backend_sampling": True},
     "the settings back": {"verbose": True, "response_fields": ["generation_settings"], "n_probs": 0},
     "another model": {"model": "another"},
+    "nearly greedy": {"temperature": 0.01, "top_p": 0.01},
+    "the prompt's log-probabilities": {"prompt_logprobs": 1},
+    "the prompt back": {"echo": True, "logprobs": 1},
+    "probabilities after the bias": {"n_probs": 5, "post_sampling_probs": True},
+    "a grammar": {"grammar": "root ::= [a-z]+"},
+    "a suffix to fill in to": {"suffix": "zz", "input_suffix": "zz"},
+    "an adapter": {"lora": [{"id": 0, "scale": 1}]},
+    "no room for reasoning": {"reasons": True, "thinking_budget_tokens": 0},
+    "a draft": {"speculative.n_max": 8, "speculative": {"n_max": 8}},
 }
 LOGPROBS = {route: {"logprobs": True, "top_logprobs": 5} for route in (CHAT, MESSAGES)}
 LOGPROBS |= {COMPLETIONS: {"logprobs": 5}, RESPONSES: {"include": ["message.output_text.logprobs"], "top_logprobs": 5}}
@@ -133,6 +143,9 @@ OPEN = [
 def test_every_way_of_asking_is_marked_or_refused_and_shows_no_value(request, server, route):
     client = request.getfixturevalue(server)
     ways = WAYS | {"log-probabilities": LOGPROBS[route]}
+    if server == "serve":
+        # It is slower, and has none of llama.cpp's own fields.
+        ways = {name: ways[name] for name in (*ALWAYS_ANSWERED, "choices", "a bias of its own", "log-probabilities")}
     replies = {name: answer(client, route, {"limit": 60, "temperature": 1} | way) for name, way in ways.items()}
     written = {name: reply.written for name, reply in replies.items() if reply.written}
 
@@ -180,6 +193,74 @@ def test_text_under_a_schema_or_beside_tools_is_marked(llama_cpp):
     for way in ({"response_format": string}, {"tools": [{"type": "function", "function": LAMP}]}):
         reply = answer(llama_cpp, CHAT, {"limit": 120, "temperature": 1, "stream": True} | way)
         assert z_of(reply.written, "ann") > 4.5, reply.text
+
+
+@needs_llama_cpp
+def test_a_prompt_that_another_key_left_in_the_cache_brings_no_pattern_with_it(llama_cpp):
+    way = {"prompt": "abcd" * 20, "limit": 1, "temperature": 0, "cache_prompt": True, "seed": 1}
+    answer(llama_cpp, COMPLETIONS, way, address=llama_cpp.direct)
+    for name in ("bob", "ann", "bob"):
+        reply = answer(llama_cpp, COMPLETIONS, way, name)
+        assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 30
+        assert pattern_of(name)[reply.written] == max(pattern_of(name).values())
+
+
+@needs_llama_cpp
+def test_a_penalty_on_a_long_prompt_cannot_cancel_the_pattern(llama_cpp):
+    """The caller has worked out the pattern, and lists the tokens that it favours."""
+    bias, pattern = MARK.bias(SECRET, "ann"), pattern_of("ann")
+    favoured = sorted(bias, key=bias.get, reverse=True)[:240]
+    body = {"prompt": favoured, "max_tokens": 1, "temperature": 0, "presence_penalty": 2, "repeat_last_n": 240}
+    direct = llama_cpp.post(llama_cpp.direct + COMPLETIONS, json=body | {"logit_bias": bias})
+    assert pattern[direct.json()["choices"][0]["text"]] < 0.5
+    for window in (240, -1):
+        reply = llama_cpp.post(COMPLETIONS, json=body | {"repeat_last_n": window}, headers=ANN)
+        assert pattern[reply.json()["choices"][0]["text"]] == max(pattern.values())
+        assert reply.headers["x-holdback-changed"] == "repeat_last_n"
+
+
+LLAMA_CPP_ROUTES = (
+    "/completion /completions /chat/completions /responses /infill /embedding /embeddings /v1/embeddings /api/embed "
+    "/tokenize /detokenize /apply-template /rerank /v1/rerank /slots /slots/0 /props /lora-adapters /models "
+    "/v1/completions/ //v1/completions /v1/completions/%2e%2e/%2e%2e/completion /v1/models/%2e%2e/%2e%2e/slots"
+)
+
+
+@needs_llama_cpp
+def test_the_servers_other_routes_are_closed(llama_cpp):
+    address = str(llama_cpp.base_url).rstrip("/")
+    body = {"prompt": "ab", "input": "ab", "content": "ab", "n_predict": 1}
+    for route in LLAMA_CPP_ROUTES.split():
+        replies = llama_cpp.get(address + route, headers=ANN), llama_cpp.post(address + route, json=body, headers=ANN)
+        assert [reply.status_code for reply in replies] == [404, 404], route
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("flags", ["--backend-sampling", "--model-draft {model} --spec-type draft-simple"])
+def test_llama_cpps_other_ways_of_decoding_are_marked(even_model, tmp_path, flags):
+    with llama_server(even_model, *flags.format(model=even_model).split()) as url, marked(url, tmp_path) as client:
+        client.model = "tiny"
+        assert z_of(answer(client, CHAT, {"limit": 80, "temperature": 1}).written, "ann") > 4.5
+
+
+@needs_llama_cpp
+def test_llama_cpp_started_again_with_another_tokenizer_gives_no_answer(even_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(upstream_module, "_LISTING_SECONDS", 0)
+    # The same name and sizes, so only the outage tells. One token has another text.
+    other = tmp_path / even_model.name
+    other.write_bytes(even_model.read_bytes().replace(b"\0aa\2", b"\0AA\2"))
+    port, way = free_port(), {"limit": 1, "temperature": 0}
+    with contextlib.ExitStack() as stack:
+        with llama_server(even_model, port=port) as url:
+            client = stack.enter_context(marked(url, tmp_path))
+            client.model = "tiny"
+            assert answer(client, COMPLETIONS, way).written
+        assert answer(client, COMPLETIONS, way).status_code == 502
+        with llama_server(other, port=port):
+            assert answer(client, COMPLETIONS, way).json()["error"]["code"] == "route_not_marked"
+        assert answer(client, COMPLETIONS, way).status_code == 502
+        with llama_server(even_model, port=port):
+            assert answer(client, COMPLETIONS, way).written
 
 
 @pytest.mark.parametrize(
@@ -294,13 +375,30 @@ def test_each_model_is_proved_apart_however_long_its_name(obedient, tmp_path):
         assert [client.post(CHAT, json={"model": name}, headers=ANN).status_code for name in names] == [200, 403]
 
 
-def test_another_server_at_the_same_address_is_proved_anew(obedient, tmp_path, monkeypatch):
+@pytest.mark.parametrize("change", [{"owned_by": "library"}, {"meta": {"n_vocab": 2}}, {}], ids=str)
+def test_another_server_at_the_same_address_is_proved_anew(obedient, tmp_path, monkeypatch, change):
+    """One that lists the same models is found out when the proof has run out."""
     monkeypatch.setattr(upstream_module, "_LISTING_SECONDS", 0)
+    if not change:
+        monkeypatch.setattr(trials, "_KEPT_SECONDS", 0)
+    obedient.pages["/v1/models"] = {"data": [{"id": "m"}]}
     with marked(obedient.url, tmp_path) as client:
         assert client.post(CHAT, json={}, headers=ANN).status_code == 200
-        obedient.pages["/v1/models"] = {"data": [{"id": "m", "owned_by": "library"}]}
+        spent = spent_by(client, "ann")
+        obedient.pages["/v1/models"] = {"data": [{"id": "m", **change}]}
         obedient.reply = {"choices": [{"text": "unmarked"}]}
         assert client.post(CHAT, json={}, headers=ANN).status_code == 403
+        assert spent_by(client, "ann") == spent
+
+
+def test_the_time_in_a_listing_costs_no_new_proof(obedient, tmp_path, monkeypatch):
+    monkeypatch.setattr(upstream_module, "_LISTING_SECONDS", 0)
+    with marked(obedient.url, tmp_path) as client:
+        for second in (1, 2):
+            obedient.pages["/v1/models"] = {"data": [{"id": "m", "created": second, "permission": [{"id": second}]}]}
+            obedient.got.clear()
+            client.post(CHAT, json={}, headers=ANN)
+    assert len(obedient.got) == 1
 
 
 def test_the_server_gets_the_whole_pattern_with_each_choice_and_no_key_shares_a_draw(obedient, tmp_path):

@@ -45,9 +45,9 @@ def started(command, ready_url, **options):
 
 
 @contextmanager
-def llama_server(path, *flags):
+def llama_server(path, *flags, port=None):
     """Yields the server's address, without /v1."""
-    port = free_port()
+    port = port or free_port()
     command = ["llama-server", "--model", path, "--host", "127.0.0.1", "--port", str(port), "--offline"]
     command += ["--threads", "1", "--parallel", "1", "--ctx-size", "256", "--cache-ram", "0", *flags]
     with started(command, f"http://127.0.0.1:{port}/health"):

@@ -33,7 +33,7 @@ _ANSWERS = ("choices", "output", "delta")
 """Where each API puts what the model wrote, in a reply or an event."""
 _MODELS_TRIED = 4
 _CONNECT_SECONDS = 15
-_SERVERS_THAT_CAN = "llama.cpp, vLLM, SGLang or `transformers serve`"
+_SERVERS_THAT_CAN = "llama.cpp, vLLM without speculative decoding, SGLang, `transformers serve` or `holdback serve`"
 
 
 class Outcome(enum.Enum):
@@ -49,15 +49,18 @@ class BiasProof:
         self._forced = _tokens_to_force(mark)
         self._open_route: str | None = None
 
-    async def require(self, scope: Scope, model: str | None) -> None:
-        """Refuses a request unless the bias was lately seen to work on its route and model."""
+    async def require(self, scope: Scope, model: str | None, server: object) -> None:
+        """Refuses a request unless the bias was lately seen to work on its route and model.
+
+        `server` is from `Upstream.identity`, since another may have been started at the same address.
+        """
         route = asgi.route_of(scope)
-        # Another server may have been started at the same address.
-        served = [(each["id"], each.get("owned_by")) for each in (await self._upstream.listing(scope)).models]
-        outcome = await self._findings.get((route, model, served), lambda: self._try_route(scope, route, model))
+        outcome = await self._findings.get((route, model, server), lambda: self._try_route(scope, route, model))
         if outcome is Outcome.APPLIED:
             return
-        fix = f"Use {self._open_route}." if self._open_route not in (None, route) else "Check the model's name."
+        fix = "Check the model's name, or tell the server's owner."
+        if self._open_route not in (None, route):
+            fix = f"Use {self._open_route}."
         raise Refusal(403, "route_not_marked", f"The server cannot mark this model's answers on this route. {fix}")
 
     async def at_start(self, address: str, closed: Collection[str], progress: Progress) -> None:
@@ -186,5 +189,5 @@ def _without_spaces(text: str) -> str:
 def _not_answering(address: str, cause: str) -> RunError:
     return RunError(
         f"The server at {address} could not be tried with the mark. {cause}",
-        "Start the server before the guard, and set HOLDBACK_UPSTREAM_KEY if it has a key.",
+        "Start the server before the guard. If it has a key, give it the guard's, or set HOLDBACK_UPSTREAM_KEY.",
     )

@@ -12,8 +12,11 @@ from holdback.guarding.options import GuardPolicy
 from holdback.guarding.requests import Admitted, Part
 from holdback.guarding.secret_files import mark_secret
 from holdback.guarding.text_mark import TextMark, read_text_mark
+from holdback.guarding.upstream import Upstream
 
 _KEPT_PATTERNS = 1024
+_PENALISED_TOKENS = 64
+"""llama.cpp's default."""
 
 
 class Marker:
@@ -33,10 +36,13 @@ class Marker:
     def read(cls, folder: str, keys: str | None) -> "Marker":
         return cls(read_text_mark(Path(folder).expanduser()), mark_secret(keys))
 
-    async def marked(self, scope: Scope, request: Admitted, parts: list[Part], seed_key: bytes) -> list[Part]:
-        """The parts of a request that samples, with its key's pattern. Refuses it if the server would drop that."""
+    async def require_proof(self, scope: Scope, request: Admitted, upstream: Upstream) -> None:
+        """Refuses a request whose pattern the server would drop."""
         if self.proof:
-            await self.proof.require(scope, request.body.get("model"))
+            await self.proof.require(scope, request.body.get("model"), await upstream.identity(scope))
+
+    def marked(self, scope: Scope, parts: list[Part], seed_key: bytes) -> list[Part]:
+        """The parts of a request that samples, with its key's pattern."""
         name = scope[CUSTOMER].name
         marked = []
         for part in parts:
@@ -48,6 +54,12 @@ class Marker:
                 body["seed"] = sampling.keyed_seed([body["seed"], name], seed_key)
             marked.append(dataclasses.replace(part, body=body))
         return marked
+
+
+def narrow_penalties(request: Admitted) -> None:
+    """llama.cpp penalises the prompt's tokens too, so over a long window a prompt is a bias of the caller's own."""
+    if not 0 <= request.settings.get("repeat_last_n", 0) <= _PENALISED_TOKENS:
+        request.set("repeat_last_n", _PENALISED_TOKENS)
 
 
 def without_unmarked_targets(policy: GuardPolicy) -> GuardPolicy:

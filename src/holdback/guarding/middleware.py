@@ -11,7 +11,7 @@ from urllib.parse import quote
 from holdback.guarding import alerts, asgi, replies
 from holdback.guarding.asgi import App, BodyReader, Header, Json, Message, Receive, Refusal, Scope, Send
 from holdback.guarding.logprobs import LogprobFilter
-from holdback.guarding.marking import Marker, without_unmarked_targets
+from holdback.guarding.marking import Marker, narrow_penalties, without_unmarked_targets
 from holdback.guarding.options import GuardPolicy
 from holdback.guarding.replies import GuardedReply, ReplyReader
 from holdback.guarding.requests import Admitted, Part, admit
@@ -107,6 +107,8 @@ class GuardMiddleware:
             reply = MessagesReply(scope, send)
             request = await asyncio.to_thread(as_chat, request, self._policy, self._key)
             scope = at_route(scope, CHAT)
+        if self._marker and request.route.length_fields:
+            narrow_penalties(request)
         async with self._answering(reply, receive) as listen:
             await self._serve(scope, listen, reply, request)
         # An inner app that counts for itself is not counted twice.
@@ -125,10 +127,11 @@ class GuardMiddleware:
         self, scope: Scope, listen: Receive, reply: GuardedReply, request: Admitted, parts: list[Part]
     ) -> None:
         reply.headers.update(_notices(request))
-        if self._marker and request.route.length_fields:
-            # Every request that writes text for a caller passes here.
+        # Every request that writes text for a caller passes here.
+        marker = self._marker if request.route.length_fields else None
+        if marker:
             reply.hides_bias = True
-            parts = await self._marker.marked(scope, request, parts, self._key)
+            parts = marker.marked(scope, parts, self._key)
         logprobs = LogprobFilter(self._policy, self._key, request.grant)
         readers = iter([ReplyReader(reply, request.route, logprobs, part, request.max_tokens) for part in parts])
 
@@ -137,9 +140,12 @@ class GuardMiddleware:
                 async with self._turn(scope):
                     if reply.ended:
                         return
-                    body = asgi.encode(reader.part.body)
-                    reader.sent = True
                     try:
+                        if marker:
+                            # In the key's turn: the server may change while a request waits, and a trial takes a slot.
+                            await marker.require_proof(scope, request, self._upstream)
+                        body = asgi.encode(reader.part.body)
+                        reader.sent = True
                         await self._app(with_body(scope, body), asgi.replaying(body, listen), reader)
                     except Refusal as refusal:
                         reader.status = reader.status or refusal.status

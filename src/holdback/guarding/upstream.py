@@ -8,13 +8,14 @@ from typing import Any
 from urllib.parse import urlencode
 
 from holdback.guarding import asgi, counting
-from holdback.guarding.asgi import App, Json, Message, Scope
+from holdback.guarding.asgi import App, Json, Message, Refusal, Scope
 from holdback.guarding.replies import UpstreamError
 from holdback.guarding.routes import MODELS, GuardedRoute
 
 _ABOUT_THE_BODY = (b"content-", b"transfer-encoding", b"accept-encoding", b"expect")
-_LISTING_SECONDS = 5
+_LISTING_SECONDS = 1
 _NO_SUCH_ROUTE = (400, 404, 405, 501)
+_NEW_IN_EACH_LISTING = ("created", "permission")
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,26 @@ class Upstream:
         self._app = app
         self._listing = Listing([])
         self._listing_expires = 0.0
+        self._outages = 0
 
     async def listing(self, scope: Scope) -> Listing:
         if time.monotonic() >= self._listing_expires:
-            reply = await self._look_up(scope, MODELS)
+            try:
+                reply = await self._look_up(scope, MODELS)
+            except Refusal:
+                self._outages += 1
+                raise
             models = reply.get("data") if isinstance(reply, dict) else None
             models = models if isinstance(models, list) else []
             self._listing = Listing([each for each in models if isinstance(each, dict) and type(each.get("id")) is str])
             self._listing_expires = time.monotonic() + _LISTING_SECONDS
         return self._listing
+
+    async def identity(self, scope: Scope) -> list[Any]:
+        """JSON that changes once the server was seen to be down, or describes its models otherwise."""
+        models = (await self.listing(scope)).models
+        lasting = [{name: model[name] for name in model if name not in _NEW_IN_EACH_LISTING} for model in models]
+        return [self._outages, lasting]
 
     async def loaded_adapters(self, scope: Scope, model: str | None) -> list[LoadedAdapter] | None:
         """None if the server does not say. It is asked each time, since a restart may number them anew."""
