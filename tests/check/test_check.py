@@ -15,6 +15,7 @@ import torch
 import holdback
 from tests.support import plain, tiny
 from tests.support.refusals import assert_refused
+from tests.support.students import write_keys
 
 QUICK = "--budget 3000 --scoring-rows 12 --batch-tokens 256 --device cpu"
 
@@ -45,8 +46,10 @@ def test_it_stops_at_the_first_leak_which_costs_no_query(leaking):
     assert [(attack.name, attack.query_tokens) for attack in result.verification.attacks] == [("align", 0)]
     assert holdback.load_result(root / "run") == result
     page = (root / "run" / "report.html").read_text()
-    assert "<h1>Do not release it like this: the split deployment leaks.</h1>" in page
-    assert re.search("holdback plan .* --base .* --data ", page)
+    assert re.search(
+        "<h1>A split with layer 0 private leaks: in the attack align, a copy recovers .* with no query", page
+    )
+    assert re.search("holdback plan .*--base .* --data .* --need tuning", page)
     assert sum("known without it" in line for line in result.not_tried) == 1
     assert result.date in page
     assert (root / "run" / ".gitignore").read_text() == "*\n"
@@ -56,9 +59,12 @@ def test_junit_and_sarif_name_the_leak(leaking):
     root, _ = leaking
     failed = [case.get("name") for case in ElementTree.parse(root / "check.xml").iterfind(".//failure/..")]
     findings = json.loads((root / "check.sarif").read_text())["runs"][0]["results"]
-    assert failed == ["align"]
+    assert failed == ["align", "distil"]
     assert ElementTree.parse(root / "check.xml").find(".//error") is None
-    assert [(finding["ruleId"], finding["level"]) for finding in findings] == [("split/align", "error")]
+    assert [(finding["ruleId"], finding["level"]) for finding in findings] == [
+        ("split/align", "error"),
+        ("split/distil", "error"),
+    ]
 
 
 @pytest.mark.needs("sarif-schema")
@@ -70,8 +76,13 @@ def test_sarif_fits_its_schema(leaking, trained, tmp_path):
     assert "AISVS C11.3" in (tmp_path / "whole.sarif").read_text()
 
 
-def test_a_hardened_model_passes_hosted_with_no_training_until_one_value_changes(hardened, trained, command):
+def test_a_hardened_model_gives_nothing_away_by_its_layers_until_one_value_changes(
+    hardened, trained, command, tmp_path
+):
     line = f"--deployment hosted --base {trained.base} --data {trained.data} {QUICK} --json"
+    unlimited = json.loads(command(f"check {hardened / 'equal'} {line}").out)["assessment"]["requirements"]
+    assert [(each["name"], each["verdict"]) for each in unlimited] == [("base-equality", "holds"), ("distil", "leaks")]
+    line += f" --keys {write_keys(tmp_path)}"
     for layers in ("--private 0", "--private 0-1", ""):
         done = command(f"check {hardened / 'equal'} {layers} {line}")
         assert (done.code, json.loads(done.out)["verification"]) == (0, None)
@@ -90,9 +101,10 @@ def test_a_customer_of_a_hardened_split_still_copies_it(hardened, trained, comma
 
 def test_the_file_gives_the_flags_and_the_command_line_wins(hardened, trained, command, tmp_path):
     shutil.copytree(hardened / "equal", tmp_path / "ci" / "model")
+    write_keys(tmp_path / "ci")
     lines = ['model = "model"', f"base = ['{trained.base}']", 'deployment = "whole"', "private = [0]", "epsilon = 0.1"]
     (tmp_path / "ci" / "holdback.toml").write_text(
-        "\r\n".join([*lines, 'out = "run"', "keep-going = false"]), "utf-8-sig"
+        "\r\n".join([*lines, 'keys = "keys.toml"', 'out = "run"', "keep-going = false"]), "utf-8-sig"
     )
     assert command("check --config ci/holdback.toml").code == 1
     assert command("check --config ci/holdback.toml --deployment hosted --epsilon 0.2").code == 0
@@ -125,6 +137,7 @@ def test_a_bad_file(command, tmp_path, text, message):
 
 def test_it_compares_with_the_last_version(leaking, hardened, trained, command, tmp_path):
     line = f"check {hardened / 'equal'} --private 0 --base {trained.base} --data {trained.data} {QUICK}"
+    line += f" --keys {write_keys(tmp_path)}"
     assert command(f"{line} --deployment hosted --out run").code == 0
     assert_refused(command(f"{line} --deployment hosted --previous {leaking[0] / 'run'}"), "check of the split")
     done = command(

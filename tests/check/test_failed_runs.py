@@ -5,15 +5,17 @@ import pytest
 import holdback
 from tests.support import made_up
 from tests.support.refusals import assert_refused
+from tests.support.students import write_keys
 
 OUTPUTS = ("run/result.json", "run/report.html", "run.xml", "run.sarif")
-FILE = 'deployment = "hosted"\nout = "run"\njunit = "run.xml"\nsarif = "run.sarif"\n'
+FILE = 'deployment = "hosted"\nkeys = "keys.toml"\nout = "run"\njunit = "run.xml"\nsarif = "run.sarif"\n'
 
 
 @pytest.fixture
 def line(tuned, tiny_folder, command, tmp_path):
     """A check that has passed, with its outputs named in holdback.toml."""
     (tmp_path / "holdback.toml").write_text(FILE)
+    write_keys(tmp_path)
     passing = f"check {tuned(tiny_folder(), 'model', [0])} --base {tiny_folder()} --quiet"
     assert command(passing).code == 0
     assert left(tmp_path) == list(OUTPUTS)
@@ -99,5 +101,6 @@ def test_a_budget_of_tokens_is_no_limit_on_requests(command, monkeypatch, tmp_pa
     command("check --deployment api")
     command("check --deployment api --max-requests 70")
 
-    assert limits == [5000, 70]
-    assert_refused(command("check --deployment api --budget 70"), "--max-requests")
+    command("check --deployment api --budget 70")
+
+    assert limits == [5000, 70, 5000]

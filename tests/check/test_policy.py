@@ -1,17 +1,18 @@
-"""What "holds" takes, on made-up results."""
+"""What "holds" takes of the layers and the server, on made-up results. `test_price.py` has the answers."""
 
 from dataclasses import replace
 
 import pytest
 
 import holdback
-from holdback.decide.policy import ThreatModel, assess
+from holdback.decide.policy import ThreatModel, assess, assess_check
 from holdback.decide.verify.report import report_verify
 from holdback.decide.verify.sweep_report import report_sweep
 from tests.support.made_up import MODEL, PLAN, SUITE, VERIFY, attack, audit, equality, verification
 from tests.support.stored import STORED
+from tests.support.students import write_keys
 
-SPLIT = ThreatModel(deployment="split", fingerprint=MODEL.fingerprint, private_layers=(0,))
+SPLIT = ThreatModel(deployment="split", fingerprint=MODEL.fingerprint, private_layers=(0,), beyond_answers=True)
 HOSTED, API, WHOLE = (replace(SPLIT, deployment=name) for name in ("hosted", "api", "whole"))
 NO_BASE = ThreatModel(deployment="split").required_attacks
 
@@ -71,7 +72,7 @@ def test_an_unknown_base_is_named_first():
     assert "base" not in assess(SPLIT, [verification(map(attack, NO_BASE), base="none")]).reason
 
 
-def test_a_check_does_not_pass_on_the_assumption_that_no_base_exists(tiny_folder, monkeypatch):
+def test_a_check_does_not_pass_on_the_assumption_that_no_base_exists(tiny_folder, monkeypatch, tmp_path):
     model = holdback.check(tiny_folder(), deployment="whole").model
 
     def all_attacks_fail(settings, _run):
@@ -79,10 +80,11 @@ def test_a_check_does_not_pass_on_the_assumption_that_no_base_exists(tiny_folder
         return verification(map(attack, NO_BASE), model=model, base=base)
 
     monkeypatch.setattr("holdback.decide.check.run.run_verification", all_attacks_fail)
-    unsaid, stated = (holdback.check(tiny_folder(), deployment="split", private=0, no_base=no) for no in (False, True))
+    flags = {"deployment": "split", "private": 0, "keys": write_keys(tmp_path)}
+    unsaid, stated = (holdback.check(tiny_folder(), **flags, no_base=no) for no in (False, True))
 
     assert (unsaid.verdict, checks(unsaid.assessment), stated.verdict) == ("inconclusive", {"unknown-base"}, "holds")
-    assert assess(replace(SPLIT, fingerprint=model.fingerprint), [unsaid]) == unsaid.assessment
+    assert assess_check(unsaid) == unsaid.assessment
 
 
 def test_a_leak_carries_over_to_fewer_private_layers_and_not_to_more():
@@ -122,7 +124,7 @@ def test_a_customer_of_a_hardened_split_still_copies_it():
         (lambda: [audit("holds", server=False), verification()], "inconclusive"),
     ],
 )
-def test_an_api_needs_the_audit_of_its_server_and_nothing_else(runs, verdict):
+def test_the_shortcuts_of_an_api_are_judged_by_the_audit_of_its_server(runs, verdict):
     assert assess(API, runs()).verdict == verdict
 
 
@@ -181,4 +183,4 @@ def test_nothing_holds_on_a_base_that_may_be_the_owners_own_work(differing):
 
 def test_the_cheapest_leak_is_the_one_quoted():
     leaks = [attack("boundary", "leaks"), attack("align", "leaks", query_tokens=0, recovery=0.998, base="owner/base")]
-    assert "align, it recovers 99.8% of the fine-tune with no query" in assess(SPLIT, [verification(leaks)]).reason
+    assert "align, a copy recovers 99.8% of the fine-tune with no query" in assess(SPLIT, [verification(leaks)]).reason

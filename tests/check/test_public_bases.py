@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -26,6 +27,7 @@ from holdback.reports import report_of
 from tests.support import made_up, tiny
 from tests.support.gguf_files import saved_both_ways
 from tests.support.refusals import assert_refused
+from tests.support.students import write_keys
 
 BRIEF = {"private": 0, "train_tokens": 64, "learning_rate": 1e-3, "scoring_rows": 2, "max_tokens": 16, "device": "cpu"}
 
@@ -45,7 +47,9 @@ def no_attacks(monkeypatch):
 
 
 def hosted(model, **flags):
-    return holdback.check(model, deployment="hosted", private=0, device="cpu", **flags)
+    with tempfile.TemporaryDirectory() as folder:
+        keys = write_keys(Path(folder))
+        return holdback.check(model, deployment="hosted", private=0, keys=keys, device="cpu", **flags)
 
 
 def checks(assessment):
@@ -317,10 +321,10 @@ def test_the_commands_that_plan_prints_run_and_publish_only_a_public_ancestor(
 ):
     chain = made_up_chain(seed, hub, tuned, trained.base)
     quick = {"data": trained.data, "samples": 8, "seeds": 1, "max_tokens": 16, "fit_tokens": 0, "device": "cpu"}
-    plan = holdback.plan(chain.model, base=chain.vouched, **quick)
+    plan = holdback.plan(chain.model, base=chain.vouched, distil_tokens=0, **quick)
     faster = {
         "harden": "--private 0 --train-tokens 64 --learning-rate 0.001 --scoring-rows 2",
-        "plan": "--samples 8 --seeds 1 --fit-tokens 0",
+        "plan": "--samples 8 --seeds 1 --fit-tokens 0 --distil-tokens 0",
         "split": "",
     }
 

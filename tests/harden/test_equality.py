@@ -15,6 +15,7 @@ from holdback.defences.hardened import compare_with_base, hardened_prefix
 from holdback.model.bases import Base
 from holdback.model.opening import open_model
 from tests.support import tiny
+from tests.support.students import write_keys
 
 
 def opened(folder, dtype="float32"):
@@ -130,6 +131,7 @@ def test_a_base_in_a_folder_passes_nothing_until_the_owner_names_it(tiny_folder,
     second = edited(first, tmp_path / "second")
     (first / "README.md").write_text("---\nbase_model: someone/public\n---\n")
     (second / "README.md").write_text(f"---\nbase_model: {first}\n---\n")
-    result = holdback.check(second, deployment="hosted")
+    flags = {"deployment": "hosted", "keys": write_keys(tmp_path)}
+    result = holdback.check(second, **flags)
     assert (result.verdict, result.verification, "--base" in result.assessment.reason) == ("inconclusive", None, True)
-    assert holdback.check(second, deployment="hosted", base=first).verdict == "holds"
+    assert holdback.check(second, base=first, **flags).verdict == "holds"

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import holdback
 from holdback.training.trainer import Trainer
 from tests.deployment import deployed
+from tests.support.students import write_keys
 
 
 def test_harden_check_split_serve_load_and_tune(command, trained, tmp_path):
@@ -25,7 +26,7 @@ def test_harden_check_split_serve_load_and_tune(command, trained, tmp_path):
     hardened = run(f"harden {trained.victim} {layers} --data {trained.data} {short} --out hard")
     assert (hardened["private_layers"], hardened["gain_kept"] > 0.7) == ([0, 1], True)
 
-    checked = run(f"check hard/model --deployment hosted {layers}")
+    checked = run(f"check hard/model --deployment hosted {layers} --keys {write_keys(tmp_path)}")
     assert (checked["verdict"], checked["verification"]) == ("holds", None)
     assert run(f"split hard/model {layers} --out halves")["base_equality"]["differing"] == 0
     assert "open-weights" in (tmp_path / "halves" / "public" / "README.md").read_text()
@@ -45,7 +46,7 @@ def test_harden_check_split_serve_load_and_tune(command, trained, tmp_path):
 def test_one_changed_value_sends_check_to_the_attacks(hardened, trained, tmp_path, monkeypatch):
     model = shutil.copytree(hardened[0] / "model", tmp_path / "model")
     flags = {"deployment": "hosted", "private": "0-1", "data": trained.data, "device": "cpu", "budget": 500}
-    flags["base"] = trained.base
+    flags |= {"base": trained.base, "keys": write_keys(tmp_path)}
     assert holdback.check(model, **flags).verdict == "holds"
 
     tensors = load_file(shard := next(model.glob("*.safetensors")))

@@ -68,7 +68,7 @@ def test_the_need_chooses_what_leads(fine_tune, trained, capsys):
 def test_the_commands_for_tuning_publish_only_the_base(fine_tune, trained, command, tmp_path):
     harden, second_plan, split, serve = (line.removeprefix("holdback") for line in commands(fine_tune)[2:6])
     assert command(f"{harden} --private 0-1 --train-tokens 1000 --learning-rate 1e-3 --scoring-rows 8").code == 0
-    assert command(f"{second_plan} --samples 4 --seeds 1 --fit-tokens 500").code == 0
+    assert command(f"{second_plan} --samples 4 --seeds 1 --fit-tokens 500 --distil-tokens 0").code == 0
     assert command(split).code == 0
 
     written = holdback.load_result(tmp_path / shlex.split(split)[-1])
@@ -112,15 +112,16 @@ def test_no_layers_are_handed_over_while_the_base_is_in_doubt(trained, tiny_fold
         assert (advice.ground, advice.deployment, advice.traceable) == (ground, "api", False)
 
 
-def test_a_model_with_no_base_is_split_as_it_is_at_the_cheapest_copys_cost(trained, command):
+def test_a_model_with_no_base_is_split_as_it_is_at_the_cheapest_copys_cost(trained, command, tmp_path):
     result = plan(trained.victim, trained, no_base=True, fit_tokens=500, need="tuning")
     advice = result.recommendation
     assert (advice.deployment, names(advice)) == ("split", ["verify", "split", "serve"])
     assert (advice.cost.status, advice.cost.tokens, advice.traceable) == ("measured", 500, True)
     verify, split = (line.removeprefix("holdback") for line in (advice.command, advice.then[0]))
+    assert command(split).code == 2
     verified = command(f"{verify} --attacks frozen --budget 500 --scoring-rows 4 --learning-rate 1e-3")
     assert verified.code in (1, 3)
-    assert command(split).code == (1 if verified.code == 1 else 0)
+    assert (command(split).code, list(tmp_path.glob("holdback-runs/*/public"))) == (1, [])
 
     # A copy that leaves the private layers out needs no marked hidden state.
     skip = replace(result.attacks[0], recovery=0.8, verdict="leaks")

@@ -19,7 +19,8 @@ from tests.support import plain, taught, tiny
 
 
 def plan(model, trained, **options):
-    return holdback.plan(model, **{"data": trained.data, "samples": 12, "seeds": 1, "fit_tokens": 0, **options})
+    quick = {"samples": 12, "seeds": 1, "fit_tokens": 0, "distil_tokens": 0}
+    return holdback.plan(model, **{"data": trained.data, **quick, **options})
 
 
 def verdicts(result):

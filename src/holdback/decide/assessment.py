@@ -16,11 +16,24 @@ def deployment_named(name: str) -> Deployment:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """The tokens of answers that all customers can get together."""
+
+    tokens: int | None
+    """None is any number."""
+    ground: Literal["quotas", "unconfirmed", "no-keys", "no-quota", "open-server"]
+    """With "unconfirmed", the server was not seen to keep to the quotas."""
+    key: str | None = None
+    """With "no-quota", the name of a key that has none."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Requirement:
     """An attack, or another thing that the threat model needs evidence of."""
 
     name: str
-    kind: Literal["attack", "audit", "base", "weights"] = "attack"
+    kind: Literal["attack", "answers", "audit", "base", "weights"] = "attack"
+    """An "attack" is on published layers, and "answers" is the distillation attack."""
     verdict: Verdict
     reason: str
     check: str | None = None
@@ -57,3 +70,9 @@ class Assessment:
     @property
     def publishes_layers(self) -> bool:
         return self.deployment in ("split", "hosted")
+
+    @property
+    def cheapest_leak(self) -> Requirement | None:
+        """A leak whose cost in tokens was measured comes before one whose cost was not."""
+        leaks = [each for each in self.requirements if each.verdict == "leaks"]
+        return min(leaks, key=lambda each: (each.query_tokens is None, each.query_tokens or 0), default=None)

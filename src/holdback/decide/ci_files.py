@@ -32,6 +32,8 @@ def standard_for(requirement: Requirement) -> str | None:
         return "OWASP AISVS C11.3 (11.3.3, marks that identify a copy)"
     if requirement.kind == "audit" or requirement.needs_boundary:
         return "OWASP AISVS C11.3 (11.3.2, raw outputs)"
+    if requirement.kind == "answers":
+        return "OWASP AISVS C11.2 (11.2.2, limits sized to extraction)"
     return "OWASP AISVS C11.3" if requirement.query_tokens else None
 
 
@@ -151,7 +153,7 @@ def _sarif_text(text: str) -> str:
 def _message(requirement: Requirement) -> str:
     spent = "" if requirement.query_tokens is None else f" at {requirement.query_tokens:,} query tokens"
     sentences = [f"{requirement.verdict}{spent}: {requirement.reason}."]
-    if requirement.recovery is not None:
+    if requirement.recovery is not None and requirement.kind == "attack":
         sentences.append(f"Recovery {percent(requirement.recovery)}, advantage {percent(requirement.advantage)}.")
     if requirement.verdict != "holds" and (standard := standard_for(requirement)):
         sentences.append(f"See {standard}.")

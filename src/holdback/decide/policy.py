@@ -3,6 +3,9 @@
 A leak counts wherever it implies one under the threat model. "Holds" needs every required attack to have failed under
 that very threat model, in a run that gave it a fair chance. Everything else is inconclusive.
 
+Every deployment that gives answers can be copied from them, so it also requires the distillation attack, at all the
+tokens that its keys allow together.
+
 The rules here give verdicts, codes and numbers. `policy_words.py` has the sentences, and no rule reads one.
 """
 
@@ -14,15 +17,24 @@ from holdback.auditing.result import AuditResult, ServerFindings
 from holdback.core.ancestry import Ancestry, BaseStatus
 from holdback.core.results import Result, Verdict, worst
 from holdback.decide import policy_words as words
-from holdback.decide.assessment import Assessment, Deployment, Requirement
+from holdback.decide.assessment import Allowance, Assessment, Deployment, Requirement
 from holdback.decide.attack_results import LOOSEST_EPSILON, AttackOutcome, AttackResult, Conditions, Trial
 from holdback.decide.check.result import CheckResult
+from holdback.decide.distillation.result import NAME as DISTIL
+from holdback.decide.distillation.result import REVISION as DISTIL_REVISION
+from holdback.decide.distillation.result import Distillation, PricePoint
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.result import EvaluationResult, VerifyResult
 from holdback.defences.records import BaseEquality
 
 LEAST_REVISION = 1
 """Of an attack. Earlier ones passed what is now known to leak."""
+HALF = 0.5
+"""A student that recovers this much is a copy. The tokens that it takes are the model's price."""
+GUARD_LOGPROBS = 5
+"""What the guard gives at each token by default."""
+MOST_LOGPROBS = 64
+"""A student's stand-in for the whole distribution."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +51,10 @@ class ThreatModel:
     defence: str | None = None
     is_gate: bool = False
     """A release depends on the verdict, so it may not rest on the assumption that no public base exists."""
+    allowance: Allowance | None = None
+    """None where nobody has said which keys there are."""
+    beyond_answers: bool = False
+    """The question of `verify` and `audit`: is anything given away that the answers themselves do not give?"""
 
     @classmethod
     def of(cls, result: VerifyResult | CheckResult) -> "ThreatModel":
@@ -50,6 +66,7 @@ class ThreatModel:
                 private_layers=result.private_layers,
                 outputs=result.outputs,
                 base=result.assessment.base,
+                allowance=result.allowance,
             )
         return cls(
             deployment=result.conditions.deployment,
@@ -58,6 +75,7 @@ class ThreatModel:
             outputs=result.conditions.outputs,
             base=result.base_status,
             defence=result.defence,
+            beyond_answers=True,
         )
 
     @property
@@ -82,13 +100,20 @@ REQUIRED_OF_HARDENED_SPLIT = ("boundary", "boundary-distil", "boundary-relative"
 """All that such a split publishes is a public base's, so only its hidden states are left to attack."""
 
 
-def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[BaseEquality] = ()) -> Assessment:
-    """`equalities` are comparisons of this model with its base, besides those that the results hold."""
+def assess(
+    threat: ThreatModel,
+    results: Iterable[Result],
+    equalities: Iterable[BaseEquality] = (),
+    distillations: Iterable[Distillation] = (),
+) -> Assessment:
+    """`equalities` and `distillations` are of this model, and count besides those that the results hold."""
     runs = [run for run in unpacked(results) if _is_about(run, threat.fingerprint)]
     equalities = [*equalities, *equalities_in(runs)]
     threat = replace(threat, base=_most_demanding_base(threat, runs, equalities))
     if any(isinstance(run, CheckResult) for run in runs):
         threat = replace(threat, is_gate=True)
+    if threat.allowance and threat.allowance.tokens is not None:
+        threat = replace(threat, budget=max(threat.budget, threat.allowance.tokens))
 
     if threat.deployment == "whole":
         requirements = [Requirement(name="weights", kind="weights", verdict="leaks", reason=words.WHOLE_MODEL)]
@@ -99,6 +124,9 @@ def assess(threat: ThreatModel, results: Iterable[Result], equalities: Iterable[
         # The strongest attacks start from a public base, and nobody has said whether there is one.
         if threat.is_gate and threat.base == "unknown" and _verdict_of(requirements) == "holds":
             requirements.append(_base_in_doubt("unknown-base", words.UNKNOWN_BASE))
+    if threat.deployment != "whole" and not threat.beyond_answers:
+        distillations = [*distillations, *distillations_in(runs)]
+        requirements.append(_price_requirement(threat, distillations, logprobs_given(threat, runs)))
     return _conclude(threat, requirements)
 
 
@@ -135,7 +163,7 @@ def objection_to_publishing(hosted: Assessment, split: Assessment) -> Assessment
     """The assessment that speaks against writing a public bundle, if one does.
 
     A public base's own tensors give nothing away, whatever the hidden states do; `serve` asks about those. Only a
-    model that is stated to have no base may be published on no evidence.
+    model with no known base may be published on no evidence, and not once a run has failed to clear it.
     """
     if any(each.name == "base-equality" for each in hosted.requirements):
         return None
@@ -144,6 +172,9 @@ def objection_to_publishing(hosted: Assessment, split: Assessment) -> Assessment
     if split.verdict == "leaks":
         return split
     if hosted.verdict != "holds" and hosted.base in ("named", "unasked"):
+        return hosted
+    was_tried = any(each.check != "missing-attack" for each in hosted.requirements)
+    if hosted.verdict != "holds" and hosted.base == "none" and was_tried:
         return hosted
     return None
 
@@ -179,6 +210,11 @@ def unpacked(results: Iterable[Result]) -> Iterator[Result]:
 def equalities_in(results: Iterable[Result]) -> list[BaseEquality]:
     runs = [run for run in unpacked(results) if isinstance(run, PlanResult | VerifyResult | CheckResult)]
     return [run.base_equality for run in runs if run.base_equality]
+
+
+def distillations_in(results: Iterable[Result]) -> list[Distillation]:
+    runs = [run for run in unpacked(results) if isinstance(run, PlanResult | CheckResult)]
+    return [run.distillation for run in runs if run.distillation]
 
 
 def _is_about(run: Result, fingerprint: str | None) -> bool:
@@ -389,6 +425,126 @@ def _doubts_about_base(threat: ThreatModel, equalities: Sequence[BaseEquality]) 
 
 def _base_in_doubt(check: str, reason: str) -> Requirement:
     return Requirement(name="public-base", kind="base", verdict="inconclusive", check=check, reason=reason)
+
+
+# The answers: api, hosted and split
+
+
+def logprobs_given(threat: ThreatModel, runs: Sequence[Result]) -> int:
+    """How many log-probabilities a student may learn from at each token."""
+    if threat.deployment != "api":
+        return 0 if threat.outputs == "text" else MOST_LOGPROBS
+    servers = [run.server_findings for run in runs if isinstance(run, AuditResult) and run.server_findings]
+    seen = [route.top_k or 0 for server in servers for route in server.routes]
+    return min(max(seen), MOST_LOGPROBS) if seen else GUARD_LOGPROBS
+
+
+def _price_requirement(threat: ThreatModel, distillations: Sequence[Distillation], logprobs: int) -> Requirement:
+    allowance = threat.allowance
+    allowed = allowance.tokens if allowance else None
+    # A student that had more than this deployment gives shows no leak of it.
+    fair = [each for each in distillations if each.top_logprobs <= logprobs]
+    copies = [each for each in fair if _is_copied_within(each, allowed)]
+
+    if copies:
+        cheapest = min(copies, key=lambda each: each.tokens_to_50 or 0)
+        copy = first_copy(cheapest)
+        return _of_answers("leaks", words.copied_from_answers(cheapest, copy, allowance), point=copy)
+    if allowance is None:
+        return _of_answers("inconclusive", words.KEYS_NOT_COUNTED, check="missing-keys")
+    if allowed is None:
+        return _of_answers("leaks", words.unlimited_answers(allowance, fair))
+
+    if allowed == 0:
+        attempts = [_of_answers("holds", words.NO_TOKENS)]
+    else:
+        attempts = [_weigh_student(threat, each, allowed, logprobs) for each in distillations]
+    if not attempts:
+        return _of_answers("inconclusive", words.NOT_PRICED, check="missing-student")
+    holding = [each for each in attempts if each.verdict == "holds"]
+    if not holding:
+        return attempts[0]
+    if allowance.ground == "unconfirmed":
+        return replace(holding[0], verdict="inconclusive", check="unconfirmed-keys", reason=words.UNCONFIRMED_KEYS)
+    return holding[0]
+
+
+def _is_copied_within(distillation: Distillation, allowed: int | None) -> bool:
+    """No limit, or none that is known, means any number."""
+    if distillation.tokens_to_50 is None:
+        return False
+    return allowed is None or distillation.tokens_to_50 <= allowed
+
+
+def first_copy(distillation: Distillation) -> PricePoint:
+    """Of a run in which `tokens_to_50` is known."""
+    copies = [point for point in (*distillation.curve, *distillation.greedy_curve) if point.recovery >= HALF]
+    return min(copies, key=lambda point: point.tokens)
+
+
+def _weigh_student(threat: ThreatModel, distillation: Distillation, allowed: int, logprobs: int) -> Requirement:
+    """A student that made no copy within the allowed tokens holds, unless it had no fair chance."""
+    point = _point_at(distillation.curve, allowed)
+    check = _unfair_to_student(threat, distillation, allowed, logprobs)
+    if check is None and point is not None:
+        return _of_answers("holds", words.no_copy_from_answers(distillation, point, allowed), point=point)
+    check = check or "nothing-to-copy"
+    reason = words.unfair_to_student(check, distillation, point, allowed, logprobs)
+    return _of_answers("inconclusive", reason, check=check, point=point)
+
+
+def _unfair_to_student(threat: ThreatModel, distillation: Distillation, allowed: int, logprobs: int) -> str | None:
+    point = _point_at(distillation.curve, allowed)
+    greedy_point = _point_at(distillation.greedy_curve, allowed)
+    if point is None:
+        return "nothing-to-copy"
+    if distillation.quick:
+        return "quick-run"
+    if distillation.revision < DISTIL_REVISION:
+        return "outdated-attack"
+    if distillation.check:
+        return distillation.check
+    if not distillation.student_is_public:
+        return "unconfirmed-base"
+    if not distillation.student_is_base and threat.base == "unknown":
+        return "unknown-base"
+    if not distillation.student_is_base and threat.base != "none":
+        return "weaker-student"
+    if distillation.same_tokenizer and distillation.top_logprobs < logprobs:
+        return "fewer-logprobs"
+    if not _is_clearly_no_copy(point) or (greedy_point and not _is_clearly_no_copy(greedy_point)):
+        return "near-the-price"
+    if point.tokens < allowed:
+        return "short-of-budget"
+    if not point.searched:
+        return "fixed-learning-rate"
+    return None
+
+
+def _point_at(curve: Sequence[PricePoint], tokens: int) -> PricePoint | None:
+    """The first with at least so many tokens whose student was searched for, or else the last."""
+    for point in curve:
+        if point.tokens >= tokens and point.searched:
+            return point
+    return curve[-1] if curve else None
+
+
+def _is_clearly_no_copy(point: PricePoint) -> bool:
+    return point.high is not None and point.high < HALF
+
+
+def _of_answers(
+    verdict: Verdict, reason: str, *, check: str | None = None, point: PricePoint | None = None
+) -> Requirement:
+    return Requirement(
+        name=DISTIL,
+        kind="answers",
+        verdict=verdict,
+        reason=reason,
+        check=check,
+        query_tokens=point.tokens if point else None,
+        recovery=point.recovery if point else None,
+    )
 
 
 # The server: api

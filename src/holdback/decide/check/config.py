@@ -28,7 +28,7 @@ def configured(given: Mapping[str, Any]) -> dict[str, Any]:
     flags = {name: value for name, value in given.items() if value is not None}
     named = flags.get("config")
     if named is None and not Path(CONFIG_FILE).is_file():
-        return _without_tokens_for_api(flags, flags)
+        return flags
     path = Path(named or CONFIG_FILE).expanduser()
     stored = _read(path)
     for consent in _CONSENTS:
@@ -38,19 +38,7 @@ def configured(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, alternative in _ALTERNATIVES.items():
         if flags.get(name, False) is not False:
             stored.pop(alternative, None)
-    return _without_tokens_for_api({**stored, **flags, "config": str(path)}, flags)
-
-
-def _without_tokens_for_api(flags: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A file's budget is for the other deployments that it serves. One given with this one must mean requests."""
-    if flags.get("deployment") != "api":
-        return flags
-    if "budget" in given:
-        raise InputError(
-            "--budget counts an attack's query tokens, and the api deployment runs no attack",
-            "Limit the requests to the server with --max-requests.",
-        )
-    return {name: value for name, value in flags.items() if name != "budget"}
+    return {**stored, **flags, "config": str(path)}
 
 
 def outputs_in_file(config: Any) -> dict[str, str]:

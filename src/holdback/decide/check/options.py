@@ -17,6 +17,7 @@ from holdback.core.option_groups import (
 )
 from holdback.core.options import Options, argument, group, option, option_of
 from holdback.data.options import DataOptions
+from holdback.decide.plan.options import PlanOptions
 from holdback.decide.verify.options import AttackOptions
 
 CONFIG_FILE = "holdback.toml"
@@ -27,18 +28,25 @@ DEPLOYMENTS = ("whole", "split", "hosted", "api")
 class CheckOptions(Options):
     """What the chosen deployment does not need is passed over, so that one file can serve several."""
 
-    MAIN = ("deployment", "data", "url", "private", "plan")
+    MAIN = ("deployment", "keys", "data", "url", "private", "plan")
 
     model: str = argument(MODEL_HELP, default="")
-    deployment: str = option("", "What customers get: whole, split, hosted or api.")
+    deployment: str = option("", "What customers get: api (answers), whole (the weights), split or hosted.")
     private: str | None = option(
         None,
         "The private layers, such as 0-3. Default: a hardened model's prefix, or else the choice of `plan`.",
         takes="LAYERS",
     )
     plan: str | None = option(
-        None, "Take the private layers, the base and the data from this plan's folder.", takes="PATH"
+        None, "Take the private layers, the price, the base and the data from this plan's folder.", takes="PATH"
     )
+    keys: str | None = option(
+        None, "The file of keys, whose quotas limit the answers. Default: no limit.", takes="PATH"
+    )
+    usage: str | None = option(
+        None, "Where the keys' spent tokens are counted. Default: the keys' file + `.usage`.", takes="PATH"
+    )
+    student: str | None = option_of(PlanOptions, "student")
     budget: int | None = option_of(AttackOptions, "budget")
     keep_going: bool = option(False, "Run every attack to the full budget, also after a leak.")
     outputs: str = option_of(AttackOptions, "outputs")
@@ -78,5 +86,7 @@ class CheckOptions(Options):
             )
         if self.deployment == "api" and not self.url:
             raise InputError("The api deployment is checked by an audit of its server", "Give --url its address.")
+        if self.keys is None:
+            self.refuse(["usage"], "counts the tokens of keys, and there are none", "Add --keys FILE.")
         if self.private is not None or self.plan is not None:
             require_layers_once(self.private, self.plan)

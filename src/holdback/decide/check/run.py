@@ -1,6 +1,6 @@
 """One run of `check`: all that the policy requires of a deployment, cheapest first, until the verdict is known."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,18 +10,23 @@ from holdback.auditing.result import AuditResult
 from holdback.auditing.server.run import audit_server
 from holdback.auditing.server.session import checked_address
 from holdback.core.ancestry import BaseStatus
-from holdback.core.errors import InputError
+from holdback.core.errors import HoldbackError, InputError
 from holdback.core.options import Options
 from holdback.core.results import ModelSummary, Versions, read_result
-from holdback.core.run import Run, latest_result
+from holdback.core.run import Run, is_main_process, latest_result
 from holdback.core.words import layer_ranges
 from holdback.decide import policy
-from holdback.decide.assessment import Assessment, deployment_named
+from holdback.decide.assessment import Allowance, Assessment, Requirement, deployment_named
+from holdback.decide.check.limits import as_enforced, read_allowance
 from holdback.decide.check.options import CheckOptions
 from holdback.decide.check.result import CheckResult, EarlierCheck
+from holdback.decide.distillation.result import NAME as DISTIL
+from holdback.decide.distillation.result import Distillation
+from holdback.decide.engine.queries import DEFAULT_BUDGET
 from holdback.decide.plan.options import PlanOptions
-from holdback.decide.plan.result import PlanResult, private_layers, read_plan
+from holdback.decide.plan.result import PlanResult, inherited_flags, private_layers, read_plan
 from holdback.decide.plan.run import make_plan
+from holdback.decide.pricing import GOOD_COPY, NO_STUDENT, Pricing, choose_student
 from holdback.decide.verify.options import VerifyOptions
 from holdback.decide.verify.result import VerifyResult
 from holdback.decide.verify.run import run_verification
@@ -30,6 +35,7 @@ from holdback.defences.records import BaseEquality
 from holdback.model.base_models import BaseModels, find_bases
 from holdback.model.inputs import open_victim
 from holdback.model.opening import Model
+from holdback.trace.marks.run import result_beside
 
 Inner = TypeVar("Inner", bound=Options)
 
@@ -44,37 +50,69 @@ class _Evidence:
     plan: PlanResult | None = None
     verification: VerifyResult | None = None
     audit: AuditResult | None = None
+    allowance: Allowance | None = None
+    distillation: Distillation | None = None
+    not_priced: str | None = None
+    marked_for: str | None = None
 
     @property
     def runs(self) -> list[PlanResult | VerifyResult | AuditResult]:
         return [run for run in (self.plan, self.verification, self.audit) if run]
 
-    def assess(self) -> Assessment:
-        threat = policy.ThreatModel(
+    @property
+    def threat(self) -> policy.ThreatModel:
+        return policy.ThreatModel(
             deployment=deployment_named(self.options.deployment),
             fingerprint=self.model.fingerprint if self.model else None,
             private_layers=self.layers,
             outputs=self.options.outputs,
             base=self.base_status,
             is_gate=True,
+            allowance=self.allowance,
         )
-        return policy.assess(threat, self.runs, filter(None, [self.equality]))
+
+    def assess(self, *, beyond_answers: bool = False) -> Assessment:
+        threat = replace(self.threat, beyond_answers=beyond_answers)
+        return policy.assess(threat, self.runs, filter(None, [self.equality]), filter(None, [self.distillation]))
+
+    def price(self) -> Requirement:
+        return next(each for each in self.assess().requirements if each.kind == "answers")
 
 
-def run_check(options: CheckOptions, run: Run, earlier: EarlierCheck | None = None) -> CheckResult:
+def run_check(
+    options: CheckOptions,
+    run: Run,
+    earlier: EarlierCheck | None = None,
+    key: str | None = None,
+    served: Callable[[Model], Model] | None = None,
+) -> CheckResult:
+    """`key` is the one to call the server with, in place of that in the environment.
+
+    `served` gives the model whose answers the customer gets, if that is not the owner's as it is.
+    """
     if options.deployment == "split":
         # Its customers run the head themselves, whatever a file that also serves `hosted` says.
         options = replace(options, outputs="logits")
     evidence = _Evidence(options)
-    if options.deployment == "api":
-        evidence.audit = _audit(options, run)
-        evidence.model = evidence.audit.model
-    elif options.deployment == "whole":
-        evidence.model = open_victim(
-            options.model, replace(options.loading.with_base(options.base), stream=True), options.data, run.progress
-        ).summary
+    if options.deployment == "whole":
+        model = _open(options, run, stream=True)
+        evidence.model = model.summary
+        marking = result_beside(model.weights_source.folder.resolve())
+        evidence.marked_for = marking.customer if marking else None
     else:
-        _check_published(evidence, run)
+        evidence.allowance = read_allowance(options.keys, options.usage)
+        if options.plan is not None:
+            evidence.plan = read_plan(options.plan)
+            evidence.options = options.with_flags(**inherited_flags(evidence.plan, options))
+            if served:
+                evidence.plan = replace(evidence.plan, distillation=None, price=None)
+        if options.deployment == "api":
+            _check_server(evidence, run, key)
+        else:
+            _check_published(evidence, run)
+        # Under torchrun the first process writes the result, and trains the students alone.
+        if is_main_process():
+            _check_price(evidence, run, served)
     assessment = evidence.assess()
     return CheckResult(
         command=options.command("check"),
@@ -91,6 +129,10 @@ def run_check(options: CheckOptions, run: Run, earlier: EarlierCheck | None = No
         plan=evidence.plan,
         verification=evidence.verification,
         audit=evidence.audit,
+        allowance=evidence.allowance,
+        distillation=evidence.distillation,
+        not_priced=evidence.not_priced,
+        marked_for=evidence.marked_for,
         previous=earlier,
     )
 
@@ -108,27 +150,35 @@ def _inner(options: CheckOptions, kind: type[Inner], **given: Any) -> Inner:
     return kind.of({"model": options.model, **options.changed(), **given})
 
 
-def _audit(options: CheckOptions, run: Run) -> AuditResult:
+def _open(options: CheckOptions, run: Run, *, stream: bool) -> Model:
+    loading = replace(options.loading.with_base(options.base), stream=stream)
+    return open_victim(options.model, loading, options.data, run.progress)
+
+
+def _check_server(evidence: _Evidence, run: Run, key: str | None) -> None:
     """The weights tell the audit the sizes that its costs rest on."""
+    options = evidence.options
     inner = _inner(
         options, AuditOptions, target=options.url, weights=options.model, dtype="auto", budget=options.max_requests
     )
-    return audit_server(inner, checked_address(inner.target, inner.server), run, options.base.names)
+    address = replace(checked_address(inner.target, inner.server), key=key)
+    evidence.audit = audit_server(inner, address, run, options.base.names)
+    evidence.model = evidence.audit.model
+    plan = evidence.plan
+    if plan and (evidence.model is None or plan.model.fingerprint != evidence.model.fingerprint):
+        cause = f"The plan in {options.plan} was made for other weights ({plan.model.name})"
+        raise InputError(cause, "Plan this model, or leave out --plan.")
+    if options.keys and evidence.allowance:
+        evidence.allowance = as_enforced(evidence.allowance, options.keys, address, inner.server)
 
 
 def _check_published(evidence: _Evidence, run: Run) -> None:
     options = evidence.options
     # Layers that are compared once need not stay in memory while the attacks train.
-    victim = open_victim(
-        options.model, replace(options.loading.with_base(options.base), stream=True), options.data, run.progress
-    )
+    victim = _open(options, run, stream=True)
     evidence.model = victim.summary
     if named := options.private is not None or options.plan is not None:
         evidence.layers = private_layers(options.private, options.plan, victim.summary)
-    if options.plan is not None:
-        evidence.plan = read_plan(options.plan)
-        if not options.base.names and not options.base.none:
-            options = options.with_flags(base=evidence.plan.settings.base)
     bases = find_bases(victim, options.base, (), run.progress)
     evidence.base_status = bases.status
     evidence.equality = _equality(victim, bases, evidence.layers if named else None)
@@ -136,9 +186,8 @@ def _check_published(evidence: _Evidence, run: Run) -> None:
     if not named and evidence.equality:
         evidence.layers = evidence.equality.private_layers
     elif not named:
-        evidence.plan = make_plan(
-            _inner(options, PlanOptions, seeds=PlanOptions.offered()["seeds"].default, fit_tokens=0), run
-        )
+        seeds = PlanOptions.offered()["seeds"].default
+        evidence.plan = make_plan(_inner(options, PlanOptions, seeds=seeds, fit_tokens=0, distil_tokens=0), run)
         if not evidence.plan.private_layers or evidence.plan.decision == "uninformative":
             raise InputError("The plan could not choose any layers", "Name them with --private.")
         evidence.layers = evidence.plan.private_layers
@@ -154,12 +203,57 @@ def _check_published(evidence: _Evidence, run: Run) -> None:
 
 def _attacks_can_decide(evidence: _Evidence) -> bool:
     """Where all that is published is a base's, the only question left is whether that base is public."""
-    so_far = evidence.assess()
+    so_far = evidence.assess(beyond_answers=True)
     if so_far.verdict != "inconclusive":
         return False
     is_unconfirmed = any(each.check == "unconfirmed-base" for each in so_far.requirements)
     is_the_base = evidence.equality is not None and evidence.equality.equal
     return not (is_unconfirmed and is_the_base and so_far.deployment == "hosted")
+
+
+def _check_price(evidence: _Evidence, run: Run, served: Callable[[Model], Model] | None) -> None:
+    """The short student first. The full one is trained only if the verdict still depends on it."""
+    options = evidence.options
+    leak = evidence.assess().cheapest_leak
+    if not options.keep_going:
+        price = evidence.price()
+        is_measured_by_plan = price.verdict == "leaks" and evidence.plan and evidence.plan.distillation
+        if price.verdict == "holds" or price.check == "unconfirmed-keys" or is_measured_by_plan:
+            return
+        if leak and leak.query_tokens == 0:
+            evidence.not_priced = "a copy costs no query, so no student was trained; --keep-going trains one"
+            return
+    if evidence.model is None:
+        evidence.not_priced = "a student needs the model's Hugging Face folder, and MODEL is a GGUF file"
+        return
+    victim = _open(options, run, stream=False)
+    bases = find_bases(victim, options.base, (), run.progress)
+    evidence.base_status = bases.status
+    student = choose_student(victim, bases, options.student)
+    if student is None:
+        evidence.not_priced = NO_STUDENT
+        return
+    pricing = Pricing(
+        served(victim) if served else victim, student, options.data, options.seed, run.cache("distil"), run.progress
+    )
+    logprobs = policy.logprobs_given(evidence.threat, evidence.runs)
+
+    if not options.keep_going:
+        if leak and (obstacle := pricing.obstacle_to_short()):
+            evidence.not_priced = f"{obstacle}, and the verdict is known without it; --keep-going trains one"
+            return
+        try:
+            evidence.distillation = pricing.short(logprobs)
+        except HoldbackError as error:
+            if leak is None:
+                raise
+            evidence.not_priced = error.cause
+        if evidence.assess().verdict == "leaks":
+            return
+    tokens = options.budget or DEFAULT_BUDGET
+    if evidence.allowance and evidence.allowance.tokens is not None:
+        tokens = min(tokens, max(1, evidence.allowance.tokens))
+    evidence.distillation = pricing.full(tokens, logprobs, enough=GOOD_COPY if options.keep_going else policy.HALF)
 
 
 def _equality(victim: Model, bases: BaseModels, layers: tuple[int, ...] | None) -> BaseEquality | None:
@@ -189,8 +283,10 @@ def _not_tried(evidence: _Evidence) -> Iterator[str]:
     elif evidence.audit:
         yield from evidence.audit.not_tried
     elif options.deployment != "whole":
-        yield "training: the verdict was known before any attack had to train; --keep-going runs them all"
+        yield "attacks on the published layers: their outcome was known without training; --keep-going runs them all"
     if options.url and options.deployment != "api":
         yield f"server: in the {options.deployment} deployment the last layer is published, so --url was not audited"
-    if options.deployment == "api":
-        yield "distillation: no model was trained on the server's answers"
+    if evidence.distillation:
+        yield from evidence.distillation.not_tried
+    if evidence.not_priced:
+        yield f"{DISTIL}: {evidence.not_priced}"

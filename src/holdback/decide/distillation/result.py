@@ -10,12 +10,13 @@ NAME = "distil"
 REVISION = 1
 """Of the code that trains and scores a student. Raise it with each change to the numbers that it gives."""
 
-Check = Literal["nothing-to-copy", "diverged", "did-not-learn", "few-prompts"]
+Check = Literal["nothing-to-copy", "diverged", "did-not-learn", "few-prompts", "generic-prompts"]
 CHECKS: dict[Check, str] = {
     "nothing-to-copy": "the student matches the model before any training",
     "diverged": "the student's training diverged at every learning rate that was tried",
     "did-not-learn": "the student hardly moved from its start, so its failure is no evidence",
     "few-prompts": "the data has so few prompts that each was asked many times, and a thief would have more",
+    "generic-prompts": "no --data was given, and a thief would ask about what the model was tuned for",
 }
 
 

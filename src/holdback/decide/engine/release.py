@@ -82,6 +82,7 @@ class Release:
             outputs=testbed.options.outputs,
             base=testbed.bases.status,
             defence=self.defence_name,
+            beyond_answers=True,
         )
 
     @property

@@ -9,7 +9,7 @@ from holdback.core.option_groups import LoadOptions
 from holdback.core.options import Options, command_line
 from holdback.core.words import layer_ranges, name_layers
 from holdback.data.options import DataOptions
-from holdback.decide.plan.decision import cheapest_leak
+from holdback.decide.plan.decision import best_student, cheapest_leak
 from holdback.decide.plan.options import EXAMPLE_CUSTOMER, KEYS_FILE, OWN_SERVER
 from holdback.decide.plan.result import CopyCost, Ground, PlanBase, PlanResult, Recommendation
 
@@ -35,7 +35,7 @@ def _for_answers(plan: PlanResult) -> Recommendation:
         command=f"holdback guard {OWN_SERVER}",
         then=(_command("check", settings.model, opening, "--deployment", "api", "--url", _GUARD),),
         requires=("server",),
-        cost=CopyCost(source="answers", status="not-measured"),
+        cost=_cost_of_answers(plan),
     )
 
 
@@ -199,6 +199,13 @@ def _split_commands(settings: Settings, model: str, opening: dict[str, object], 
         _command("split", model, opening, *layers, "--out", halves),
         _command("serve", f"{halves}/private", running, "--keys", KEYS_FILE, "--mark", "--accept-leak"),
     ]
+
+
+def _cost_of_answers(plan: PlanResult) -> CopyCost:
+    point = best_student(plan)
+    if point is None:
+        return CopyCost(source="answers", status="not-measured")
+    return CopyCost(source="answers", status="measured", tokens=point.tokens, recovery=point.recovery)
 
 
 def _cost_of_fit(plan: PlanResult) -> CopyCost:

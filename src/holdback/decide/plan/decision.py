@@ -1,8 +1,11 @@
 """From a plan's measurements to the outlook of each deployment."""
 
+from dataclasses import replace
+
 from holdback.core.words import name_layers
 from holdback.decide import policy
 from holdback.decide.assessment import Assessment, Deployment
+from holdback.decide.distillation.result import PricePoint
 from holdback.decide.plan.result import DeploymentOutlook, PlanAttack, PlanResult
 
 
@@ -19,20 +22,21 @@ def outlooks(plan: PlanResult) -> tuple[DeploymentOutlook, ...]:
         ),
         _partly_published(plan, "split"),
         _partly_published(plan, "hosted"),
-        DeploymentOutlook(
-            name="api",
-            verdict=_assess(plan, "api").verdict,
-            reason="No weight is published. What the server gives away is for `check --deployment api` to find.",
-            who="A customer who trains on its answers, or probes its last layer",
-            cost="Queries; how many depends on the server",
-            measured=False,
-        ),
+        _answers_alone(plan),
     )
 
 
+def best_student(plan: PlanResult) -> PricePoint | None:
+    """The first that is a copy, or else the one that got furthest."""
+    distillation = plan.distillation
+    if distillation is None or not distillation.curve:
+        return None
+    return distillation.curve[-1] if distillation.tokens_to_50 is None else policy.first_copy(distillation)
+
+
 def cheapest_leak(plan: PlanResult, deployment: Deployment) -> PlanAttack | None:
-    """Of the policy's leaks, the best. One that anyone can run comes first, and then one that makes no query."""
-    assessment = _assess(plan, deployment)
+    """Of the leaks from the layers, the best. One that anyone can run comes first, and then one that makes no query."""
+    assessment = _assess(plan, deployment, beyond_answers=True)
     names = [each.name for each in assessment.requirements if each.verdict == "leaks"]
     layers = set(assessment.private_layers)
     leaks = [each for each in plan.all_attacks if each.verdict == "leaks" and each.name in names]
@@ -43,15 +47,37 @@ def cheapest_leak(plan: PlanResult, deployment: Deployment) -> PlanAttack | None
     )
 
 
-def _assess(plan: PlanResult, deployment: Deployment) -> Assessment:
+def _assess(plan: PlanResult, deployment: Deployment, *, beyond_answers: bool = False) -> Assessment:
     # Where the score chooses nothing, the best case is that every layer is private.
     layers = plan.deployed_layers or tuple(range(plan.model.depth))
-    threat = policy.ThreatModel(deployment=deployment, fingerprint=plan.model.fingerprint, private_layers=layers)
+    threat = policy.ThreatModel(
+        deployment=deployment, fingerprint=plan.model.fingerprint, private_layers=layers, beyond_answers=beyond_answers
+    )
     return policy.assess(threat, [plan])
 
 
+def _answers_alone(plan: PlanResult) -> DeploymentOutlook:
+    assessment = _assess(plan, "api")
+    point = best_student(plan)
+    cost = "Queries and training"
+    if point:
+        cost = f"{point.tokens:,} query tokens, to recover {max(0, point.recovery):.0%}"
+    reason = assessment.reason
+    if assessment.verdict != "leaks":
+        reason = "No weight is published. What the answers give away is for `check --deployment api` to find."
+    return DeploymentOutlook(
+        name="api",
+        verdict=assessment.verdict,
+        reason=reason,
+        who="A customer who trains on its answers",
+        cost=cost,
+        measured=point is not None,
+    )
+
+
 def _partly_published(plan: PlanResult, deployment: Deployment) -> DeploymentOutlook:
-    assessment = _assess(plan, deployment)
+    assessment = _assess(plan, deployment, beyond_answers=True)
+    answers = _answers_alone(plan)
     fit = plan.boundary_fit if deployment == "split" else None
     best = cheapest_leak(plan, deployment)
     verdict, reason, measured = assessment.verdict, assessment.reason, True
@@ -62,12 +88,14 @@ def _partly_published(plan: PlanResult, deployment: Deployment) -> DeploymentOut
         cost = _cost(best)
         if fit and fit is not best:
             cost += f"; {_cost(fit).lower()}"
+    elif answers.verdict == "leaks":
+        return replace(answers, name=deployment, reason=_assess(plan, deployment).reason)
     elif verdict == "holds":
         verdict, who = "inconclusive", "Only a customer who trains on its answers"
         cost = "Queries, as with api: the published layers give 0%"
         reason = (
             f"With {name_layers(assessment.private_layers)} private, all that is published is the public base, "
-            "value for value. `check --deployment hosted` will pass it on that ground."
+            "value for value. A copy from the answers is still to be ruled out."
         )
     elif fit:
         who, cost = "Probably a customer, from the hidden states", f"{_cost(fit)}; more queries will get more"

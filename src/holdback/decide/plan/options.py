@@ -26,6 +26,15 @@ class PlanOptions(Options):
         choices=NEEDS,
     )
     base: BaseOptions = group(BaseOptions)
+    student: str | None = option(
+        None, "A public model to train on the answers, for a model with no base. Default: the base.", takes="PATH"
+    )
+    distil_tokens: int | None = option(
+        None,
+        "Run the full distillation attack up to this many tokens; 0 runs none. Default: the short one, if it is quick.",
+        between=(0, 10**9),
+    )
+    price: float = option(1.0, "What you charge, in dollars for a million tokens.", positive=1e9)
     epsilon: float = epsilon_option()
     samples: int | None = option(
         None, "Score this many rows. Default: as few as settle the choice.", between=(1, 1_000_000)

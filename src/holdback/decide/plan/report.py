@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from holdback.core.report import Chart, ReferenceLine, Report, Series, Table, Tone
 from holdback.core.words import UNKNOWN, counted, name_layers, number, percent, perplexity
 from holdback.decide.attack_results import LOOSEST_EPSILON
-from holdback.decide.plan.decision import cheapest_leak
+from holdback.decide.distillation.result import CHECKS
+from holdback.decide.plan.decision import best_student, cheapest_leak
 from holdback.decide.plan.needs_report import needs_table, steps_by_need
 from holdback.decide.plan.result import DeploymentOutlook, PlanAttack, PlanResult, Score
+from holdback.decide.policy_words import bought
+from holdback.decide.price_report import dollars, price_chart, price_table
 
 CAVEAT = (
     "Nothing in software stops a customer who has all the weights, and a split sends every token to the owner. "
@@ -21,10 +24,10 @@ _ATTACKS = {
     "boundary-relative": "borrows them and then fits them to the hidden states that a split sends",
 }
 _DEPLOYMENTS = {
-    "whole": "whole: all weights",
+    "whole": "whole: ships the weights",
     "split": "split: later layers and hidden states",
     "hosted": "hosted: later layers and answers",
-    "api": "api: answers alone",
+    "api": "api: serves answers",
 }
 _DECISIONS = {"clear": "clear", "too close": "too close to call", "uninformative": "uninformative"}
 
@@ -35,6 +38,7 @@ def report_plan(result: PlanResult) -> Report:
     sentences = [
         *missing_base,
         *([advice.advice, advice.reason] if advice else []),
+        *_price(result),
         *([_warning(result, leak)] if leak else []),
         *(f"Beside {each.name}, {each.summary}." for each in result.bases if each.alignment != "same"),
         *([] if advice else ["This plan has no advice by need. Run it again to get that."]),
@@ -45,6 +49,7 @@ def report_plan(result: PlanResult) -> Report:
     elif missing_base:
         tone = "unsure"
     attacks = [*result.attacks, *filter(None, [result.boundary_fit])]
+    distillations = [each for each in [result.distillation] if each and each.curve]
     return Report(
         title="Plan",
         subject=result.model.name,
@@ -57,11 +62,16 @@ def report_plan(result: PlanResult) -> Report:
         caveat=CAVEAT,
         private_layers=result.deployed_layers,
         summary_tables=[
+            *map(price_table, distillations),
             _layers_table(result),
             *([_deployment_table(result)] if result.deployments else []),
             *([_attack_table(result, attacks)] if attacks else []),
         ],
-        charts=[*([_base_chart(result)] if result.base_curve else []), _score_chart(result)],
+        charts=[
+            *map(price_chart, distillations),
+            *([_base_chart(result)] if result.base_curve else []),
+            _score_chart(result),
+        ],
         further_tables=[
             *([_reason_table(result)] if result.deployments else []),
             *([_curve_table(result)] if result.base_curve else []),
@@ -103,6 +113,36 @@ def _missing_base(result: PlanResult) -> Iterator[str]:
         yield f"holdback could not ask the hub for this model's card, which may name a public base, so {hidden}."
     elif status == "named" and not result.base:
         yield f"This model has a base that was not used, so {hidden}."
+
+
+def _price(result: PlanResult) -> Iterator[str]:
+    price = result.price
+    distillation = result.distillation
+    point = best_student(result)
+    if price is None:
+        return
+    if distillation is None or point is None:
+        cause = price.not_measured or CHECKS["nothing-to-copy"]
+        yield f"A customer can also train a copy on the answers. What that costs was not measured: {cause}."
+        if price.command and distillation is None:
+            yield f"To measure it, run `{price.command}`."
+        return
+    sentences = [f"A customer can train a copy on the answers: {bought(distillation, point)}."]
+    milestones = (
+        ("Half", distillation.tokens_to_50, price.cost_to_50),
+        ("Three quarters", distillation.tokens_to_75, price.cost_to_75),
+    )
+    for share, tokens, cost in milestones:
+        if tokens is None or cost is None:
+            sentences.append(f"{share} was not reached within {distillation.curve[-1].tokens:,} tokens.")
+            break
+        bound = "at most" if tokens == distillation.curve[0].tokens else "about"
+        sentences.append(f"{share} takes {bound} {tokens:,} tokens, or {dollars(cost)}.")
+    if price.cost_to_50 is not None:
+        sentences.append(f"That is at ${price.per_million_tokens:g} for a million tokens (`--price`).")
+    yield " ".join(sentences)
+    if price.command and distillation.tokens_to_50 is None:
+        yield f"To train stronger students on more tokens, run `{price.command}`."
 
 
 def _leak(result: PlanResult) -> PlanAttack | None:
@@ -173,6 +213,9 @@ def _about_the_choice(result: PlanResult) -> str:
 def _tried(result: PlanResult, attacks: Sequence[PlanAttack]) -> Iterator[str]:
     for attack in attacks:
         yield f"{attack.name}: {_method(attack)}; scored on {counted(attack.rows, 'row')}"
+    if distillation := result.distillation:
+        form = "the short form" if distillation.quick else "the full search"
+        yield f"distil: trains {distillation.student} on the answers ({form})"
     yield from (f"alignment with {each.name}: {each.summary}" for each in result.bases)
     rows = f"{counted(result.rows_read, 'row')} ({result.tokens_read:,} tokens)"
     sets, seeds = counted(len(result.scores), "set"), counted(result.settings.seeds, "seed")

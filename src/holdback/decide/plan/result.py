@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from holdback.core.ancestry import Ancestor, BaseStatus
 from holdback.core.errors import InputError
+from holdback.core.option_groups import BaseOptions
+from holdback.core.options import Options
 from holdback.core.results import DataSummary, ModelSummary, Result, Verdict, read_result
 from holdback.core.words import parse_layers
+from holdback.data.options import DataOptions
 from holdback.decide.assessment import Deployment
 from holdback.decide.attack_results import AttackOutcome
+from holdback.decide.distillation.result import Distillation
 from holdback.defences.records import BaseEquality
 
 Decision = Literal["clear", "too close", "uninformative"]
@@ -118,6 +122,21 @@ class CopyCost:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AnswerPrice:
+    """What the answers for a copy cost in money, or how to find out."""
+
+    per_million_tokens: float
+    """In dollars, as are the costs."""
+    cost_to_50: float | None = None
+    """None where no student got that far."""
+    cost_to_75: float | None = None
+    not_measured: str | None = None
+    """Why no student was trained."""
+    command: str | None = None
+    """Measures the full curve, if this plan has not."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recommendation:
     deployment: Deployment
     command: str
@@ -169,6 +188,9 @@ class PlanResult(Result):
     """That of `--need`."""
     recommendations: tuple[Recommendation, ...] = ()
     """One for each need."""
+    distillation: Distillation | None = None
+    """What a student recovers from the answers alone."""
+    price: AnswerPrice | None = None
 
     @property
     def hardened_layers(self) -> tuple[int, ...] | None:
@@ -192,6 +214,17 @@ class PlanResult(Result):
 
 def read_plan(folder: str) -> PlanResult:
     return read_result(Path(folder).expanduser(), PlanResult, fix="Give --plan the folder of a `holdback plan` run.")
+
+
+def inherited_flags(plan: PlanResult, options: Options) -> dict[str, Any]:
+    """The plan's base and data stand where the command names none. Consent to run code or pickles does not pass."""
+    given = options.changed()
+    names: list[str] = []
+    if not any(name in given for name in BaseOptions.offered()):
+        names += BaseOptions.offered()
+    if "data" not in given:
+        names += [name for name in DataOptions.offered() if name not in given]
+    return {name: value for name, value in vars(plan.settings).items() if name in names}
 
 
 def private_layers(private: str | None, plan: str | None, model: ModelSummary) -> tuple[int, ...]:

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from holdback.core.errors import HoldbackError
 from holdback.core.results import Versions
 from holdback.core.run import Run
 from holdback.core.stats import ratio_over_seeds
 from holdback.core.words import name_layers, percent
 from holdback.data import Example
+from holdback.decide.distillation.result import NAME as DISTIL
+from holdback.decide.distillation.result import Distillation
 from holdback.decide.plan import boundary_fit
 from holdback.decide.plan.advice import recommend
 from holdback.decide.plan.cheap_attacks import (
@@ -33,7 +36,9 @@ from holdback.decide.plan.resilience import (
     doubling_looks,
     prefix,
 )
-from holdback.decide.plan.result import Choice, Decision, PlanAttack, PlanResult, Score
+from holdback.decide.plan.result import AnswerPrice, Choice, Decision, PlanAttack, PlanResult, Score
+from holdback.decide.policy import GUARD_LOGPROBS
+from holdback.decide.pricing import GOOD_COPY, NO_STUDENT, Pricing, choose_student
 from holdback.defences.hardened import hardened_prefix, nearest
 from holdback.model.alignment import align
 from holdback.model.base_models import BaseModels, find_bases
@@ -42,6 +47,7 @@ from holdback.model.scoring import scored_tokens
 from holdback.training.trainer import DivergedError
 
 _EPSILONS = [step / 10 for step in range(1, 11)]
+_FULL_CURVE_TOKENS = 32_000
 
 
 @dataclass(frozen=True)
@@ -55,10 +61,10 @@ class _Attacks:
 def make_plan(options: PlanOptions, run: Run, *, show_advice: bool = False) -> PlanResult:
     """The advice seldom depends on the score, so it can be shown before the score is settled."""
     progress, epsilon = run.progress, options.epsilon
-    with progress.step(1, 4):
+    with progress.step(1, 5):
         planner = _Planner(options, run)
 
-    with progress.step(2, 4):
+    with progress.step(2, 5):
         first_choice = planner.first_look()
         planner.align_bases(first_choice)
         curve = planner.base_curve(first_choice)
@@ -66,18 +72,24 @@ def make_plan(options: PlanOptions, run: Run, *, show_advice: bool = False) -> P
             for line in _early_news(planner.result(first_choice, _Attacks(curve=curve))):
                 progress.note(line)
 
-    with progress.step(3, 4):
+    with progress.step(3, 5):
         selector = planner.selector
         selector.settle(epsilon)
         choices = tuple(selector.choose(each) for each in sorted({*_EPSILONS, epsilon}))
         choice = next(each for each in choices if each.epsilon == epsilon)
         clear_layers = selector.first_clear_pass(epsilon)
 
-    with progress.step(4, 4):
+    with progress.step(4, 5):
         if choice.private_layers != first_choice.private_layers:
             planner.align_bases(choice)
-        result = planner.result(choice, planner.attack(choice))
+        attacks = planner.attack(choice)
+
+    with progress.step(5, 5):
+        planner.price_answers()
+        result = planner.result(choice, attacks)
     run.cache("plan").drop()
+    if result.distillation and result.distillation.quick:
+        run.cache("distil").drop()
     return replace(result, choices=choices, clear_layers=clear_layers)
 
 
@@ -96,6 +108,8 @@ class _Planner:
 
     def __init__(self, options: PlanOptions, run: Run) -> None:
         self._options, self._run = options, run
+        self._distillation: Distillation | None = None
+        self._not_priced: str | None = None
         progress = run.progress
         self._victim = victim = open_victim(
             options.model,
@@ -108,6 +122,7 @@ class _Planner:
         )
         self._rows = rows = [example.ids for example in self._corpus.examples]
         self._found = find_bases(victim, options.base, rows, progress)
+        self._student = choose_student(victim, self._found, options.student)
         # Where a public base is known, being equal to any other is not being hardened.
         candidates = [base for base in self._found.usable if base.is_public] or self._found.usable
         self._equality = nearest(hardened_prefix(victim, base.model) for base in candidates)
@@ -176,6 +191,44 @@ class _Planner:
         fitted = None if isinstance(fit, str) else results.get(fit)
         return _Attacks(curve=curve, free=tuple(in_order), fit=fitted, not_tried=not_tried)
 
+    def price_answers(self) -> None:
+        options = self._options
+        if options.distil_tokens == 0:
+            self._not_priced = "turned off with --distil-tokens 0"
+            return
+        if self._student is None:
+            self._not_priced = NO_STUDENT
+            return
+        run = self._run
+        pricing = Pricing(self._victim, self._student, options.data, options.seed, run.cache("distil"), run.progress)
+        if options.distil_tokens:
+            self._distillation = pricing.full(options.distil_tokens, GUARD_LOGPROBS, enough=GOOD_COPY)
+            return
+        self._not_priced = "--stream holds one layer at a time" if options.stream else pricing.obstacle_to_short()
+        if self._not_priced is None:
+            try:
+                self._distillation = pricing.short(GUARD_LOGPROBS)
+            except HoldbackError as error:
+                self._not_priced = error.cause
+
+    def _price(self) -> AnswerPrice:
+        options = self._options
+        distillation = self._distillation
+
+        def cost(tokens: int | None) -> float | None:
+            return None if tokens is None else tokens * options.price / 1e6
+
+        command = None
+        if self._student and not options.distil_tokens:
+            command = options.with_flags(distil_tokens=_FULL_CURVE_TOKENS).command("plan")
+        return AnswerPrice(
+            per_million_tokens=options.price,
+            cost_to_50=cost(distillation.tokens_to_50) if distillation else None,
+            cost_to_75=cost(distillation.tokens_to_75) if distillation else None,
+            not_measured=self._not_priced,
+            command=command,
+        )
+
     def result(self, choice: Choice, attacks: _Attacks) -> PlanResult:
         """On what has been measured so far, without the choices that would take more."""
         options, victim, resilience, bases = self._options, self._victim, self._resilience, self._scorer.bases
@@ -191,7 +244,8 @@ class _Planner:
             not_tried=(
                 *attacks.not_tried,
                 *_untried_bases(self._found, bases),
-                "training: no attack was trained on the model's answers",
+                *(self._distillation.not_tried if self._distillation else ()),
+                *([f"{DISTIL}: {self._not_priced}"] if self._not_priced else ()),
             ),
             settings=options.settings(),
             private_layers=private,
@@ -215,6 +269,8 @@ class _Planner:
             base_curve=tuple(judged(each, epsilon, full.mean) for each in attacks.curve),
             boundary_fit=judged(attacks.fit, epsilon, full.mean) if attacks.fit else None,
             bases=tuple(describe_base(victim, each, self._rows) for each in bases),
+            distillation=self._distillation,
+            price=self._price(),
         )
         recommendations = recommend(result)
         chosen = next(each for each in recommendations if each.need == options.need)

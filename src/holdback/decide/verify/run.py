@@ -5,15 +5,13 @@ from dataclasses import replace
 from typing import Literal
 
 from holdback.attacks.attack import Attack
-from holdback.core.option_groups import BaseOptions
 from holdback.core.run import Run
-from holdback.data.options import DataOptions
 from holdback.decide import policy
 from holdback.decide.attack_results import Trial
 from holdback.decide.engine.evaluation import Evaluation
 from holdback.decide.engine.release import Release
 from holdback.decide.engine.testbed import Testbed, open_testbed
-from holdback.decide.plan.result import private_layers, read_plan
+from holdback.decide.plan.result import inherited_flags, private_layers, read_plan
 from holdback.decide.verify.options import EVERYTHING, VerifyOptions
 from holdback.decide.verify.result import SearchTrial, VerifyResult
 
@@ -26,7 +24,8 @@ _MIN_EARLY_BUDGET = 4000
 
 
 def run_verification(options: VerifyOptions, run: Run) -> VerifyResult:
-    options = _inherit(options)
+    if options.plan is not None:
+        options = options.with_flags(**inherited_flags(read_plan(options.plan), options))
     is_control = options.private == EVERYTHING
     with open_testbed("verify", options, run, ("finetune",) if is_control else ()) as testbed:
         summary = testbed.victim.summary
@@ -70,19 +69,6 @@ def run_verification(options: VerifyOptions, run: Run) -> VerifyResult:
         )
         assessment = policy.assess_verification(result)
         return replace(result, verdict=assessment.verdict, assessment=assessment)
-
-
-def _inherit(options: VerifyOptions) -> VerifyOptions:
-    """The plan's base and data stand where the command names none. Consent to run code or pickles does not pass."""
-    if options.plan is None:
-        return options
-    planned = vars(read_plan(options.plan).settings)
-    names: list[str] = []
-    if not options.base.names and not options.base.none:
-        names += BaseOptions.offered()
-    if not options.data.sources:
-        names += [name for name in DataOptions.offered() if name not in options.changed()]
-    return options.with_flags(**{name: planned[name] for name in names if name in planned})
 
 
 def _attack_until_leak(testbed: Testbed, release: Release) -> tuple[Evaluation, Trial]:

@@ -94,7 +94,7 @@ def _next(result: HardenResult) -> str:
         return ""
     layers = layer_ranges(result.private_layers)
     # Only the owner's own word is passed on. A base that was inferred never becomes --base.
-    return command_line("check", result.hardened.name, deployment="hosted", private=layers, base=result.settings.base)
+    return command_line("split", result.hardened.name, private=layers, base=result.settings.base)
 
 
 def _training(result: HardenResult) -> str:

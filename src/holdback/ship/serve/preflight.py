@@ -28,6 +28,7 @@ def threat_to(manifest: Manifest) -> policy.ThreatModel:
         fingerprint=manifest.model.fingerprint,
         private_layers=manifest.private_layers,
         base=manifest.base_status,
+        beyond_answers=True,
     )
 
 

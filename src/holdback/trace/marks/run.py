@@ -51,7 +51,7 @@ def mark_model(options: MarkOptions, run: Run) -> MarkResult:
     """The copy is made and tested in the run's private state, and becomes `model/` only once its result is written."""
     assert options.customer
     secret, target = Secret.from_environment(options.keys), run.folder("mark") / _FOLDER
-    earlier = _result_beside(target) if target.is_dir() else None
+    earlier = result_beside(target) if target.is_dir() else None
     if earlier is None or earlier.settings != options.settings():
         refuse_to_overwrite(target)
     check_sources(options.data.sources, options.data.reading)
@@ -188,7 +188,7 @@ def _bases_for_card(model: Model) -> list[str]:
 def _refuse_marked(model: Model, secret: Secret) -> None:
     """A copy with two marks would name the first customer too. So would an adapter that is merged into a copy."""
     source = model.weights_source
-    if earlier := _result_beside(source.folder.resolve()):
+    if earlier := result_beside(source.folder.resolve()):
         raise InputError(
             f"{source.name} has the mark of {earlier.customer} already, who would be named for this copy too",
             f"Start from the unmarked model, {earlier.model.name}.",
@@ -204,7 +204,7 @@ def _refuse_marked(model: Model, secret: Secret) -> None:
         )
 
 
-def _result_beside(copy: Path) -> MarkResult | None:
+def result_beside(copy: Path) -> MarkResult | None:
     try:
         result = read_result(copy.parent, MarkResult)
     except InputError:

@@ -1,0 +1,62 @@
+"""How many tokens the owner's keys allow together, and whether a server keeps to them."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from holdback.core.option_groups import ServerOptions
+from holdback.decide.assessment import Allowance
+from holdback.dialects.replies import Stopped, Unanswered
+from holdback.dialects.transport import Address, Transport
+from holdback.guarding.keys import Keys, keys_path
+from holdback.guarding.usage import existing_usage
+
+
+def read_allowance(keys_file: str | None, usage_file: str | None) -> Allowance:
+    """Customers can pool their answers, so all keys count. A monthly quota alone adds up without end."""
+    if keys_file is None:
+        return Allowance(tokens=None, ground="no-keys")
+    keys = Keys(keys_path(keys_file))
+    knows_usage = Path(usage_file or f"{keys_file}.usage").expanduser().exists()
+    total = 0
+    with existing_usage(keys_file, usage_file) as usage:
+        for customer in keys.records:
+            has_key = keys.key_of(customer.name) is not None
+            may_have_spent_it_all = customer.revoked is not None and not knows_usage
+            spent = usage.spent(customer.name)
+            if not has_key and not may_have_spent_it_all:
+                total += spent
+            elif customer.quota is None:
+                return Allowance(tokens=None, ground="no-quota", key=customer.name)
+            else:
+                total += max(customer.quota, spent)
+    return Allowance(tokens=total, ground="quotas")
+
+
+def as_enforced(allowance: Allowance, keys_file: str, address: Address, options: ServerOptions) -> Allowance:
+    """A file of keys limits nothing unless this server refuses strangers, and gives our key its quota in that file."""
+    if allowance.tokens is None:
+        return allowance
+    status, _ = _ask_usage(replace(address, key=""), options)
+    if status == 200:
+        return Allowance(tokens=None, ground="open-server")
+    _, usage = _ask_usage(address, options)
+    quotas = [(customer.name, customer.quota) for customer in Keys(keys_path(keys_file)).customers]
+    if status == 401 and (usage.get("name"), usage.get("quota")) in quotas:
+        return allowance
+    return replace(allowance, ground="unconfirmed")
+
+
+def _ask_usage(address: Address, options: ServerOptions) -> tuple[int | None, dict[str, Any]]:
+    with closing(Transport(address, options)) as transport:
+        try:
+            status, body = transport.exchange(f"{address.api}/usage", None)
+        except (Stopped, Unanswered):
+            return None, {}
+    try:
+        usage = json.loads(body)
+    except (ValueError, RecursionError):
+        return status, {}
+    return status, usage if status == 200 and isinstance(usage, dict) else {}

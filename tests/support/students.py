@@ -1,0 +1,8 @@
+"""Keys for the tests of `check`, whose verdict depends on how many answers they allow."""
+
+
+def write_keys(folder, quota=0):
+    """With a quota of 0 nobody gets an answer, so the verdict is that of the published layers."""
+    path = folder / "keys.toml"
+    path.write_text(f'[acme]\nkey = "0123456789abcdef"\nquota = {quota}\n')
+    return path
