@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.guarding.app import Forwarder
+from holdback.guarding.forwarding import Forwarder
 from tests.guard.models import write_pair_writer
 from tests.guard.servers import running
 from tests.support.transformers_server import transformers_server_on_a_thread

@@ -17,7 +17,7 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse, StreamingResponse
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.guarding.app import Forwarder
+from holdback.guarding.forwarding import Forwarder
 from holdback.guarding.logprobs import Dither
 from tests.guard.servers import commanded, running, stream_of
 from tests.support.standins.hosting import Answer, Standin, hosted

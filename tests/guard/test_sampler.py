@@ -7,7 +7,7 @@ import pytest
 from fastapi.responses import JSONResponse
 
 from holdback import GuardMiddleware
-from holdback.guarding.app import Forwarder
+from holdback.guarding.forwarding import Forwarder
 from tests.guard.servers import running, stream_of
 
 COMPLETIONS = "/v1/completions"

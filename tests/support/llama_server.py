@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from holdback import GuardMiddleware, GuardPolicy
-from holdback.guarding.app import Forwarder
+from holdback.guarding.forwarding import Forwarder
 from tests.guard.servers import running
 
 needs_llama_cpp = pytest.mark.needs("llama.cpp")

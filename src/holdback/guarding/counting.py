@@ -26,6 +26,7 @@ _TEXTS = frozenset(
     "text content delta response reasoning reasoning_content thinking refusal name partial_json".split()  # noqa: SIM905
 )
 _ARGUMENTS = ("arguments", "input")
+_NESTED = (list, dict)
 _LONGEST_MEAN_TOKEN = 16
 """In bytes. Prose has about 4."""
 _EXTRA_PIECES = 2
@@ -207,7 +208,9 @@ def _texts(value: Any, name: str = "") -> Iterator[str]:
             yield from _texts(item, name)
     elif isinstance(value, dict) and name != "logprobs":
         for key, item in value.items():
-            yield from _texts(item, key)
+            # Most of an event's fields hold no text, and this runs for each token.
+            if key in _TEXTS or key in _ARGUMENTS or isinstance(item, _NESTED):
+                yield from _texts(item, key)
 
 
 def _positions(value: Any) -> int:
@@ -220,7 +223,7 @@ def _positions(value: Any) -> int:
         return 1
     if "token_logprobs" in value:
         return len(value["token_logprobs"])
-    return sum(_positions(item) for name, item in value.items() if name not in _ARGUMENTS)
+    return sum(_positions(item) for name, item in value.items() if isinstance(item, _NESTED) and name not in _ARGUMENTS)
 
 
 def text_of(reply: Json, api: Api) -> str:
