@@ -14,7 +14,7 @@ from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import Advance, Progress
 from holdback.data import Example
 from holdback.model.batches import Row
-from holdback.model.decoding import KV_CACHE_BYTES
+from holdback.model.decoding import KV_CACHE_BYTES, end_tokens
 from holdback.model.internals import Network
 from holdback.model.opening import Model
 from holdback.model.states import sample_continuations
@@ -73,7 +73,7 @@ class TextSampler:
 
     @property
     def expected_steps(self) -> int:
-        """Of decoding, each for a batch. A batch runs its whole length, however early its answers end."""
+        """Of decoding, each for a batch. A batch runs until its longest answer ends, which is usually at the limit."""
         kept = []
         for example in self.examples:
             answer = self._length
@@ -134,14 +134,13 @@ class TextSampler:
 
     def _draw(self, number: int) -> list[tuple[Row, Row]]:
         chooser = random.Random(f"{self.seed} {number}")
-        first, end = number * self.batch_rows, self.model.tokenizer.eos_token_id
+        first = number * self.batch_rows
         # Whole prompts asked again teach little, so two batches in three begin from a few tokens of any row.
         whole = (self.as_answers and first < len(self.examples)) or number % 3 == 0
         examples = [self.examples[index % len(self.examples)] for index in range(first, first + self.batch_rows)]
         prompts = [(prompt_of(e) if whole else _snippet(e, chooser))[: self._limit - self._length] for e in examples]
-        answers = sample_continuations(self._network, prompts, self._length, chooser.getrandbits(63))
-        if self.as_answers:
-            answers = [answer[: answer.index(end) + 1] if end in answer else answer for answer in answers]
+        ends = end_tokens(self.model) if self.as_answers else ()
+        answers = sample_continuations(self._network, prompts, self._length, chooser.getrandbits(63), ends)
         return list(zip(prompts, answers, strict=True))
 
 

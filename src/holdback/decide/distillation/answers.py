@@ -15,7 +15,7 @@ from holdback.model.stitching import StitchedModel, assemble
 
 Ids = tuple[int, ...]
 
-_SPARE_ROWS = 3
+_SPARE_ROWS = 4
 """A few answers too many cost less than another batch."""
 
 
@@ -58,11 +58,23 @@ def within_quota(answers: Sequence[Answer], tokens: int) -> list[Answer]:
     return paid
 
 
+@dataclass(frozen=True)
+class Prompts:
+    scoring: Sequence[Ids]
+    """Each is answered once, with no bias, and no student learns from it."""
+    asked: Sequence[Ids]
+    usual_tokens: float
+    """A first guess at what one prompt and its answer cost."""
+
+
 class AnswerSource:
-    """Answers to the prompts in turn. They are drawn when first needed, and kept in the cache."""
+    """Answers to the prompts in turn. They are drawn when first needed, and kept in the cache.
+
+    Those for scoring come first, and share a batch with the others, since a small batch takes nearly as long.
+    """
 
     def __init__(
-        self, model: Model, prompts: Sequence[Ids], request: AnswerRequest, cache: Cache, progress: Progress
+        self, model: Model, prompts: Prompts, request: AnswerRequest, cache: Cache, progress: Progress
     ) -> None:
         self._model = model
         self._prompts = prompts
@@ -72,53 +84,61 @@ class AnswerSource:
         self._answers: list[Answer] = []
         self._network: Network | None = None
 
-    def one_each(self) -> list[Answer]:
-        while (missing := len(self._prompts) - len(self._answers)) > 0:
-            self._add_batch(missing)
-        self._network = None
-        return self._answers
+    def for_scoring(self) -> list[Answer]:
+        self.worth(0)
+        return self._answers[: len(self._prompts.scoring)]
 
-    def worth(self, tokens: int, usual_tokens: float) -> list[Answer]:
-        """Sampling goes round the prompts again. Greedy answers would repeat, so they end with the prompts.
+    def worth(self, tokens: int) -> list[Answer]:
+        """Sampling goes round the prompts again. Greedy answers would repeat, so they end with the prompts."""
+        if self._missing_rows(tokens):
+            kind = "greedy" if self._request.greedy else "sampled"
+            with self._progress.bar(f"Asking for {tokens:,} tokens of {kind} answers", tokens) as advance:
+                shown = 0
+                while rows := self._missing_rows(tokens):
+                    self._add_batch(rows)
+                    spent = min(tokens, sum(answer.tokens for answer in self._paid))
+                    advance(spent - shown)
+                    shown = spent
+            # Training needs the room.
+            self._network = None
+        return within_quota(self._paid, tokens)
 
-        `usual_tokens` is a guess at what one prompt and its answer cost, for the size of a batch.
-        """
-        spent = sum(answer.tokens for answer in self._answers)
-        if spent >= tokens:
-            return within_quota(self._answers, tokens)
-        kind = "greedy" if self._request.greedy else "sampled"
-        with self._progress.bar(f"Asking for {tokens:,} tokens of {kind} answers", tokens) as advance:
-            advance(spent)
-            while spent < tokens:
-                rows = _SPARE_ROWS + math.ceil((tokens - spent) / usual_tokens)
-                if self._request.greedy:
-                    rows = min(rows, len(self._prompts) - len(self._answers))
-                if not rows:
-                    break
-                drawn = sum(answer.tokens for answer in self._add_batch(rows))
-                spent += drawn
-                advance(drawn)
-        # Training needs the room.
-        self._network = None
-        return within_quota(self._answers, tokens)
+    @property
+    def _paid(self) -> list[Answer]:
+        return self._answers[len(self._prompts.scoring) :]
 
-    def _add_batch(self, rows: int) -> list[Answer]:
+    def _missing_rows(self, tokens: int) -> int:
+        """A guess, but 0 only when there are enough."""
+        prompts = self._prompts
+        unspent = tokens - sum(answer.tokens for answer in self._paid)
+        usual = prompts.usual_tokens
+        if self._answers:
+            usual = sum(answer.tokens for answer in self._answers) / len(self._answers)
+        rows = _SPARE_ROWS + math.ceil(unspent / usual) if unspent > 0 else 0
+        if self._request.greedy:
+            rows = min(rows, len(prompts.asked) - len(self._paid))
+        return rows + max(0, len(prompts.scoring) - len(self._answers))
+
+    def _add_batch(self, rows: int) -> None:
         first = len(self._answers)
-        longest = max(map(len, self._prompts)) + self._request.max_tokens
-        numbers = range(first, first + min(rows, batch_limit(self._model.architecture, longest)))
-        batch = self._cache.once(f"from-{first}", list[Answer], lambda: self._draw(numbers))
-        self._answers += batch
-        return batch
+        numbers = range(first, first + min(rows, self._batch_limit()))
+        self._answers += self._cache.once(f"from-{first}", list[Answer], lambda: self._draw(numbers))
+
+    def _batch_limit(self) -> int:
+        longest = max(map(len, [*self._prompts.scoring, *self._prompts.asked]))
+        return batch_limit(self._model.architecture, longest + self._request.max_tokens)
 
     def _draw(self, numbers: Sequence[int]) -> list[Answer]:
         model = self._model
         if self._network is None:
             model.parts.clear()
             self._network = assemble(StitchedModel.whole(model.weights)).eval().to(model.architecture.device)
-        prompts = [self._prompts[number % len(self._prompts)] for number in numbers]
+        scoring, asked = self._prompts.scoring, self._prompts.asked
+        prompts = [scoring[n] if n < len(scoring) else asked[(n - len(scoring)) % len(asked)] for n in numbers]
+        unbiased = {row for row, number in enumerate(numbers) if number < len(scoring)}
         # Each answer has its own generator, so it does not depend on the batch that it is in.
         generators = [random.Random(f"{self._request.seed} {number}") for number in numbers]
-        steps = decode(model, self._network, prompts, generators, self._request)
+        steps = decode(model, self._network, prompts, generators, self._request, unbiased)
 
         answers = []
         steps.sort(key=lambda step: step.row)

@@ -57,6 +57,7 @@ class SampledDivergence:
     """The same divergence for a student with another tokenizer: log p(answer) − log q(answer), whose mean it is."""
 
     def __init__(self, victim: Model, student: Student, answers: Sequence[Answer]) -> None:
+        answers = [student.readable_part(answer, victim) for answer in answers]
         self._answers = student.reading(answers, victim)
         self._victim_losses = -np.array([sum(answer.logprobs) for answer in answers])
 

@@ -14,7 +14,7 @@ from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import SILENT, Progress
 from holdback.core.stats import Floats, ratio_of_sums
 from holdback.data import Example
-from holdback.decide.distillation.answers import Answer, AnswerSource, Ids, within_quota
+from holdback.decide.distillation.answers import Answer, AnswerSource, Ids, Prompts, within_quota
 from holdback.decide.distillation.measures import Disagreement, ExactDivergence, Measure, SampledDivergence
 from holdback.decide.distillation.result import REVISION, Check, Distillation, PricePoint, Recipe, tokens_to
 from holdback.decide.distillation.search import Search, Tutor, first_recipe
@@ -167,17 +167,15 @@ class _Run:
 
         context = victim.row_limit(2**31)
         self._answer_tokens = min(settings.answer_tokens, context // 2)
-        # The end of a prompt is what asks for the answer, so a long one loses its start.
-        prompts = [tuple(prompt_of(example))[self._answer_tokens - context :] for example in examples]
-        self._scoring_prompts, self._prompts = _split_prompts(prompts, settings.rows_to_score)
+        self._prompts = _split_prompts(examples, settings.rows_to_score, self._answer_tokens, context)
         if given is not None:
-            unseen = set(self._scoring_prompts)
+            unseen = set(self._prompts.scoring)
             self._given = [answer for answer in given if answer.ids and answer.prompt not in unseen]
         self._cache = cache.keyed(
             REVISION,
             [(each.summary.fingerprint, each.config_json, each.summary.dtype) for each in (victim, student.model)],
             [settings.quick, student.same_tokenizer, hardware.bfloat16, hardware.bfloat16_head],
-            [self._scoring_prompts, self._prompts, self._given],
+            [self._prompts.scoring, self._prompts.asked, self._given],
             [self._answer_tokens, self._top_logprobs, settings.seed, sorted((settings.logit_bias or {}).items())],
         )
         self._has_trained = False
@@ -204,8 +202,8 @@ class _Run:
             tokens_to_75=_fewest(tokens_to(0.75, curve), tokens_to(0.75, greedy_curve)),
             check=self._check(sampled, curve),
             start_divergence=max(0.0, sampled.start_gap),
-            prompts=len(self._prompts),
-            scoring_rows=len(self._scoring_prompts),
+            prompts=len(self._prompts.asked),
+            scoring_rows=len(self._prompts.scoring),
             scoring_tokens=sampled.scoring_tokens,
             quick=settings.quick,
             not_tried=tuple(self._not_tried()),
@@ -216,9 +214,18 @@ class _Run:
         victim = self._victim
         settings = self._settings
         cache = self._cache / ("greedy" if greedy else "sampled")
-        # A negative seed keeps the draws for scoring apart from those for training.
-        plain = AnswerRequest(max_tokens=self._answer_tokens, greedy=greedy, seed=-1 - settings.seed)
-        scoring = AnswerSource(victim, self._scoring_prompts, plain, cache / "scoring", self._progress).one_each()
+        request = AnswerRequest(
+            max_tokens=self._answer_tokens,
+            greedy=greedy,
+            top_logprobs=self._top_logprobs,
+            logit_bias=settings.logit_bias,
+            seed=settings.seed,
+        )
+        source = AnswerSource(victim, self._prompts, request, cache / "answers", self._progress)
+        if self._given is None:
+            # Few large batches are quicker, and a run seldom ends before this.
+            source.worth(min(settings.tokens, QUICK_TOKENS))
+        scoring = source.for_scoring()
         measure: Measure
         if greedy:
             measure = Disagreement(victim, self._student, scoring)
@@ -239,17 +246,8 @@ class _Run:
         if not np.isfinite(start_gaps).all():
             raise not_finite(self._student.model.source.name, self._student.weights.architecture.dtype)
 
-        request = replace(plain, top_logprobs=self._top_logprobs, logit_bias=settings.logit_bias, seed=settings.seed)
-        source = AnswerSource(victim, self._prompts, request, cache / "answers", self._progress)
-        usual_tokens = sum(answer.tokens for answer in scoring) / len(scoring)
-
         def answers_within(quota: int) -> list[Answer]:
-            if self._given is not None:
-                return within_quota(self._given, quota)
-            if settings.quick:
-                # Few large batches are quicker, and the short form seldom ends early.
-                source.worth(settings.tokens, usual_tokens)
-            return source.worth(quota, usual_tokens)
+            return source.worth(quota) if self._given is None else within_quota(self._given, quota)
 
         return _Course(answers_within, tutor, start_gaps, sum(len(answer.ids) for answer in scoring))
 
@@ -298,7 +296,7 @@ class _Run:
             return curve
         for sampled in sampled_curve:
             asked = course.answers_within(sampled.tokens)
-            ran_out = len(asked) == len(self._prompts)
+            ran_out = len(asked) == len(self._prompts.asked)
             quota = sum(answer.tokens for answer in asked) if ran_out else sampled.tokens
             search = self._search(course, quota, sampled.recipe or first_recipe(self._student, _FIRST_PASSES))
             # If the sampled answers have made a copy, no verdict rests on these.
@@ -341,7 +339,7 @@ class _Run:
             return "did-not-learn"
         if self._given is None and not self._is_enough(last):
             asked = len(course.answers_within(last.tokens))
-            if asked > _MOST_REPEATS * len(self._prompts):
+            if asked > _MOST_REPEATS * len(self._prompts.asked):
                 return "few-prompts"
         return None
 
@@ -379,8 +377,15 @@ class _Run:
         return str(folder)
 
 
-def _split_prompts(prompts: Sequence[Ids], scoring_rows: int) -> tuple[list[Ids], list[Ids]]:
+def _split_prompts(examples: Sequence[Example], scoring_rows: int, answer_tokens: int, context: int) -> Prompts:
     """Those to score on, and those to ask. No prompt is in both."""
+    prompts: list[Ids] = []
+    tokens = 0
+    for example in examples:
+        prompt = prompt_of(example)
+        # The end of a prompt is what asks for the answer, so a long one loses its start.
+        prompts.append(tuple(prompt[answer_tokens - context :]))
+        tokens += len(prompts[-1]) + (min(answer_tokens, len(example.ids) - len(prompt)) or answer_tokens)
     distinct = list(dict.fromkeys(prompts))
     if len(distinct) < _FEWEST_PROMPTS:
         raise InputError(
@@ -388,7 +393,7 @@ def _split_prompts(prompts: Sequence[Ids], scoring_rows: int) -> tuple[list[Ids]
             f"Give --data at least {_FEWEST_PROMPTS}, and better 1,000.",
         )
     count = min(scoring_rows, len(distinct) // 4)
-    return distinct[:count], distinct[count:]
+    return Prompts(distinct[:count], distinct[count:], tokens / len(prompts))
 
 
 def _point(course: _Course, quota: int, search: Search | None, *, searched: bool = False) -> PricePoint:

@@ -52,6 +52,13 @@ class Student:
         answers = [answer.cut_to(context - 1) for answer in answers]
         return [replace(answer, prompt=answer.prompt[len(answer.ids) - context :]) for answer in answers]
 
+    def readable_part(self, answer: Answer, victim: Model) -> Answer:
+        """As much of an answer, in the victim's tokens, as `reading` keeps whole."""
+        context = self.weights.architecture.context_length
+        while context and len(answer.ids) > 1 and len(self._translated(answer, victim).ids) >= context:
+            answer = answer.cut_to(len(answer.ids) * 3 // 4)
+        return answer
+
     def _translated(self, answer: Answer, victim: Model) -> Answer:
         """By way of its text. The log-probabilities are of the victim's tokens, and are lost."""
         tokenizer = self.model.tokenizer

@@ -18,6 +18,7 @@ from torch import nn
 from transformers import cache_utils as caches
 
 from holdback.core.errors import InputError
+from holdback.model.decoder import CACHE_NAMES
 from holdback.model.internals import Network
 
 ID, MASK, POSITION = range(3)
@@ -61,9 +62,6 @@ def stretches(transcript: torch.Tensor) -> list[range]:
     """The fewest runs of tokens that each have their positions either given or not."""
     _, counts = (transcript[0, :, POSITION] == NOT_GIVEN).unique_consecutive(return_counts=True)
     return [range(stop - count, stop) for stop, count in zip(counts.cumsum(0).tolist(), counts.tolist(), strict=True)]
-
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class CacheHandle:
@@ -195,7 +193,7 @@ def cache_argument(network: Network) -> str:
 @functools.cache
 def _cache_argument(kind: Any) -> str:
     accepted = inspect.signature(kind.forward).parameters
-    return next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[0])
+    return next((name for name in CACHE_NAMES if name in accepted), CACHE_NAMES[0])
 
 
 def attends_only(config: Any) -> bool:
