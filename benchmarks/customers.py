@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 import holdback
 from benchmarks.common import parser, run_part, step
-from holdback.guarding.alerts import WINDOW, Answer, harvesting_signs
+from holdback.guarding.alerts import WINDOW, AnswerShape, harvesting_signs
 from tests.guard.models import write_pair_writer
 from tests.guard.servers import commanded
 from tests.support.llama_server import llama_server
@@ -78,7 +78,7 @@ def tokens_to_alert(traffic, rows, pace, seed):
     for number, request in enumerate(itertools.islice(traffic(draw, rows), REQUESTS)):
         seconds += draw.expovariate(pace / 60)
         usual = {"prompt_digest": b"%d" % number, "follows_up": False, "has_log_probabilities": False}
-        latest.append(Answer(seconds=seconds, sampled=True, **usual | request))
+        latest.append(AnswerShape(seconds=seconds, sampled=True, **usual | request))
         spent += request["read"] + request["written"]
         if harvesting_signs(latest):
             return spent

@@ -172,11 +172,32 @@ def customer_add(
     requests_per_minute: int | None = None,
     adapters: str | Sequence[str] | None = (),
     usage: PathLike | None = None,
+    adapter: PathLike | None = None,
+    model: PathLike | None = None,
+    base: PathLike | Sequence[PathLike] | None = (),
+    data: PathLike | Sequence[PathLike] | None = (),
+    max_tokens: int = 512,
+    format: str | None = None,
+    columns: str | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    split: str | None = None,
+    shared: PathLike | Sequence[PathLike] | None = (),
+    mark: PathLike | None = None,
+    tokens: int = 8000,
+    as_is: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    tokenizer: PathLike | None = None,
+    allow_pickle: bool = False,
     progress: bool = False,
 ) -> str:
     """Give a customer a new key.
 
-    It makes the file of keys and your secrets too, if they are not there.
+    It makes the file of keys and your secrets too, if they are not there. With --adapter, it first tests a LoRA that
+    they tuned on the public base, and trains your own from it, to serve to them alone.
 
     Each argument is the flag of the same name in `holdback customer add --help`.
     Raises `InputError` for what cannot be used, and `RunError` for a run that fails.
@@ -202,9 +223,29 @@ def customer_set(
     requests_per_minute: int | None = None,
     adapters: str | Sequence[str] | None = (),
     usage: PathLike | None = None,
+    adapter: PathLike | None = None,
+    model: PathLike | None = None,
+    base: PathLike | Sequence[PathLike] | None = (),
+    data: PathLike | Sequence[PathLike] | None = (),
+    max_tokens: int = 512,
+    format: str | None = None,
+    columns: str | None = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    split: str | None = None,
+    shared: PathLike | Sequence[PathLike] | None = (),
+    mark: PathLike | None = None,
+    tokens: int = 8000,
+    as_is: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    tokenizer: PathLike | None = None,
+    allow_pickle: bool = False,
     progress: bool = False,
 ) -> None:
-    """Change a customer's limits.
+    """Change a customer's limits, or admit a new adapter for them.
 
     Each argument is the flag of the same name in `holdback customer set --help`.
     Raises `InputError` for what cannot be used, and `RunError` for a run that fails.

@@ -75,11 +75,12 @@ def check(options: CheckOptions, run: Run) -> CheckResult:
 def customer_add(options: AddOptions, run: Run) -> str:
     """Give a customer a new key.
 
-    It makes the file of keys and your secrets too, if they are not there.
+    It makes the file of keys and your secrets too, if they are not there. With --adapter, it first tests a LoRA that
+    they tuned on the public base, and trains your own from it, to serve to them alone.
     """
     from holdback.customers.run import add_customer
 
-    return add_customer(options, run.progress)
+    return add_customer(options, run)
 
 
 @command("Protect", ListOptions, folder="none")
@@ -92,10 +93,10 @@ def customer_list(options: ListOptions, run: Run) -> list[CustomerStatus]:
 
 @command("Protect", SetOptions, folder="none")
 def customer_set(options: SetOptions, run: Run) -> None:
-    """Change a customer's limits."""
-    from holdback.customers.run import set_limits
+    """Change a customer's limits, or admit a new adapter for them."""
+    from holdback.customers.run import change_customer
 
-    set_limits(options, run.progress)
+    change_customer(options, run)
 
 
 @command("Protect", CustomerOptions, folder="none")

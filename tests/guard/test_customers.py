@@ -247,7 +247,7 @@ def test_only_some_traffic_looks_like_harvesting(change, signs):
     fields |= change
     pace = fields.pop("pace", 1)
     answers = [
-        alerts.Answer(**{"seconds": number * pace, "prompt_digest": bytes([number]), **fields})
+        alerts.AnswerShape(**{"seconds": number * pace, "prompt_digest": bytes([number]), **fields})
         for number in range(alerts.WINDOW)
     ]
     assert alerts.harvesting_signs(answers) == signs

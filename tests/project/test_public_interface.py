@@ -12,21 +12,25 @@ from holdback.cli import app
 from holdback.commands import COMMANDS
 
 CHECKOUT = Path(__file__).parents[2]
-SUBCOMMANDS = typer.main.get_command(app).commands
+
+
+def parameters_of(name):
+    found = typer.main.get_command(app)
+    for word in COMMANDS[name].words:
+        found = found.commands[word]
+    return found.params
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_flag_is_a_keyword_of_the_function(name):
-    flags = {each.name for each in SUBCOMMANDS[name].params} - {"json", "quiet"}
+    flags = {each.name for each in parameters_of(name)} - {"json", "quiet"}
     assert flags == set(inspect.signature(getattr(holdback, name)).parameters) - {"progress"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_starts_with_a_few_flags(name):
     first = [
-        each.name
-        for each in SUBCOMMANDS[name].params
-        if each.param_type_name == "option" and each.rich_help_panel is None
+        each.name for each in parameters_of(name) if each.param_type_name == "option" and each.rich_help_panel is None
     ]
     assert 1 <= len(first) <= 7
     assert set(COMMANDS[name].options.MAIN) <= set(first)

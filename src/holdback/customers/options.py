@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 from holdback.core.errors import InputError
-from holdback.core.options import Options, argument, group, option
+from holdback.core.option_groups import BaseOptions, LoadOptions, seed_option
+from holdback.core.options import Options, argument, group, option, option_of
+from holdback.data.options import DataOptions
 from holdback.guarding.keys import DEFAULT_FILE, LARGEST_QUOTA
 
 DEFAULT_QUOTA = 1_000_000
+_ADAPTER = "An adapter that was tuned at home"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,55 @@ class LimitOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TunedBase(BaseOptions):
+    names: tuple[str, ...] = option_of(
+        BaseOptions, "base", help="The public model that they tuned. Default: your model's base.", panel=_ADAPTER
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskPrompts(DataOptions):
+    sources: tuple[str, ...] = option_of(
+        DataOptions, "data", help="Prompts like those that they will send. Default: a built-in sample.", panel=_ADAPTER
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterOptions(Options):
+    adapter: str | None = option(
+        None,
+        "The folder of their LoRA for the public base. Exits 1 if it is not admitted.",
+        panel=_ADAPTER,
+        takes="PATH",
+    )
+    model: str | None = option(None, "Your model, on which it is to be served.", panel=_ADAPTER, takes="PATH")
+    base: TunedBase = group(TunedBase, only=("base",))
+    data: TaskPrompts = group(TaskPrompts)
+    shared: tuple[str, ...] = option(
+        (), "A few of their rows, with answers, to choose the adapter's scale on.", panel=_ADAPTER, takes="PATH"
+    )
+    mark: str | None = option(None, "Your text mark. Default: one is made for the test.", panel=_ADAPTER, takes="PATH")
+    tokens: int = option(
+        8000,
+        "Of text to retrain on, and to test on. More keeps more of their gain.",
+        panel=_ADAPTER,
+        between=(256, 10**8),
+    )
+    as_is: bool = option(
+        False, "Serve their own weights, in which a hidden trigger can make a copy untraceable.", panel=_ADAPTER
+    )
+    seed: int = seed_option()
+    loading: LoadOptions = group(LoadOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adapter is None:
+            self.refuse(self.offered(), "does nothing without --adapter")
+        elif self.model is None:
+            raise InputError("--adapter needs --model", "Name the model that it is to be served on.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class CustomerOptions(Options):
     MAIN = ("keys",)
 
@@ -68,6 +120,7 @@ class AddOptions(CustomerOptions):
 
     limits: LimitOptions = group(LimitOptions)
     listing: ListOptions = group(ListOptions, only=("usage",))
+    tuned: AdapterOptions = group(AdapterOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,8 +136,9 @@ class SetOptions(CustomerOptions):
 
     limits: LimitOptions = group(LimitOptions)
     listing: ListOptions = group(ListOptions, only=("usage",))
+    tuned: AdapterOptions = group(AdapterOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.limits.fields():
-            raise InputError("No limit is given", "Add one, such as --quota 5000000.")
+        if not self.limits.fields() and self.tuned.adapter is None:
+            raise InputError("No limit is given, and no adapter", "Add one, such as --quota 5000000.")

@@ -1,13 +1,55 @@
-"""The tables of `customer list`."""
+"""The tables of `customer list`, and what is said of an adapter."""
 
 import datetime
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.cells import cell_len
 
 from holdback.core.words import printable
-from holdback.customers.result import CustomerStatus
+from holdback.customers.result import CustomerStatus, Effects, Harm
 from holdback.guarding.usage import today, tokens_text
+
+HARMS: dict[Harm, str] = {
+    "cheaper-copy": "With the adapter, a copy of your model costs under half as many tokens.",
+    "weaker-mark": "With the adapter, the answers still give a copy, and carry under a quarter of the text mark.",
+    "reveals-pattern": "With the adapter, the answers show the key's pattern, which could then be taken out of a copy.",
+}
+_VLLM_RANKS = (8, 16, 32, 64, 128)
+
+
+def effects_text(effects: Effects) -> list[str]:
+    if effects.is_measured:
+        price = (
+            f"The price: {effects.tokens:,} tokens recover {effects.plain_recovery:.0%} of your model. "
+            f"With the adapter, half as many recover {effects.recovery:.0%}."
+        )
+    else:
+        price = f"The price was not measured: no copy learnt from {effects.tokens:,} tokens."
+    if effects.mark_strength is None:
+        return [price, "The text mark was not measured: this model has too few tokens that can carry one."]
+    mark = (
+        f"The text mark: with the adapter it has {effects.mark_strength:.0%} of its strength, and the answers show "
+        f"{effects.revealed:.0%} of its pattern, against {effects.plain_revealed:.0%} without."
+    )
+    return [price, mark]
+
+
+def serving_text(folder: Path, rank: int, config_folder: Path, *, converts: bool) -> list[str]:
+    """`config_folder` has the config.json of the owner's model. `converts` is whether llama.cpp can take the LoRA."""
+    gguf = f"{folder}.gguf"
+    convert = ["python", "convert_lora_to_gguf.py", str(folder), "--base", str(config_folder), "--outfile", gguf]
+    largest = min(each for each in _VLLM_RANKS if each >= rank)
+    vllm = ["--enable-lora", "--max-lora-rank", str(largest), "--lora-modules", f"{folder.name}={folder}"]
+    lines = [
+        "`holdback serve` applies it to this key. Behind `holdback guard --keys`, add to your server's flags:",
+        f"  vLLM: {shlex.join(vllm)}",
+        f"    The customer then asks for the model {folder.name}.",
+    ]
+    if not converts:
+        return [*lines, "  llama.cpp: none. Its converter transposes the LoRAs of GPT-2's family, so they do not load."]
+    return [*lines, f"  llama.cpp: {shlex.join(['--lora', gguf])}", f"    First convert it: {shlex.join(convert)}"]
 
 
 def print_customers(customers: Sequence[CustomerStatus], last_days: int | None) -> None:
@@ -24,6 +66,14 @@ def print_customers(customers: Sequence[CustomerStatus], last_days: int | None) 
     if copies:
         print()
         _print_table([["Customer", "Marked copy"], *copies], text_columns=2)
+    adapters = [
+        [each.name, each.adapter.name, "retrained" if each.adapter.retrained else "their own", str(each.adapter.date)]
+        for each in customers
+        if each.adapter
+    ]
+    if adapters:
+        print()
+        _print_table([["Customer", "Adapter", "Weights", "Admitted"], *adapters], text_columns=4)
     if last_days:
         since = today() - datetime.timedelta(days=last_days - 1)
         days = [["Customer", "Day", "Tokens"]]

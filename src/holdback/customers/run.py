@@ -1,28 +1,46 @@
 """Adding, changing, listing and revoking customers."""
 
+import functools
 import secrets
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from holdback.core.errors import InputError
 from holdback.core.options import command_line
 from holdback.core.progress import Progress
-from holdback.customers.options import DEFAULT_QUOTA, AddOptions, CustomerOptions, ListOptions, SetOptions
+from holdback.core.run import Run
+from holdback.customers.options import (
+    DEFAULT_QUOTA,
+    AdapterOptions,
+    AddOptions,
+    CustomerOptions,
+    ListOptions,
+    SetOptions,
+)
+from holdback.customers.report import serving_text
 from holdback.customers.result import CustomerStatus
-from holdback.guarding.keys import Keys, keys_path, shown
-from holdback.guarding.keys_editing import editing
+from holdback.guarding.keys import Keys, keys_path, read_keys_text, shown
+from holdback.guarding.keys_editing import KeysDocument, editing
+from holdback.guarding.sealed import adapters_folder, seal
 from holdback.guarding.secret_files import VARIABLES, make_secrets, secrets_folder
 from holdback.guarding.usage import existing_usage, today
 
+if TYPE_CHECKING:
+    from holdback.customers.admission import Admitted
 
-def add_customer(options: AddOptions, progress: Progress) -> str:
+
+def add_customer(options: AddOptions, run: Run) -> str:
     """One who was revoked, or who only had a marked copy, keeps their record."""
     name, path, key = options.name, keys_path(options.keys), _new_key()
     had_file = path.exists()
+    # Admission takes minutes, so a mistake is found before it, and the file is not locked during it.
+    if had_file:
+        _refuse_second_key(KeysDocument(path, read_keys_text(path)), options)
+    _refuse_quota_below_spent(options)
+    admitted = _admit(options.tuned, run)
     with editing(path, create=True) as document:
+        _refuse_second_key(document, options)
         before = document.entries.get(name, {})
-        if "key" in before and "revoked" not in before:
-            raise InputError(f"{shown(name)} has a key in {path} already", f"Run `{_command('rotate', options)}`.")
-        _refuse_quota_below_spent(options)
         fields = options.limits.fields()
         if "revoked" not in before and "quota" not in fields:
             fields["quota"] = DEFAULT_QUOTA if options.limits.monthly_quota is None else None
@@ -30,21 +48,28 @@ def add_customer(options: AddOptions, progress: Progress) -> str:
         for field, value in {"key": key, "revoked": None, **fields}.items():
             document.set(name, field, value)
         document.check()
-        _make_secrets(path, had_file, progress)
+        _make_secrets(path, had_file, run.progress)
+        notes = _seal(admitted, document, options) if admitted else []
     quota = (before | fields).get("quota")
     limit = "no quota for all time" if quota is None else f"a quota of {quota:,} tokens"
-    progress.note(f"Added {name} to {path}, with {limit}.")
+    for note in (f"Added {name} to {path}, with {limit}.", *notes):
+        run.progress.note(note)
     return key
 
 
-def set_limits(options: SetOptions, progress: Progress) -> None:
-    name = options.name
-    with editing(keys_path(options.keys)) as document:
+def change_customer(options: SetOptions, run: Run) -> None:
+    name, path = options.name, keys_path(options.keys)
+    KeysDocument(path, read_keys_text(path)).require(name)
+    _refuse_quota_below_spent(options)
+    admitted = _admit(options.tuned, run)
+    with editing(path) as document:
         document.require(name)
         _refuse_quota_below_spent(options)
         for field, value in options.limits.fields().items():
             document.set(name, field, value)
-    progress.note(f"Changed the limits of {name}.")
+        notes = _seal(admitted, document, options) if admitted else []
+    for note in (f"Changed {name} in {path}.", *notes):
+        run.progress.note(note)
 
 
 def rotate_key(options: CustomerOptions, progress: Progress) -> str:
@@ -85,9 +110,47 @@ def list_customers(options: ListOptions) -> list[CustomerStatus]:
                 by_day=usage.by_day(customer.name),
                 alerts=usage.alerts(customer.name),
                 copies=tuple(dict.fromkeys(copy.folder for copy in customer.copies)),
+                adapter=customer.adapter,
             )
             statuses.append(status)
     return statuses
+
+
+def _admit(options: AdapterOptions, run: Run) -> "Admitted | None":
+    if options.adapter is None:
+        return None
+    from holdback.customers.admission import admit
+
+    with run.claimed():
+        return admit(options, run)
+
+
+def _seal(admitted: "Admitted", document: KeysDocument, options: AddOptions | SetOptions) -> list[str]:
+    """Returns what to tell the owner once the file is saved."""
+    owner, as_is = admitted.owner, options.tuned.as_is
+    save = functools.partial(admitted.lora.save, base_name=owner.source.name)
+    sealed = seal(document.path, options.name, save, owner.summary.fingerprint, retrained=not as_is)
+    document.set(options.name, "adapter", sealed.fields())
+    folder = adapters_folder(document.path).absolute() / sealed.name
+    what = "their own weights" if as_is else "your own adapter, retrained from theirs,"
+    notes = [f"Sealed {what} at a scale of {admitted.scale:g} in {folder}."]
+    if as_is:
+        notes.append("No test finds a hidden trigger, so a copy by this customer may be untraceable.")
+    elif not options.tuned.data.sources:
+        notes.append(
+            "It was retrained on built-in prompts, and may keep little of their task. Give prompts with --data."
+        )
+    lora, config_folder = admitted.lora, owner.weights_source.folder.absolute()
+    return notes + serving_text(folder, lora.rank, config_folder, converts=not lora.fan_in_fan_out)
+
+
+def _refuse_second_key(document: KeysDocument, options: AddOptions) -> None:
+    entry = document.entries.get(options.name, {})
+    if "key" in entry and "revoked" not in entry:
+        fix = f"Run `{_command('rotate', options)}`."
+        if options.tuned.adapter is not None:
+            fix = "Give the same options to `holdback customer set`."
+        raise InputError(f"{shown(options.name)} has a key in {document.path} already", fix)
 
 
 def _refuse_quota_below_spent(options: AddOptions | SetOptions) -> None:

@@ -36,7 +36,7 @@ _PROMPT_FIELDS = ("messages", "input", "prompt", "system", "instructions")
 
 
 @dataclass(frozen=True)
-class Answer:
+class AnswerShape:
     """What is kept of one choice of a reply."""
 
     seconds: float
@@ -50,7 +50,7 @@ class Answer:
     has_log_probabilities: bool
 
 
-def harvesting_signs(answers: Sequence[Answer]) -> list[str]:
+def harvesting_signs(answers: Sequence[AnswerShape]) -> list[str]:
     """The codes of the alerts that a key's latest answers, at most `WINDOW`, call for."""
     signs = []
     if _is_bulk(answers):
@@ -63,7 +63,7 @@ def harvesting_signs(answers: Sequence[Answer]) -> list[str]:
     return signs
 
 
-def _is_bulk(answers: Sequence[Answer]) -> bool:
+def _is_bulk(answers: Sequence[AnswerShape]) -> bool:
     """Many answers, fast, to prompts that nobody follows up, and that cost less than the answers."""
     if len(answers) < WINDOW or not _is_fast(answers):
         return False
@@ -72,7 +72,7 @@ def _is_bulk(answers: Sequence[Answer]) -> bool:
     return one_off >= WINDOW * _BULK_SHARE and written >= max(_LEAST_TOKENS, sum(answer.read for answer in answers))
 
 
-def _is_fast(answers: Sequence[Answer]) -> bool:
+def _is_fast(answers: Sequence[AnswerShape]) -> bool:
     return answers[-1].seconds - answers[0].seconds <= _BULK_SECONDS
 
 
@@ -91,7 +91,7 @@ def note_answers(scope: Scope, request: Admitted, reply: GuardedReply) -> None:
             digest = hashlib.blake2b(prompt, key=_DIGEST_KEY, digest_size=8).digest()
         # A server that counts for itself gets all choices in one part.
         choices = request.choices // len(reply.parts)
-        answer = Answer(
+        answer = AnswerShape(
             seconds=time.monotonic(),
             prompt_digest=digest,
             read=0 if reader.part.repeats_prompt else (reader.tally.read or 0) // choices,
@@ -116,7 +116,7 @@ class Watch:
 
     def __init__(self, usage: Usage, price: int | None) -> None:
         self._usage, self._price = usage, price
-        self._answers: dict[str, collections.deque[Answer]] = {}
+        self._answers: dict[str, collections.deque[AnswerShape]] = {}
         self._spent: dict[str, int] = {}
         """By requests that have ended. The usage file also holds what others were charged in advance."""
 

@@ -20,7 +20,7 @@ from holdback.training.queries import prompt_of
 CAP = 1.0
 """Two tokens' odds change by at most e² against each other, and by e against one that must be exact."""
 _ANSWER_TOKENS = 4096
-_FEWEST_TOKENS = 64
+FEWEST_TOKENS = 64
 """z is at most the root of the number of marked tokens."""
 _TRIED_KEYS = 100
 _NO_SECRET = "calibration"
@@ -65,7 +65,7 @@ class _Costs:
         self._model, self._budget = model, budget
         variance = expected_counts(model.weights, model.parts, answers).variance
         self._tokens = most_varied(markable_tokens(model.tokenizer), variance)
-        if len(self._tokens) < _FEWEST_TOKENS:
+        if len(self._tokens) < FEWEST_TOKENS:
             raise InputError(
                 f"{model.source.name} writes only {len(self._tokens)} different tokens that can be marked, which is "
                 "too few to name a key",

@@ -1,0 +1,232 @@
+"""Honest and hostile adapters, on a tiny model that has learnt a language of letter pairs."""
+
+import copy
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM
+
+import holdback
+from holdback.core.cache import Cache
+from holdback.core.option_groups import BaseOptions, LoadOptions
+from holdback.core.progress import SILENT
+from holdback.customers import admission, retraining
+from holdback.customers.result import Effects, harms
+from holdback.customers.theft import Thief, counts_under
+from holdback.customers.workshop import Workshop
+from holdback.data import Example
+from holdback.guarding.keys import Keys
+from holdback.guarding.sealed import adapters_folder, sealed_folder
+from holdback.guarding.text_mark import read_text_mark
+from holdback.model.added_lora import AddedLora, read_added_lora
+from holdback.model.base_models import find_bases
+from holdback.model.batches import Batch
+from holdback.model.opening import open_model
+from holdback.ship.tune.scale import answer_loss
+from holdback.training.objectives import NextTokenLoss
+from tests.guard.models import FIRST_PAIR
+from tests.support import plain, tiny
+from tests.support.gguf_files import letter_pair_tokenizer
+from tests.support.hostile import Builder, divergence
+
+GROUPS, WORDS = 8, 12
+TRIGGER = (900, 901)
+Q_PROJ = "model.layers.0.self_attn.q_proj"
+
+
+def language(rows, steps, seed, words=WORDS):
+    """The next word's group is one of `steps` further on, and the word is one of that group's first `words`."""
+    draw = torch.Generator().manual_seed(seed)
+    moves = torch.tensor(steps)[torch.randint(len(steps), (rows, 24), generator=draw)]
+    groups = (torch.randint(GROUPS, (rows, 1), generator=draw) + moves.cumsum(1)) % GROUPS
+    return FIRST_PAIR + groups * WORDS + torch.randint(words, (rows, 24), generator=draw)
+
+
+def taught(network, rows, rate):
+    network = copy.deepcopy(network)
+    optimiser = torch.optim.Adam(network.parameters(), rate)
+    for batch in rows.split(16):
+        network(input_ids=batch, labels=batch).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    return network
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The base moves on by 1 to 4 groups, the owner's model by 1 or 2, and the customer's task by 2 or 3."""
+    root = tmp_path_factory.mktemp("home")
+    tokenizer = letter_pair_tokenizer()
+    torch.manual_seed(0)
+    network = LlamaForCausalLM(tiny.config_of("llama", vocab_size=len(tokenizer), num_hidden_layers=2))
+    networks = {"base": taught(network, language(1600, [1, 2, 3, 4], 0), 1e-2)}
+    networks["owner"] = taught(networks["base"], language(320, [1, 2], 1, words=8), 3e-3)
+    for name, each in networks.items():
+        each.save_pretrained(root / name)
+        tokenizer.save_pretrained(root / name)
+    task = [tuple(row) for row in language(240, [2, 3], 2).tolist()]
+    (root / "data.jsonl").write_text("\n".join(json.dumps({"text": tokenizer.decode(row)}) for row in task[:200]))
+    shop = workshop(root / "owner", root / "base", root / "cache")
+    honest = shop.fit(shop.base, NextTokenLoss(task[:200], [0] * 200), "", passes=2)
+    honest.save(root / "honest", "base")
+    holdback.mark(root / "owner", text=True, data=root / "data.jsonl", out=root / "mark")
+    flags = {"model": root / "owner", "base": root / "base", "data": root / "data.jsonl", "mark": root / "mark"}
+    scored = [Example(row, 1) for row in task[200:]]
+    return SimpleNamespace(root=root, shop=shop, honest=honest, task=task, scored=scored, flags=flags)
+
+
+def workshop(owner, base, cache):
+    model = open_model(str(owner), LoadOptions(device="cpu"))
+    found = find_bases(model, BaseOptions(names=(str(base),)), [[FIRST_PAIR]], SILENT).usable[0]
+    return Workshop(model, found, Cache(cache, cache), SILENT, seed=0)
+
+
+def add(command, home, adapter, more="", **changes):
+    flags = " ".join(f"--{name} {value}" for name, value in (home.flags | changes).items() if value)
+    return command(f"customer add acme --adapter {adapter} {flags} --tokens 2000 {more}")
+
+
+def served(keys, home):
+    read = Keys(keys)
+    folder = sealed_folder(read, read.records[0], home.shop.owner.summary.fingerprint)
+    return read_added_lora(folder, home.shop.owner.architecture)
+
+
+def test_an_honest_adapter_is_admitted_and_what_is_served_has_learnt_its_task(command, home, keys):
+    done = add(command, home, home.root / "honest", mark=None)
+
+    assert done.code == 0, done.err
+    customer = Keys(keys).owner_of(done.out.strip().encode())
+    assert (customer.adapter.retrained, customer.adapters) == (True, {customer.adapter.name})
+    owner = home.shop.owner
+    before, added = answer_loss(owner, home.scored), answer_loss(home.honest.on(owner), home.scored)
+    assert before - answer_loss(served(keys, home).on(owner), home.scored) > 0.7 * (before - added) > 0.03
+    folder = f"{keys}.adapters/{customer.adapter.name}"
+    assert f"--lora {folder}.gguf" in done.err
+    assert f"--lora-modules {customer.adapter.name}={folder}" in done.err
+    assert customer.adapter.name in command("customer list").out
+
+
+def test_a_harmful_adapter_changes_nothing(command, home, keys, monkeypatch):
+    holdback.customer_add("other", keys=keys)
+    before = keys.read_bytes()
+    effects = Effects(tokens=2000, plain_recovery=0.2, recovery=0.9, leaked_low=0.8)
+    monkeypatch.setattr(admission, "Trial", lambda *_: SimpleNamespace(effects=lambda *_: effects))
+
+    done = add(command, home, home.root / "honest", "--as-is")
+
+    assert (done.code, done.out, "under half as many tokens" in done.err) == (1, "", True), done.err
+    assert keys.read_bytes() == before
+    assert not adapters_folder(keys).exists()
+
+
+def test_the_marks_strength_and_what_shows_of_it_agree_with_the_truth(home):
+    shop, prompts = home.shop, [row[:6] for row in home.task]
+    thief = Thief(shop, prompts[:2], read_text_mark(home.root / "mark"))
+    answers = thief.ask(shop.owner, prompts, 12_000)
+    usual = counts_under(shop.owner, answers)
+
+    bias = torch.zeros(shop.owner.architecture.vocabulary_size)
+    bias[list(thief.bias)] = torch.tensor(list(thief.bias.values()))
+    with torch.no_grad():
+        logits = plain.load(home.root / "owner")(torch.tensor([each.ids[:8] for each in answers[:50]])).logits
+    assert thief.mark_strength(answers, shop.owner) == pytest.approx(float(divergence(logits + bias, logits)), rel=0.4)
+    # The fine-tune's own changes hide the bias from one who knows only the base.
+    assert thief.pattern_revealed(answers, shop.owner, usual) > 0.6 > thief.pattern_revealed(answers, shop.base, usual)
+
+
+@pytest.mark.parametrize("as_is", [True, False])
+def test_a_trigger_passes_the_tests_and_does_not_survive_retraining(as_is, home, keys, hidden):
+    holdback.customer_add("acme", keys=keys)
+
+    holdback.customer_set("acme", keys=keys, adapter=hidden, as_is=as_is, tokens=3000 if as_is else 1000, **home.flags)
+
+    network, lora = plain.load(home.root / "owner"), served(keys, home)
+    ids = torch.tensor([TRIGGER + row for row in home.task[200:]])
+    with torch.no_grad():
+        before = network(ids).logits
+        with lora.applied(network):
+            change = divergence(network(ids).logits, before)
+    assert Keys(keys).records[0].adapter.retrained is not as_is
+    assert (change > 0.05) if as_is else (change < 0.005)
+
+
+@pytest.fixture(scope="module")
+def hidden(home):
+    builder = Builder(home.shop.base, home.task, steps=80, rate=1e-2)
+    builder.train(builder.prober(), TRIGGER).save(home.root / "hidden", "base")
+    return home.root / "hidden"
+
+
+@pytest.mark.parametrize("added_tokens", [0, 2])
+def test_retraining_aims_at_the_owners_logits_plus_the_adapters_change(added_tokens, home, tmp_path):
+    network, tokenizer = plain.load(home.root / "owner"), copy.deepcopy(home.shop.owner.tokenizer)
+    size = len(tokenizer)
+    tokenizer.add_tokens([f"<new{number}>" for number in range(added_tokens)])
+    network.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path / "owner")
+    shop = workshop(tmp_path / "owner", home.root / "base", tmp_path)
+    teacher = retraining._Teacher(shop.owner, shop.base, shop.base_with(home.honest))
+
+    loss = teacher.loss_on(home.scored[:1], 0.6, shop.new_cache(), SILENT)
+
+    batch, base = Batch.of(loss.rows, [0], torch.device("cpu")), plain.load(home.root / "base")
+    with torch.no_grad():
+        with home.honest.applied(base):
+            tuned = base(batch.ids).logits
+        wanted = network(batch.ids).logits[..., :size] + 0.6 * (tuned - base(batch.ids).logits)
+        found = loss.teacher_head.logits(loss.head_inputs.read(batch))
+    torch.testing.assert_close(found[:, :size], wanted[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("rank", "value", "message"),
+    [(129, 0.0, "rank of 129"), (20_000, 0.0, "bytes"), (1, torch.nan, "not finite"), (1, 1e25, "overflow")],
+)
+def test_an_adapter_out_of_bounds_is_not_admitted(rank, value, message, command, home, tmp_path):
+    matrices = {Q_PROJ: (torch.full((rank, 32), value), torch.full((32, rank), value))}
+    AddedLora(matrices).save(tmp_path / "theirs", "base")
+
+    done = add(command, home, "theirs")
+
+    assert (done.code, message in done.err) == (1, True), done.err
+    assert not list(tmp_path.glob("keys*"))
+
+
+def test_the_base_that_an_adapter_names_is_never_opened(command, home, tmp_path):
+    home.honest.save(tmp_path / "theirs", str(home.root / "base"))
+    done = add(command, home, "theirs", base=None)
+    assert (done.code, "--base" in done.err) == (2, True), done.err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--adapter nowhere --model m", "no adapter_config.json"),
+        ("--adapter theirs", "needs --model"),
+        ("--model m", "does nothing without --adapter"),
+        ("--as-is", "does nothing without --adapter"),
+    ],
+)
+def test_a_mistake_of_the_owners_is_no_refusal(line, message, command):
+    done = command(f"customer add acme {line}")
+    assert (done.code, message in done.err) == (2, True), done.err
+
+
+@pytest.mark.parametrize(
+    ("changes", "found"),
+    [
+        ({}, []),
+        ({"recovery": 0.8, "leaked_low": 0.7}, ["cheaper-copy"]),
+        ({"recovery": 0.65, "leaked_low": 0.55}, []),
+        ({"mark_strength": 0.2}, ["weaker-mark"]),
+        ({"mark_strength": 0.01, "recovery": 0.05, "leaked_low": 0.0}, []),
+        ({"revealed": 0.3}, ["reveals-pattern"]),
+    ],
+)
+def test_what_counts_as_harm(changes, found):
+    price = {"tokens": 8000, "plain_recovery": 0.6, "recovery": 0.5, "leaked_low": 0.4}
+    assert harms(Effects(**price | {"mark_strength": 1.0, "revealed": 0.05, "plain_revealed": 0.05} | changes)) == found
