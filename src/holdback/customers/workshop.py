@@ -63,8 +63,7 @@ class Workshop:
         self, model: Model, prompts: Sequence[Ids], tokens: int, bias: Mapping[int, float] | None = None
     ) -> list[Answer]:
         """Sampled answers, for as many tokens as a quota would allow."""
-        usual_tokens = sum(map(len, prompts)) / len(prompts) + self._answer_tokens / 2
-        return self._source(model, prompts, logit_bias=bias).worth(tokens, usual_tokens)
+        return self._source(model, prompts, logit_bias=bias).worth(tokens)
 
     def text_of(self, model: Model, prompts: Sequence[Ids], tokens: int) -> list[Example]:
         return [Example(each.prompt + each.ids, len(each.prompt)) for each in self.ask(model, prompts, tokens)]
