@@ -31,6 +31,7 @@ from holdback.core.errors import HoldbackError, InputError, LeakError, RunError
 from holdback.customers.result import CustomerStatus
 from holdback.decide.check.result import CheckResult
 from holdback.decide.plan.result import PlanResult
+from holdback.decide.release.result import ReleaseResult
 from holdback.decide.verify.result import SweepResult, VerifyResult
 from holdback.guarding.middleware import GuardMiddleware
 from holdback.guarding.options import GuardPolicy
@@ -56,6 +57,7 @@ __all__ = [
     "MarkResult",
     "MatchResult",
     "PlanResult",
+    "ReleaseResult",
     "ReproductionResult",
     "RunError",
     "SplitResult",

@@ -9,6 +9,7 @@ from holdback.core.options import Layers, PathLike
 from holdback.customers.result import CustomerStatus
 from holdback.decide.check.result import CheckResult
 from holdback.decide.plan.result import PlanResult
+from holdback.decide.release.result import ReleaseResult
 from holdback.decide.verify.result import SweepResult, VerifyResult
 from holdback.guarding.middleware import GuardMiddleware
 from holdback.guarding.options import GuardPolicy
@@ -34,6 +35,7 @@ __all__ = [
     "MarkResult",
     "MatchResult",
     "PlanResult",
+    "ReleaseResult",
     "ReproductionResult",
     "RunError",
     "SplitResult",
@@ -152,8 +154,8 @@ def check(
     previous: PathLike | None = None,
     out: PathLike | None = None,
     progress: bool = False,
-) -> CheckResult:
-    """Run all that one deployment requires, and give one verdict.
+) -> CheckResult | ReleaseResult:
+    """Judge each customer in holdback.toml and write a page to sign, or judge one deployment.
 
     A key for a server is read from HOLDBACK_API_KEY.
 

@@ -20,12 +20,15 @@ from holdback.core.run import REPORT_FILE, Run, is_main_process
 from holdback.customers.options import AddOptions, CustomerOptions, ListOptions, SetOptions
 from holdback.customers.result import CustomerStatus
 from holdback.decide import policy
-from holdback.decide.check.config import configured
-from holdback.decide.check.options import CheckOptions
+from holdback.decide.check.config import configured, deliveries_in
+from holdback.decide.check.options import CONFIG_FILE, CheckOptions, no_deployment
 from holdback.decide.check.result import CheckResult
 from holdback.decide.ci_files import check_ci_paths, write_ci_files
 from holdback.decide.plan.options import PlanOptions
 from holdback.decide.plan.result import PlanResult
+from holdback.decide.release.ci_files import write_release_ci_files
+from holdback.decide.release.result import ReleaseResult
+from holdback.decide.release.sign_off import refuse_foreign_sign_off, write_sign_off
 from holdback.decide.verify.options import SweepOptions, VerifyOptions
 from holdback.decide.verify.result import SweepResult, VerifyResult
 from holdback.guarding.options import AlertOptions, GuardOptions
@@ -55,13 +58,15 @@ def plan(options: PlanOptions, run: Run) -> PlanResult:
 
 
 @command("Decide", CheckOptions, gives_verdict=True, read_file=configured)
-def check(options: CheckOptions, run: Run) -> CheckResult:
-    """Run all that one deployment requires, and give one verdict.
+def check(options: CheckOptions, run: Run) -> CheckResult | ReleaseResult:
+    """Judge each customer in holdback.toml and write a page to sign, or judge one deployment.
 
     A key for a server is read from HOLDBACK_API_KEY.
     """
     run.refuse_folder(options.plan, "plan")
     check_ci_paths(options.junit, options.sarif)
+    if not options.deployment:
+        return _check_customers(options, run)
     from holdback.decide.check.run import earlier_check, run_check
 
     earlier = earlier_check(Path(options.previous).expanduser(), options) if options.previous else None
@@ -113,6 +118,22 @@ def customer_revoke(options: CustomerOptions, run: Run) -> None:
     from holdback.customers.run import revoke_customer
 
     revoke_customer(options, run.progress)
+
+
+def _check_customers(options: CheckOptions, run: Run) -> ReleaseResult:
+    deliveries = deliveries_in(options.config)
+    if not deliveries:
+        raise no_deployment("")
+    if run.out:
+        refuse_foreign_sign_off(run.out)
+    from holdback.decide.release.run import run_release
+    from holdback.ship.serve.as_customer import open_public_half
+
+    result = _execute(functools.partial(run_release, deliveries=deliveries, open_half=open_public_half), options, run)
+    if run.out:
+        write_sign_off(result, run.out)
+    write_release_ci_files(result, options.junit, options.sarif, options.config or CONFIG_FILE)
+    return result
 
 
 @command("Protect", MarkOptions, folder="required")

@@ -28,6 +28,7 @@ from holdback.core.results import EXIT_CODES, RESULT_FILE
 from holdback.core.run import REPORT_FILE, is_main_process
 from holdback.core.words import printable
 from holdback.customers.report import print_customers
+from holdback.decide.release.result import SIGN_OFF_FILE, ReleaseResult
 from holdback.old_passes import withdraw_old_passes
 from holdback.reports import ReportOptions, print_summary, write_report
 from holdback.version import __version__
@@ -108,6 +109,10 @@ def _run_job(command: Command, given: dict[str, Any]) -> None:
     else:
         print_summary(result)
         print(printable(f"Wrote {out / RESULT_FILE} and {out / REPORT_FILE}"))
+    if isinstance(result, ReleaseResult):
+        if result.passes and not output.json:
+            print(printable(f"Print and sign {out / SIGN_OFF_FILE}"))
+        raise typer.Exit(result.exit_code)
     if verdict := getattr(result, "verdict", None):
         raise typer.Exit(EXIT_CODES[verdict])
 
@@ -135,7 +140,7 @@ def _run_report(flags: dict[str, Any]) -> None:
             print(printable(assessment.reason))
         print(printable(f"Wrote {decision.page}"))
     if options.exit_code:
-        raise typer.Exit(EXIT_CODES[decision.verdict or "inconclusive"])
+        raise typer.Exit(decision.exit_code)
 
 
 def _run_customer(command: Command, flags: dict[str, Any]) -> None:

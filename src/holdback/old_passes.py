@@ -13,6 +13,7 @@ from holdback.core.results import Result
 from holdback.core.run import PAGE_MARK, REPORT_FILE, is_main_process, set_result_aside
 from holdback.decide.check.config import outputs_in_file
 from holdback.decide.joining import assess_run
+from holdback.decide.release.result import SIGN_OFF_FILE, ReleaseResult
 from holdback.decide.verify.result import SweepResult
 from holdback.reports import load_result
 from holdback.ship.split.result import SplitResult
@@ -33,6 +34,8 @@ def withdraw_old_passes(command: str, flags: Mapping[str, Any]) -> None:
                 remove(path)
     inputs = [*_paths(given.get("plan")), *_paths(given.get("verified"))]
     for out in _paths(given.get("out")):
+        if has_mark(out / SIGN_OFF_FILE, PAGE_MARK):
+            remove(out / SIGN_OFF_FILE)
         if out not in inputs and _holds_a_pass(out):
             if has_mark(out / REPORT_FILE, PAGE_MARK):
                 remove(out / REPORT_FILE)
@@ -54,6 +57,8 @@ def _holds_a_pass(out: Path) -> bool:
 
 
 def _passes(result: Result) -> bool:
+    if isinstance(result, ReleaseResult):
+        return result.passes
     verdicts = [getattr(result, "verdict", None), *(each.verdict for each in assess_run(result))]
     if isinstance(result, SplitResult):
         verdicts += [each.verdict for each in (result.assessment, result.hosted_assessment) if each]

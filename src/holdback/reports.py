@@ -1,5 +1,6 @@
 """Every kind of result: loading one, its report, and `report`, which joins several into a release decision."""
 
+import datetime
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 from holdback.auditing.local.report import report_model_audit
 from holdback.auditing.result import AuditResult
 from holdback.auditing.server.report import report_server_audit
+from holdback.core.errors import InputError
 from holdback.core.files import has_mark, refuse_foreign, remove, write_text
 from holdback.core.options import Options, PathLike, argument, option
 from holdback.core.rendering import page_of, print_report
 from holdback.core.report import TONES, Report
-from holdback.core.results import Result, read_result, result_path, worst
+from holdback.core.results import EXIT_CODES, Result, read_result, result_path, worst
 from holdback.core.run import PAGE_MARK, REPORT_FILE
 from holdback.decide.assessment import Assessment
 from holdback.decide.check.options import DEPLOYMENTS
@@ -21,6 +23,10 @@ from holdback.decide.check.result import CheckResult, Decision
 from holdback.decide.joining import assess_release, assess_run
 from holdback.decide.plan.report import report_plan
 from holdback.decide.plan.result import PlanResult
+from holdback.decide.release.report import report_customers
+from holdback.decide.release.result import ReleaseResult
+from holdback.decide.release.rule import as_of
+from holdback.decide.release.sign_off import write_sign_off
 from holdback.decide.verify.report import report_verify
 from holdback.decide.verify.result import SweepResult, VerifyResult
 from holdback.decide.verify.sweep_report import report_sweep
@@ -59,6 +65,7 @@ def _report_audit(result: AuditResult) -> Report:
 _REPORTERS: dict[type[Result], Callable[[Any], Report]] = {
     PlanResult: report_plan,
     CheckResult: lambda result: report_check(result, report_of),
+    ReleaseResult: lambda result: report_customers(result, report_of),
     VerifyResult: report_verify,
     SweepResult: report_sweep,
     AuditResult: _report_audit,
@@ -112,12 +119,34 @@ def write_report(options: ReportOptions) -> Decision:
         # It is of other runs, and must not pass for this decision if these cannot be read.
         remove(page)
     results = [load_result(run) for run in runs]
-    assessments = assess_release(results, options.deployment) if joined else assess_run(results[0])
     refuse_foreign(page, PAGE_MARK, "a holdback page", "--out")
+    for run, result in zip(runs, results, strict=True):
+        if isinstance(result, ReleaseResult):
+            if joined:
+                raise InputError(f"{run} has decided for each customer already", "Give that run alone.")
+            return _report_customers(result, page)
+    assessments = assess_release(results, options.deployment) if joined else assess_run(results[0])
     write_page(results, page, assessments if joined else ())
+    verdict = worst(each.verdict for each in assessments)
     return Decision(
-        verdict=worst(each.verdict for each in assessments) if assessments else None,
+        verdict=verdict if assessments else None,
         date=max((result.date for result in results if result.date), default=None),
         deployments=tuple(assessments),
         page=str(page),
+        exit_code=EXIT_CODES[verdict],
+    )
+
+
+def _report_customers(stored: ReleaseResult, page: Path) -> Decision:
+    """An acceptance may have expired since the run, so both pages are drawn as of today."""
+    result = as_of(stored, datetime.date.today())
+    write_page([result], page)
+    if page.name == REPORT_FILE:
+        write_sign_off(result, page.parent)
+    return Decision(
+        verdict=result.verdict,
+        date=result.date,
+        deployments=tuple(dict.fromkeys(each.assessment for each in result.customers if each.assessment)),
+        page=str(page),
+        exit_code=result.exit_code,
     )

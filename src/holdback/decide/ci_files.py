@@ -16,14 +16,14 @@ from holdback.decide.verify.result import VerifyResult
 _JUNIT_TAGS = {"leaks": "failure", "inconclusive": "error"}
 """Inconclusive is an error, since CI shows a skipped test as green."""
 _SARIF_LEVELS = {"leaks": "error", "inconclusive": "warning"}
-_HIGH_SEVERITY, _MEDIUM_SEVERITY = "8.0", "5.0"
+HIGH_SEVERITY, MEDIUM_SEVERITY = "8.0", "5.0"
 """GitHub ranks a security finding by this score, and no longer by its level."""
 _SARIF_HELP = (
     "Open report.html in the run's folder for the evidence and the next step. "
     "A leak means that the model can be copied: publish less of it, or mark the copy so that it can be traced. "
     "Inconclusive is no pass: the finding says which evidence is missing."
 )
-_SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
+SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 
 
 def standard_for(requirement: Requirement) -> str | None:
@@ -91,17 +91,13 @@ def junit_of(result: VerifyResult | CheckResult, assessment: Assessment) -> str:
 
 
 def sarif_of(result: VerifyResult | CheckResult, assessment: Assessment, config: str | None) -> dict[str, Any]:
-    """A finding must have a place in the repository: the file of settings, or else the model's path or name."""
-    place = Path(config or result.settings.model)
-    if place.is_absolute():
-        place = place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else Path(place.name)
-    location = {"artifactLocation": {"uri": quote(place.as_posix(), errors="replace")}, "region": {"startLine": 1}}
+    location = sarif_location(config or result.settings.model)
     rules = {f"{assessment.deployment}/{each.name}": _sarif_rule(assessment, each) for each in assessment.requirements}
     findings = [
         {
             "ruleId": f"{assessment.deployment}/{each.name}",
             "level": _SARIF_LEVELS[each.verdict],
-            "message": {"text": _sarif_text(f"{each.name}: {_message(each)}")},
+            "message": {"text": sarif_text(f"{each.name}: {_message(each)}")},
             "locations": [{"physicalLocation": location}],
         }
         for each in assessment.requirements
@@ -118,7 +114,15 @@ def sarif_of(result: VerifyResult | CheckResult, assessment: Assessment, config:
             "reason": assessment.reason,
         },
     }
-    return {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
+    return {"$schema": SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def sarif_location(path: str) -> dict[str, Any]:
+    """A finding must have a place in the repository: the file of settings, or else the model's path or name."""
+    place = Path(path)
+    if place.is_absolute():
+        place = place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else Path(place.name)
+    return {"artifactLocation": {"uri": quote(place.as_posix(), errors="replace")}, "region": {"startLine": 1}}
 
 
 def _sarif_rule(assessment: Assessment, requirement: Requirement) -> dict[str, Any]:
@@ -133,7 +137,7 @@ def _sarif_rule(assessment: Assessment, requirement: Requirement) -> dict[str, A
         "help": {"text": _SARIF_HELP},
         "properties": {
             "tags": ["security", *filter(None, [standard_for(requirement)])],
-            "security-severity": _MEDIUM_SEVERITY if requirement.verdict == "inconclusive" else _HIGH_SEVERITY,
+            "security-severity": MEDIUM_SEVERITY if requirement.verdict == "inconclusive" else HIGH_SEVERITY,
         },
     }
 
@@ -145,7 +149,7 @@ def _moot(assessment: Assessment) -> list[Requirement]:
     ]
 
 
-def _sarif_text(text: str) -> str:
+def sarif_text(text: str) -> str:
     """Brackets would make a link and braces a placeholder."""
     return text.translate({ord("["): "\\[", ord("]"): "\\]", ord("{"): "{{", ord("}"): "}}"})
 

@@ -1,4 +1,4 @@
-"""`holdback.toml`, which may hold the options of `check`."""
+"""`holdback.toml`, which may hold the options of `check` and the customers of a release."""
 
 import difflib
 import tomllib
@@ -14,12 +14,15 @@ from holdback.core.option_groups import OutputOptions
 from holdback.core.options import Option, flag
 from holdback.core.results import check_format
 from holdback.decide.check.options import CONFIG_FILE, CheckOptions
+from holdback.decide.release.options import Delivery, read_deliveries
+from holdback.guarding.keys import DEFAULT_FILE as KEYS_FILE
 
 _KEYS = {name: each for name, each in (CheckOptions.offered() | OutputOptions.offered()).items() if name != "config"}
 _LARGEST_BYTES = 2**20
 _CONSENTS = ("trust_remote_code", "allow_pickle", "authorized")
 _ALTERNATIVES = {"private": "plan", "plan": "private", "base": "no_base", "no_base": "base"}
 """A flag also replaces the file's other way of saying the same thing."""
+_OF_ONE_DEPLOYMENT = ("deployment", "url")
 _WANTED = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -30,7 +33,9 @@ def configured(given: Mapping[str, Any]) -> dict[str, Any]:
     if named is None and not Path(CONFIG_FILE).is_file():
         return flags
     path = Path(named or CONFIG_FILE).expanduser()
-    stored = _read(path)
+    stored, deliveries = _read(path)
+    if deliveries and (path.parent / KEYS_FILE).is_file():
+        stored.setdefault("keys", str(path.parent / KEYS_FILE))
     for consent in _CONSENTS:
         # A file that the user did not name may have come with someone else's model.
         if named is None and stored.get(consent):
@@ -39,6 +44,11 @@ def configured(given: Mapping[str, Any]) -> dict[str, Any]:
         if flags.get(name, False) is not False:
             stored.pop(alternative, None)
     return {**stored, **flags, "config": str(path)}
+
+
+def deliveries_in(config: str | None) -> tuple[Delivery, ...]:
+    """What each customer in the file gets."""
+    return _read(Path(config))[1] if config else ()
 
 
 def outputs_in_file(config: Any) -> dict[str, str]:
@@ -55,7 +65,8 @@ def outputs_in_file(config: Any) -> dict[str, str]:
     return outputs
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> tuple[dict[str, Any], tuple[Delivery, ...]]:
+    """The file's flags, and its customers."""
     if not path.is_file() or path.stat().st_size > _LARGEST_BYTES:
         raise InputError(f"{path} is {'over 1 MiB' if path.is_file() else 'not a file'}", "Check --config.")
     try:
@@ -70,18 +81,24 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has a format_version that is not a number", "Write it without quotes.")
     check_format(path, version)
     table = content.pop("check") if isinstance(content.get("check"), dict) else {}
+    deliveries = read_deliveries(content.pop("customers"), path) if "customers" in content else ()
     flags: dict[str, Any] = {}
     for key, value in migrate_config([*content.items(), *table.items()], version):
         name = key.replace("-", "_")
+        if name == "customers":
+            raise InputError(f"{path} has customers inside [check]", "Begin each table as [customers.NAME].")
         if name not in _KEYS:
-            close = difflib.get_close_matches(name, _KEYS, 1)
+            close = difflib.get_close_matches(name, [*_KEYS, "customers"], 1)
             fix = f"Did you mean {flag(close[0])[2:]}?" if close else "Its keys are the flags of `holdback check`."
             raise InputError(f"{path} sets {key!r:.60}, which is no flag of `holdback check`", fix)
         if name in flags:
             raise InputError(f"{path} sets {key} twice", "Leave one out.")
         _check_type(path, key, _KEYS[name], value)
         flags[name] = _beside(path, _KEYS[name], value)
-    return flags
+    for name in _OF_ONE_DEPLOYMENT:
+        if deliveries and name in flags:
+            raise InputError(f"{path} sets {name} beside its customers", "Move it into each customer's table.")
+    return flags, deliveries
 
 
 def _check_type(path: Path, key: str, option: Option, value: Any) -> None:

@@ -79,14 +79,19 @@ class CheckOptions(Options):
         super().__post_init__()
         if not self.model:
             raise InputError("No model is named", f"Give MODEL, or set `model` in {CONFIG_FILE}.")
-        if self.deployment not in DEPLOYMENTS:
-            cause = f"--deployment is {self.deployment!r:.60}" if self.deployment else "No deployment is named"
-            raise InputError(
-                cause, f"Give --deployment one of: {', '.join(DEPLOYMENTS)}. `holdback plan` compares them."
-            )
+        # The file may have customers, each with a deployment.
+        if self.deployment not in DEPLOYMENTS and (self.deployment or not self.config):
+            raise no_deployment(self.deployment)
         if self.deployment == "api" and not self.url:
             raise InputError("The api deployment is checked by an audit of its server", "Give --url its address.")
         if self.keys is None:
             self.refuse(["usage"], "counts the tokens of keys, and there are none", "Add --keys FILE.")
         if self.private is not None or self.plan is not None:
             require_layers_once(self.private, self.plan)
+
+
+def no_deployment(given: str) -> InputError:
+    return InputError(
+        f"--deployment is {given!r:.60}" if given else "No deployment is named",
+        f"Give --deployment one of: {', '.join(DEPLOYMENTS)}. `holdback plan` compares them.",
+    )

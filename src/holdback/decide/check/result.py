@@ -60,3 +60,5 @@ class Decision:
     date: str | None
     deployments: tuple[Assessment, ...]
     page: str
+    exit_code: int
+    """That of `--exit-code`. A release whose leaks are all accepted has 0."""

@@ -1,0 +1,281 @@
+"""The evidence behind a sign-off: each customer, what to change, and each deployment with its one verdict."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from holdback.core.options import command_line
+from holdback.core.report import Finding, Report, Table
+from holdback.core.results import Result
+from holdback.core.words import name_layers
+from holdback.decide.check.result import CheckResult
+from holdback.decide.release import rule, words
+from holdback.decide.release.controls import controls_of
+from holdback.decide.release.result import CustomerResult, Obstacle, ReleaseResult
+from holdback.dialects.credentials import CALLER_KEY
+from holdback.guarding.keys import DEFAULT_FILE as KEYS_FILE
+
+_QUOTA = 1_000_000
+_GUARD = "Give them the address of `holdback guard` with `--keys`, and keep your server's own out of their reach."
+_SAME_KEYS = "Their `url` must be that of a `holdback guard` or `holdback serve` which reads this check's keys file."
+_MARK_A_COPY = "Run `holdback mark` as above, and set their `copy` to the folder `model` that it writes."
+_READMIT = "Admit their adapter for this model with `holdback customer add`, without `--as-is`."
+_FIXES: dict[Obstacle, str] = {
+    "unreachable": "Start the server, or correct their `url`.",
+    "no-key": "Give them one with `holdback customer add`, as above.",
+    "refused": _SAME_KEYS,
+    "another-key": _SAME_KEYS,
+    "open": _GUARD,
+    "shortcut": "No acceptance covers this. Put `holdback guard`, with its defaults, in front of the server.",
+    "published-layers": "No acceptance covers this. Run `holdback harden` first, or give them only answers.",
+    "no-limit": "Give their key one with `holdback customer set`, behind `holdback guard` or `holdback serve`.",
+    "uncounted": _GUARD,
+    "above-file": _SAME_KEYS,
+    "unreadable-copy": "Correct their `copy`.",
+    "other-model": "Make their copy again from this model.",
+    "other-served-model": "Serve this model, or name the one that is served in `model`.",
+    "unjudged-adapter": _READMIT,
+    "as-is-adapter": _READMIT,
+    "other-weights": "Take those files out of the folder.",
+    "other-mark": "Give each customer the copy, or the key, that has their own name.",
+    "inconclusive": "The evidence says what is missing. No acceptance covers it.",
+    "unaccepted": 'If the risk is worth it, add `accept = { by = "NAME", until = YYYY-MM-DD }` to their table.',
+    "expired": "Have the risk accepted again, and write the new day in `until`.",
+}
+
+
+def report_customers(result: ReleaseResult, report_of: Callable[[Result], Report]) -> Report:
+    audits = [report_of(check.audit) for check in result.checks if check.audit]
+    of_checks = [report_of(check) for check in result.checks]
+    charts = {chart.title: chart for report in reversed(of_checks) for chart in report.charts[:1]}
+    first, *then = [command for each in result.customers for command in _commands(result, each)] or [""]
+    return Report(
+        title="Release",
+        subject=result.model.name,
+        tone=words.tone(result),
+        headline=words.headline(result),
+        details=[_plain(line) for line in (words.unlisted(result), words.since(result)) if line],
+        command=first,
+        then=then,
+        lead_table=_customers(result),
+        caveat=words.CAVEAT,
+        model=result.model,
+        findings=[
+            *(finding for customer in result.customers for finding in _findings(result, customer)),
+            # The customer's own finding has the fix for all of a server's open channels.
+            *(replace(finding, fix="") for audit in audits for finding in audit.findings if finding.tone == "bad"),
+        ],
+        charts=list(charts.values()),
+        further_tables=[
+            *(_deployment(result, index) for index in range(len(result.checks))),
+            _tests(result.customers),
+            _controls(result),
+        ],
+        data=list(dict.fromkeys(line for report in of_checks for line in report.data)),
+    )
+
+
+def _commands(result: ReleaseResult, customer: CustomerResult) -> list[str]:
+    """Those that clear this customer's obstacles and need nothing filled in."""
+    settings, obstacles, server = result.settings, set(customer.obstacles), customer.server_evidence
+    keys = None if settings.keys == KEYS_FILE else settings.keys
+    commands = []
+    needs_copy = customer.deployment == "whole" and obstacles & {"untraced", "other-model"}
+    if "no-key" in obstacles or (needs_copy and not result.has_secret):
+        commands.append(command_line("customer", "add", customer.name, keys=keys))
+    if "no-limit" in obstacles and server and server.spent_in_all is not None:
+        commands.append(command_line("customer", "set", customer.name, quota=server.spent_in_all + _QUOTA, keys=keys))
+    if needs_copy:
+        # A folder is never overwritten, so each version of the model gets its own.
+        folder = re.sub(r"[^\w-]+", "-", f"for-{customer.name}-{result.model.fingerprint[:6]}")
+        flags = {"customer": customer.name, "base": tuple(settings.base), "keys": keys, "out": folder}
+        commands.append(command_line("mark", settings.model, **flags))
+    return commands
+
+
+def _customers(result: ReleaseResult) -> Table:
+    return Table(
+        title="Customers",
+        header=("Customer", "They get", "Verdict", "A copy costs them", "Traceable", "Accepted by", "Gate"),
+        rows=[
+            (
+                _plain(each.name),
+                words.what_they_get(each),
+                each.verdict,
+                words.cost_of_a_copy(each),
+                words.tracing(each).partition(":")[0],
+                _plain(words.acceptance(each)),
+                "passes" if each.passes else "fails",
+            )
+            for each in result.customers
+        ],
+        note=words.TERMS,
+        prose=True,
+    )
+
+
+def _plain(text: str) -> str:
+    """A report shows what stands between backticks as code."""
+    return text.replace("`", "ˋ")
+
+
+def _findings(result: ReleaseResult, customer: CustomerResult) -> list[Finding]:
+    """What follows from a server that could not be called is left out."""
+    server = customer.server_evidence
+    shown: Sequence[Obstacle] = customer.obstacles
+    if server and server.access != "keyed":
+        shown = [each for each in shown if each not in ("inconclusive", "untraced")]
+    return [
+        Finding(
+            title=f"{_plain(customer.name)}: {words.problem(obstacle)}",
+            tone="unsure" if obstacle == "inconclusive" else "bad",
+            evidence=[_plain(line) for line in _evidence(customer, obstacle) if line],
+            fix=_fix(result, customer, obstacle),
+        )
+        for obstacle in shown
+    ]
+
+
+def _evidence(customer: CustomerResult, obstacle: Obstacle) -> list[str]:
+    server, copy = customer.server_evidence, customer.copy_evidence
+    if obstacle == "unreadable-copy" and copy:
+        return [f"{copy.problem}."]
+    if obstacle == "other-weights" and copy:
+        return [f"They are {', '.join(copy.other_weights[:8])}."]
+    if obstacle == "unjudged-adapter" and customer.adapter:
+        return [f"{customer.adapter.problem}."]
+    if obstacle == "other-served-model" and server and server.resemblance:
+        seen = server.resemblance
+        return [f"For {seen.unlike} of {seen.prompts} prompts, it gave a token that this model would not."]
+    if obstacle == "other-mark":
+        return [f"It is that of {', '.join(customer.other_marks)}."]
+    if obstacle in ("unreachable", "untraced"):
+        return [f"{server.problem}."] if server and server.problem else []
+    if obstacle in ("shortcut", "published-layers", "inconclusive"):
+        return _unmet(customer, "inconclusive" if obstacle == "inconclusive" else "leaks")
+    return []
+
+
+def _unmet(customer: CustomerResult, verdict: str) -> list[str]:
+    requirements = rule.must_hold(customer)
+    if customer.verdict == "inconclusive" and customer.assessment:
+        requirements = [*requirements, *customer.assessment.requirements]
+    lines = [f"{each.name}: {each.reason}." for each in requirements if each.verdict == verdict]
+    server = customer.server_evidence
+    if verdict == "inconclusive" and server and server.limit == "untested" and server.problem:
+        lines.append(f"{server.problem}.")
+    return list(dict.fromkeys(lines))
+
+
+def _fix(result: ReleaseResult, customer: CustomerResult, obstacle: Obstacle) -> str:
+    if obstacle == "inconclusive":
+        # The terminal shows no evidence, and here that is the advice.
+        missing = " ".join(_unmet(customer, "inconclusive")[:2])
+        if customer.check is not None and customer.check in result.short_audits:
+            return f"The audit stopped, to spare their quota. Put a key of your own in {CALLER_KEY}."
+        return f"Settle this, which no acceptance covers: {_plain(missing)}" if missing else _FIXES[obstacle]
+    if customer.deployment == "whole" and obstacle in ("untraced", "other-model"):
+        return _MARK_A_COPY
+    if obstacle != "untraced":
+        return _FIXES[obstacle]
+    if not result.has_secret:
+        return "No mark was looked for: the secret is neither beside the keys file nor in HOLDBACK_MARK_KEY."
+    if customer.server_evidence and customer.server_evidence.problem:
+        return f"{_plain(customer.server_evidence.problem)}."
+    if customer.deployment == "split":
+        return "Start `holdback serve` with `--mark` and this check's keys file."
+    return "Make a mark with `holdback mark --text`, and start the guard with `--mark` and this check's keys file."
+
+
+def _deployment(result: ReleaseResult, index: int) -> Table:
+    check = result.checks[index]
+    names = [_plain(each.name) for each in result.customers if each.check == index]
+    title = f"{_subject(check)}: {check.verdict}" if names else f"What a split publishes, {_layers(check)}"
+    # For a split, the check of its published layers is no deployment of its own, and its answers are nobody's.
+    requirements = [each for each in check.assessment.requirements if names or each.kind != "answers"]
+    return Table(
+        title=title,
+        header=("Against", "Verdict", "Why"),
+        rows=[
+            (each.name, "not run" if each.check == "missing-attack" else each.verdict, _sentence(each.reason))
+            for each in requirements
+        ],
+        note=f"For {', '.join(names)}." if names else "",
+        prose=True,
+    )
+
+
+def _subject(check: CheckResult) -> str:
+    if check.deployment == "whole":
+        return "Shipping the weights"
+    if check.deployment == "api":
+        model = f" as {check.settings.served_model}" if check.settings.served_model else ""
+        return f"Serving answers at {check.settings.url}{model}"
+    served = "hidden states" if check.deployment == "split" else "answers"
+    return f"Serving {served} at {check.settings.url}, {_layers(check)}"
+
+
+def _layers(check: CheckResult) -> str:
+    return f"with {name_layers(check.private_layers)} private"
+
+
+def _sentence(reason: str) -> str:
+    return f"{reason[:1].upper()}{reason[1:]}."
+
+
+def _tests(customers: Sequence[CustomerResult]) -> Table:
+    return Table(
+        title="What each customer really gets",
+        header=("Customer", "Tested", "Their mark", "Taken from their quota"),
+        rows=[(_plain(each.name), _plain(_tested(each)), _mark(each), _taken(each)) for each in customers],
+        note="p is the chance of so strong a sign where there is no mark, corrected for all names and tests.",
+        prose=True,
+    )
+
+
+def _tested(customer: CustomerResult) -> str:
+    copy, server = customer.copy_evidence, customer.server_evidence
+    sentences = []
+    if copy:
+        likeness = {
+            "same": "is this model" if customer.deployment == "whole" else "is of this model",
+            "quantised": "is quantised, and holds this model's tuning",
+            "other": "is not this model",
+            "unreadable": "cannot be read",
+        }
+        sentences.append(f"{customer.copy} {likeness[copy.likeness]}.")
+    if server and server.access == "keyed":
+        counted = ", and counted their tokens" if server.limit == "counted" else ""
+        sentences.append(f"{customer.url} refused a stranger{counted}.")
+        if server.resemblance and server.resemblance.is_tested:
+            seen = server.resemblance
+            sentences.append(f"It answered {seen.prompts - seen.unlike} of {seen.prompts} prompts as this model could.")
+        elif server.resemblance:
+            sentences.append("Which model it runs was not tested.")
+    elif server:
+        sentences.append(f"{customer.url} could not be tested as this customer.")
+    if customer.adapter and customer.adapter.standing != "unjudged":
+        sentences.append(f"They were judged with the adapter {customer.adapter.name} in place.")
+    return " ".join(sentences) or "No copy is named."
+
+
+def _mark(customer: CustomerResult) -> str:
+    mark, server = customer.own_mark, customer.server_evidence
+    if mark is None:
+        return "Not tested"
+    tokens = f" in {server.mark_tokens:,} tokens" if server else ""
+    return f"Found{tokens}, p = {mark.p_value:.0e}" if mark.found else f"Not found{tokens}"
+
+
+def _taken(customer: CustomerResult) -> str:
+    server = customer.server_evidence
+    return f"{server.spent:,} tokens" if server and server.spent is not None else "Nothing"
+
+
+def _controls(result: ReleaseResult) -> Table:
+    return Table(
+        title="OWASP AISVS 1.0, chapter C11",
+        header=("Control", "Standing", "Why"),
+        rows=[(f"{each.number} {each.demand}", each.standing, each.basis) for each in controls_of(result.customers)],
+        prose=True,
+    )
