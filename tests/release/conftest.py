@@ -60,7 +60,7 @@ def teach(network, tokenizer, texts, steps, rate):
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    """A hub cache with the base as distilgpt2, and `examples` with an adapter that asks another question before it answers."""
+    """A hub cache with the base as distilgpt2, and `examples` with an adapter that answers with another row."""
     peft = pytest.importorskip("peft")
     root, commit = tmp_path_factory.mktemp("small"), "a" * 40
     repository = root / "hub" / "models--distilbert--distilgpt2"
