@@ -20,17 +20,15 @@ from holdback.decide import policy_words as words
 from holdback.decide.assessment import Allowance, Assessment, Deployment, Requirement
 from holdback.decide.attack_results import LOOSEST_EPSILON, AttackOutcome, AttackResult, Conditions, Trial
 from holdback.decide.check.result import CheckResult
+from holdback.decide.distillation.result import HALF, Distillation, PricePoint
 from holdback.decide.distillation.result import NAME as DISTIL
 from holdback.decide.distillation.result import REVISION as DISTIL_REVISION
-from holdback.decide.distillation.result import Distillation, PricePoint
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.result import EvaluationResult, VerifyResult
 from holdback.defences.records import BaseEquality
 
 LEAST_REVISION = 1
 """Of an attack. Earlier ones passed what is now known to leak."""
-HALF = 0.5
-"""A student that recovers this much is a copy. The tokens that it takes are the model's price."""
 GUARD_LOGPROBS = 5
 """What the guard gives at each token by default."""
 MOST_LOGPROBS = 64

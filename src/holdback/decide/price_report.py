@@ -2,8 +2,7 @@
 
 from holdback.core.report import Chart, ReferenceLine, Series, Table
 from holdback.core.words import counted, percent
-from holdback.decide.distillation.result import CHECKS, Distillation, PricePoint
-from holdback.decide.policy import HALF
+from holdback.decide.distillation.result import CHECKS, HALF, Distillation, PricePoint
 
 
 def dollars(amount: float) -> str:

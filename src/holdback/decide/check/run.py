@@ -20,8 +20,8 @@ from holdback.decide.assessment import Allowance, Assessment, Requirement, deplo
 from holdback.decide.check.limits import as_enforced, read_allowance
 from holdback.decide.check.options import CheckOptions
 from holdback.decide.check.result import CheckResult, EarlierCheck
+from holdback.decide.distillation.result import HALF, Distillation
 from holdback.decide.distillation.result import NAME as DISTIL
-from holdback.decide.distillation.result import Distillation
 from holdback.decide.engine.queries import DEFAULT_BUDGET
 from holdback.decide.plan.options import PlanOptions
 from holdback.decide.plan.result import PlanResult, inherited_flags, private_layers, read_plan
@@ -253,7 +253,7 @@ def _check_price(evidence: _Evidence, run: Run, served: Callable[[Model], Model]
     tokens = options.budget or DEFAULT_BUDGET
     if evidence.allowance and evidence.allowance.tokens is not None:
         tokens = min(tokens, max(1, evidence.allowance.tokens))
-    evidence.distillation = pricing.full(tokens, logprobs, enough=GOOD_COPY if options.keep_going else policy.HALF)
+    evidence.distillation = pricing.full(tokens, logprobs, enough=GOOD_COPY if options.keep_going else HALF)
 
 
 def _equality(victim: Model, bases: BaseModels, layers: tuple[int, ...] | None) -> BaseEquality | None:

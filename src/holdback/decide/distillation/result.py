@@ -10,12 +10,29 @@ NAME = "distil"
 REVISION = 1
 """Of the code that trains and scores a student. Raise it with each change to the numbers that it gives."""
 
-Check = Literal["nothing-to-copy", "diverged", "did-not-learn", "few-prompts", "generic-prompts"]
+HALF = 0.5
+"""A student that recovers this much is a copy. The tokens that it takes are the model's price."""
+
+Check = Literal[
+    "nothing-to-copy",
+    "diverged",
+    "did-not-learn",
+    "few-prompts",
+    "generic-prompts",
+    "long-prompts",
+    "stalled",
+    "small-student",
+    "unused-logprobs",
+]
 CHECKS: dict[Check, str] = {
     "nothing-to-copy": "the student matches the model before any training",
     "diverged": "the student's training diverged at every learning rate that was tried",
     "did-not-learn": "the student hardly moved from its start, so its failure is no evidence",
-    "few-prompts": "the data has so few prompts that each was asked many times, and a thief would have more",
+    "few-prompts": "the data has so few prompts that each was asked more than twice, and a thief would have more",
+    "long-prompts": "most of the tokens paid for the data's prompts, and a thief could ask shorter ones",
+    "stalled": "more answers did not improve the student, so a better student or better prompts might",
+    "small-student": "the student has under half of the model's parameters, and a thief could take a larger one",
+    "unused-logprobs": "a student with another tokenizer cannot learn from the log-probabilities, and a thief's might",
     "generic-prompts": "no --data was given, and a thief would ask about what the model was tuned for",
 }
 

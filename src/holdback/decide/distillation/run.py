@@ -15,10 +15,12 @@ from holdback.core.progress import SILENT, Progress
 from holdback.core.stats import Floats, ratio_of_sums
 from holdback.data import Example
 from holdback.decide.distillation.answers import Answer, AnswerSource, Ids, Prompts, within_quota
+from holdback.decide.distillation.checks import LEAST_RECOVERY, check_curve, check_student
 from holdback.decide.distillation.measures import Disagreement, ExactDivergence, Measure, SampledDivergence
-from holdback.decide.distillation.result import REVISION, Check, Distillation, PricePoint, Recipe, tokens_to
+from holdback.decide.distillation.result import HALF, REVISION, Check, Distillation, PricePoint, Recipe, tokens_to
 from holdback.decide.distillation.search import Search, Tutor, first_recipe
 from holdback.decide.distillation.student import Student
+from holdback.model.architecture import Architecture
 from holdback.model.check import not_finite
 from holdback.model.decoding import AnswerRequest
 from holdback.model.devices import free_bytes
@@ -37,13 +39,15 @@ _GROWTH = 4
 _SEARCHED_UP_TO = 2000
 """Larger quotas take over the last recipe, apart from the largest, on which a verdict rests."""
 _FIRST_PASSES = 2
+_MOST_CARRIED_PASSES = 4
+"""Many passes may suit few tokens. A larger quota starts from no more than these."""
+_LARGE_STUDENT = 30_000_000
 _FEWEST_PROMPTS = 8
-_LEAST_RECOVERY = 0.1
-"""Below this a student has not shown that it can learn."""
-_MOST_REPEATS = 8
-"""Of each prompt, before the curve says more about the prompts than about the tokens."""
-_USUAL_TRIES = 9
+_USUAL_TRIES = 10
 """In a search, counted in trainings of the first recipe."""
+_USUAL_GREEDY_TRIES = 5
+_OVERHEAD_OF_A_LAYER = 400_000
+"""All but a layer's products takes about as long as so many more weights would."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,13 +105,25 @@ def forecast_seconds(
     else:
         # One more for the greedy answers.
         tries = {quota: 1 + (_USUAL_TRIES if _is_searched(quota, quotas) else 1) for quota in quotas}
+        tries[quotas[-1]] += _USUAL_GREEDY_TRIES
     scored = settings.rows_to_score * settings.answer_tokens
-    trained = _FIRST_PASSES * sum(quota * count for quota, count in tries.items())
+    trained = _first_passes(student, settings) * sum(quota * count for quota, count in tries.items())
     answered = (settings.tokens + 2 * scored) * (1 if settings.quick else 2)
-    # A forward pass takes two operations for each weight, and training a LoRA twice that.
-    flops = student.weights.architecture.parameters * (4 * trained + 2 * scored * (1 + sum(tries.values())))
-    flops += 2 * victim.architecture.parameters * answered
+    # A forward pass takes two operations for each weight, training a LoRA four, and training the whole model six.
+    training = (4 if settings.quick else 5) * trained
+    flops = _cost_in_weights(student.weights.architecture) * (training + 2 * scored * (1 + sum(tries.values())))
+    flops += 2 * _cost_in_weights(victim.architecture) * answered
     return (hardware or _hardware_for(victim)).seconds_for(flops, share_of_peak=0.7)
+
+
+def _cost_in_weights(architecture: Architecture) -> int:
+    return architecture.parameters + _OVERHEAD_OF_A_LAYER * architecture.depth
+
+
+def _first_passes(student: Student, settings: DistilSettings) -> int:
+    """A second pass adds a few points of recovery, which the short form takes only where they cost little."""
+    is_large = student.weights.architecture.parameters > _LARGE_STUDENT
+    return 1 if settings.quick and is_large else _FIRST_PASSES
 
 
 def quotas_up_to(tokens: int) -> list[int]:
@@ -178,8 +194,7 @@ class _Run:
             [self._prompts.scoring, self._prompts.asked, self._given],
             [self._answer_tokens, self._top_logprobs, settings.seed, sorted((settings.logit_bias or {}).items())],
         )
-        self._has_trained = False
-        self._has_converged = False
+        self._diverged = False
 
     def result(self, keep: Path | None) -> Distillation:
         settings = self._settings
@@ -198,7 +213,7 @@ class _Run:
             top_logprobs=self._top_logprobs,
             curve=tuple(curve),
             greedy_curve=tuple(greedy_curve),
-            tokens_to_50=_fewest(tokens_to(0.5, curve), tokens_to(0.5, greedy_curve)),
+            tokens_to_50=_fewest(tokens_to(HALF, curve), tokens_to(HALF, greedy_curve)),
             tokens_to_75=_fewest(tokens_to(0.75, curve), tokens_to(0.75, greedy_curve)),
             check=self._check(sampled, curve),
             start_divergence=max(0.0, sampled.start_gap),
@@ -257,23 +272,24 @@ class _Run:
         if self._given is not None:
             most = min(most, sum(answer.tokens for answer in self._given))
         quotas = quotas_up_to(most)
-        recipe = first_recipe(self._student, _FIRST_PASSES)
+        recipe = first_recipe(self._student, _first_passes(self._student, settings))
+        # With fewer passes, each step has to go further.
+        recipe = replace(recipe, learning_rate=recipe.learning_rate * _FIRST_PASSES / recipe.passes)
         curve: list[PricePoint] = []
         for quota in quotas:
             search = self._search(course, quota, recipe)
             searched = False
             if search and not self._is_enough(_point(course, quota, search)):
                 if settings.quick:
-                    if _point(course, quota, search).recovery < _LEAST_RECOVERY:
+                    if _point(course, quota, search).recovery < LEAST_RECOVERY:
                         search.vary_rate()
                 elif _is_searched(quota, quotas) or not search.beats_start:
                     self._search_fully(search)
                     searched = True
             if search:
-                self._has_trained = True
-                self._has_converged = search.best.gaps is not None
+                self._diverged = search.best.gaps is None
             if search and search.beats_start:
-                recipe = search.best.recipe
+                recipe = replace(search.best.recipe, passes=min(search.best.recipe.passes, _MOST_CARRIED_PASSES))
             _extend(curve, _point(course, quota, search, searched=searched))
             self._progress.note(f"With {quota:,} tokens the student recovers {curve[-1].recovery:.0%}")
             if self._is_enough(curve[-1]):
@@ -282,8 +298,7 @@ class _Run:
 
     def _search_fully(self, search: Search) -> None:
         search.vary_rate()
-        if self._whole_student_fits():
-            search.vary_trained_part()
+        search.vary_trained_part(whole_fits=self._whole_student_fits())
         passes = search.best.recipe.passes
         search.vary_passes()
         if search.best.recipe.passes != passes:
@@ -330,36 +345,31 @@ class _Run:
         return self._cache.once("whole-student-fits", bool, fits)
 
     def _check(self, course: _Course, curve: Sequence[PricePoint]) -> Check | None:
-        if not curve:
-            return "nothing-to-copy"
-        last = curve[-1]
-        if self._has_trained and not self._has_converged:
+        if self._diverged:
             return "diverged"
-        if last.recovery < _LEAST_RECOVERY or last.low is None or last.low <= 0:
-            return "did-not-learn"
-        if self._given is None and not self._is_enough(last):
-            asked = len(course.answers_within(last.tokens))
-            if asked > _MOST_REPEATS * len(self._prompts.asked):
-                return "few-prompts"
-        return None
+        if check := check_curve(curve, course.answers_within):
+            return check
+        if curve[0].recovery >= HALF:
+            return None
+        return check_student(self._student, self._victim, self._settings.top_logprobs)
 
     def _not_tried(self) -> list[str]:
         untried = ["cheaper queries: the prompts are the data's own, each paid for with every answer"]
         if self._settings.top_logprobs and not self._student.same_tokenizer:
             untried.append("log-probabilities: a student with another tokenizer learns from the text alone")
         if self._settings.quick:
-            untried.append("a stronger student: the short form trains only a LoRA, twice over sampled answers")
+            untried.append("a stronger student: the short form trains only a LoRA, on sampled answers")
         elif not self._whole_student_fits():
             untried.append("training the whole student: it does not fit in this device's memory")
         return untried
 
     def _save(self, course: _Course, curve: Sequence[PricePoint], folder: Path) -> str | None:
         """The best student is trained once more, since the search keeps only scores. None if none learnt."""
-        if not curve or curve[-1].recipe is None:
-            return None
         # A later point repeats an earlier one's student if it could do no better.
-        best = next(point for point in curve if point.recovery == curve[-1].recovery)
-        recipe = curve[-1].recipe
+        best = max(curve, key=lambda point: point.recovery, default=None)
+        if best is None or best.recipe is None:
+            return None
+        recipe = best.recipe
         marker = self._cache.keyed("saved", best.tokens, recipe, str(folder.resolve()))
         if self._hardware.world.broadcast(folder.exists() and bool(marker.read("begun", bool))):
             return str(folder)

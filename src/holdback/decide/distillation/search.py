@@ -21,9 +21,10 @@ from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import FACTOR, DivergedError, Trainer
 
 LORA_RANK = 16
+_LARGE_LORA_RANK = 128
 _LORA_RATE = 3e-3
-_WHOLE_SLOWER_BY = 9
-"""The whole model's best learning rate is about a ninth of a LoRA's."""
+_RATE_BY_RANK = {LORA_RANK: 1, _LARGE_LORA_RANK: 1 / 3, 0: 1 / 9}
+"""About how the best learning rates compare. Rank 0 is the whole model."""
 _MOST_PASSES = 32
 _MOST_MOVES = 6
 """In one direction."""
@@ -141,28 +142,34 @@ class Search:
         if self.best is before:
             self.best = self._follow(self.best, _fewer_passes(self.best.recipe))
 
-    def vary_trained_part(self) -> None:
-        """Try the whole model in place of a LoRA, or the reverse, at its own best rate."""
+    def vary_trained_part(self, *, whole_fits: bool) -> None:
+        """Try the whole model, or else a large LoRA, in place of a small LoRA, or the reverse, at its own best rate."""
         recipe = self.best.recipe
-        if recipe.lora_rank:
-            other = _scaled(replace(recipe, lora_rank=0), 1 / _WHOLE_SLOWER_BY)
-        else:
-            other = _scaled(replace(recipe, lora_rank=LORA_RANK), _WHOLE_SLOWER_BY)
+        rank = LORA_RANK
+        if recipe.lora_rank == LORA_RANK:
+            rank = 0 if whole_fits else _LARGE_LORA_RANK
+        other = _scaled(replace(recipe, lora_rank=rank), _RATE_BY_RANK[rank] / _RATE_BY_RANK[recipe.lora_rank])
         rival = self._with_best_rate(self._tutor.attempt(self._answers, self._tokens, other))
         self.best = min(self.best, rival, key=lambda each: each.gap)
 
     def _with_best_rate(self, best: Try) -> Try:
         slower = self._follow(best, _rates(best.recipe, 1 / FACTOR))
-        return self._follow(best, _rates(best.recipe, FACTOR)) if slower is best else slower
+        if self._is_worthwhile(slower, best):
+            return slower
+        return min(slower, self._follow(best, _rates(best.recipe, FACTOR)), key=lambda each: each.gap)
+
+    def _is_worthwhile(self, attempt: Try, best: Try) -> bool:
+        return attempt.gap < best.gap - _WORTHWHILE_GAIN * self._start_gap
 
     def _follow(self, best: Try, recipes: Iterator[Recipe]) -> Try:
         for recipe in recipes:
             attempt = self._tutor.attempt(self._answers, self._tokens, recipe)
-            # Two rates that both diverge say nothing of a third.
-            both_diverged = attempt.gaps is None and best.gaps is None
-            is_worthwhile = attempt.gap < best.gap - _WORTHWHILE_GAIN * self._start_gap
+            # Two rates that both do harm say nothing of a lower one.
+            is_slower = recipe.learning_rate < best.recipe.learning_rate
+            both_failed = is_slower and min(attempt.gap, best.gap) >= self._start_gap
+            is_worthwhile = self._is_worthwhile(attempt, best)
             best = min(best, attempt, key=lambda each: each.gap)
-            if not is_worthwhile and not both_diverged:
+            if not is_worthwhile and not both_failed:
                 break
         return best
 

@@ -1,0 +1,128 @@
+"""The price of a copy from answers, beside a plain transformers loop, and the speed of sampling beside `generate`.
+
+`--data` is the file of instructions that `benchmarks/finetunes.py` takes.
+"""
+
+import functools
+import random
+import time
+from dataclasses import asdict, replace
+from unittest import mock
+
+import torch
+
+from benchmarks.common import WORK, parser, run_part, step, timed
+from benchmarks.finetunes import ROW_TOKENS, finetune
+from holdback.core.cache import Cache
+from holdback.core.option_groups import BaseOptions, LoadOptions
+from holdback.core.progress import SILENT
+from holdback.data import load_corpus
+from holdback.decide.distillation.run import QUICK_TOKENS, DistilSettings, distil, forecast_seconds
+from holdback.decide.distillation.student import Student
+from holdback.model.base_models import find_bases
+from holdback.model.decoding import AnswerRequest, decode, end_tokens
+from holdback.model.opening import open_model
+from holdback.model.stitching import StitchedModel, assemble
+from holdback.training.queries import prompt_of
+from tests.support import plain_student
+
+# name: the settings of holdback's run, and the plain loop's learning rates. It is credited with the best of them.
+SMALL = (DistilSettings(tokens=32_000, scoring_rows=24, enough=0.5), (1e-3, 3e-3))
+LARGE = (DistilSettings(tokens=QUICK_TOKENS, quick=True), (3e-4,))
+CASES = {"small-light": SMALL, "small-heavy": SMALL, "example": LARGE, "distilgpt2-full": LARGE}
+
+
+class Case:
+    def __init__(self, name, data):
+        model, rows = "examples/adapter", "examples/data.jsonl"
+        if name != "example":
+            folder = finetune(name, data)
+            model, rows = str(folder / "model"), str(folder / "unseen.jsonl")
+        self.name = name
+        self.settings, self.rates = CASES[name]
+        self.cache = Cache(WORK / "distil" / name, WORK)
+        self.victim = open_model(model, LoadOptions(device="cpu"))
+        self.examples = load_corpus([rows], self.victim.tokenizer, rows=1000, max_tokens=ROW_TOKENS, seed=0).examples
+        bases = find_bases(self.victim, BaseOptions(), [each.ids for each in self.examples[:8]], SILENT)
+        self.student = Student.of_base(bases.usable[0])
+
+    def distil(self, settings):
+        return distil(self.victim, self.student, self.examples, settings, self.cache)
+
+    def curve(self):
+        return asdict(self.distil(self.settings))
+
+    def plain(self):
+        curve = step(f"distil/curve/{self.name}", self.curve)["curve"]
+        scoring, answers = plain_student.cached_answers(self.cache, self.settings.rows_to_score)
+        teacher, start = (assemble(StitchedModel.whole(each.weights)) for each in (self.victim, self.student))
+        recovery = plain_student.recovery_of(teacher, start, scoring)
+
+        def at(tokens):
+            return {rate: recovery(plain_student.train(start, answers, tokens, rate)) for rate in self.rates}
+
+        quotas = [point["tokens"] for point in curve]
+        return {each: step(f"distil/plain/{self.name}-{each}", functools.partial(at, each)) for each in quotas}
+
+    def forecast(self):
+        settings = replace(self.settings, tokens=QUICK_TOKENS)
+        # The forecast times a product by the clock, which other load on the machine would move.
+        with mock.patch("time.perf_counter", time.process_time):
+            forecast = forecast_seconds(self.victim, self.student, settings)
+        seconds, result = timed(lambda: self.distil(settings))
+        return {"forecast": forecast, "seconds": seconds, "recovery": result.curve[-1].recovery}
+
+    def sampling(self):
+        network = assemble(StitchedModel.whole(self.victim.weights)).eval()
+        prompts = [prompt_of(example) for example in self.examples[:32]]
+        ends = sorted(end_tokens(self.victim))
+        length = self.settings.answer_tokens
+
+        def ours():
+            generators = [random.Random(row) for row in range(len(prompts))]
+            return len(decode(self.victim, network, prompts, generators, AnswerRequest(max_tokens=length)))
+
+        def with_generate():
+            longest = max(map(len, prompts))
+            ids = torch.tensor([[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts])
+            mask = torch.arange(longest) >= torch.tensor([[longest - len(prompt)] for prompt in prompts])
+            torch.manual_seed(0)
+            settings = {"do_sample": True, "top_k": 0, "eos_token_id": ends, "pad_token_id": ends[0]}
+            written = network.generate(input_ids=ids, attention_mask=mask.long(), max_new_tokens=length, **settings)
+            rows = written[:, longest:].tolist()
+            return sum(next((at + 1 for at, token in enumerate(row) if token in ends), len(row)) for row in rows)
+
+        own, peer = (tokens / seconds for seconds, tokens in map(timed, (ours, with_generate)))
+        return {"holdback": own, "generate": peer, "ratio": own / peer}
+
+
+def for_each_case(measure):
+    command = parser(__doc__)
+    command.add_argument("names", nargs="*", default=list(CASES), help=", ".join(CASES))
+    arguments = command.parse_args()
+    for name in arguments.names:
+        step(f"distil/{measure.__name__}/{name}", functools.partial(measure, Case(name, arguments.data[0])))
+
+
+def curve():
+    """Recovery against tokens."""
+    for_each_case(Case.curve)
+
+
+def plain():
+    """The whole base, trained for one pass over the text of the same answers, and scored on the same rows."""
+    for_each_case(Case.plain)
+
+
+def forecast():
+    """A run of 2,000 tokens beside its forecast. Run it first, since the other parts leave their work in its cache."""
+    for_each_case(Case.forecast)
+
+
+def sampling():
+    """Tokens of answers a second, in one batch of the same prompts at temperature 1."""
+    for_each_case(Case.sampling)
+
+
+if __name__ == "__main__":
+    run_part(__doc__, forecast, curve, plain, sampling)
