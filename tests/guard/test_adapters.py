@@ -4,6 +4,7 @@ import pytest
 import torch
 from fastapi.responses import JSONResponse
 
+from tests.guard.marks import PAIRS, SECRET, mark_of, marked
 from tests.guard.models import FIRST_PAIR, GO_TEMPLATE, write_adapter
 from tests.guard.servers import key_of, keyed
 from tests.support.gguf_files import tiny_llama, write_gguf
@@ -124,6 +125,29 @@ def test_llama_cpp_applies_a_keys_own_adapters_and_no_others(model, tmp_path):
             messages=[{"role": "assistant", "content": "x"}, {"role": "user", "content": "y"}],
         )
         assert text("", headers=key_of("eve"), cache_prompt=True) == truth["eve"]
+
+
+@needs_llama_cpp
+def test_a_marked_key_gets_its_own_adapter_and_pattern_on_messages_too(model, tmp_path):
+    files = [write_adapter(tmp_path / name, seed) for seed, name in enumerate(["acme.gguf", "globex.gguf"])]
+    mark = mark_of(PAIRS)
+    with llama_server(model, "--lora", ",".join(map(str, files))) as url, marked(url, tmp_path, mark, KEYS) as client:
+
+        def alone(scales, bias):
+            lora = [{"id": number, "scale": scale} for number, scale in enumerate(scales)]
+            reply = client.post(url + CHAT, json=GREEDY | {"lora": lora, "logit_bias": bias, "cache_prompt": False})
+            return reply.json()["choices"][0]["message"]["content"]
+
+        for name, scales, other in (("ann", (1, 0), "globex"), ("bob", (0, 1), "acme")):
+            bias = mark.bias(SECRET, name)
+            truth = alone(scales, bias)
+            assert truth not in (alone(scales, {}), alone((1, 1), bias), alone((0, 0), bias))
+            own, foreign = (
+                client.post("/v1/messages", json=GREEDY | naming, headers=key_of(name))
+                for naming in ({}, {"model": other})
+            )
+            assert (own.json()["content"][0]["text"], foreign.status_code) == (truth, 404)
+            assert other not in listed(client, name)
 
 
 @needs_llama_cpp

@@ -138,7 +138,8 @@ def test_an_adapter_is_closed_to_others_once_assigned_and_stays_so_after_a_revoc
         assert ask(client, bob, model="anns").status_code == 404
 
 
-def test_the_guard_finds_the_secrets_beside_the_keys(start, add, upstream, tmp_path):
+def test_the_guard_finds_the_secrets_beside_the_keys(start, add, upstream, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOLDBACK_API_KEY", "a-customers-key-for-an-audit")
     ann = add("ann")
     for _ in range(2):
         with start() as client:

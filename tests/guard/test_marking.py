@@ -22,7 +22,7 @@ from holdback.guarding import upstream as upstream_module
 from tests.deployment.deployed import served_model
 from tests.guard.asking import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for, texts_in
 from tests.guard.marks import ANN, KEYS, MARK, PAIRS, SECRET, forced_text, make_obedient, mark_of, marked, writing
-from tests.guard.models import FIRST_PAIR, GO_TEMPLATE, write_adapter
+from tests.guard.models import FIRST_PAIR, GO_TEMPLATE
 from tests.guard.servers import key_of, spent_by, stream_of, write_keys
 from tests.support.llama_server import free_port, llama_server, needs_llama_cpp
 from tests.support.ollama_server import needs_ollama, ollama_server
@@ -278,17 +278,6 @@ def test_a_route_that_drops_the_bias_is_closed(request, server, routes):
             assert (reply.status_code, "route_not_marked" in reply.text, CHAT in reply.text) == (403, True, True)
     (said,) = (note for note in client.notes if "carry its mark" in note)
     assert [route for route in routes if route in said] == []
-
-
-@needs_llama_cpp
-def test_a_keys_adapter_is_marked_too(even_model, tmp_path):
-    keys = {"ann": 'quota = 10_000, adapters = ["acme"]'}
-    with (
-        llama_server(even_model, "--lora", str(write_adapter(tmp_path / "acme.gguf", 0))) as url,
-        marked(url, tmp_path, keys=keys) as client,
-    ):
-        client.model = "acme"
-        assert z_of(answer(client, CHAT, {"limit": 80, "temperature": 1}).written, "ann") > 4.5
 
 
 @needs_llama_cpp

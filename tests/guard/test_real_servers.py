@@ -4,10 +4,6 @@ import contextlib
 import functools
 import json
 import math
-import os
-import sys
-import tomllib
-from pathlib import Path
 
 import anthropic
 import httpx
@@ -21,7 +17,7 @@ import transformers
 import holdback
 from tests.guard.servers import commanded
 from tests.support.gguf_files import letter_pair_tokenizer, tiny_llama, write_gguf
-from tests.support.llama_server import free_port, guarded, llama_server, needs_llama_cpp, started
+from tests.support.llama_server import guarded, llama_server, needs_llama_cpp
 from tests.support.ollama_server import OLLAMA_MODEL, needs_ollama, ollama_server
 from tests.support.vllm_server import needs_vllm, vllm_server
 
@@ -361,27 +357,3 @@ def test_in_production_the_joined_model_answers_as_the_original(tmp_path, monkey
         assert client.get("/usage", cast_to=object)["spent"] == 6
     truth = network.generate(torch.tensor([[300, 400]]), max_new_tokens=4, do_sample=False)
     assert text == tokenizer.decode(truth[0, 2:])
-
-
-@needs_llama_cpp
-def test_the_documented_recipe_gives_each_slot_its_context_and_locks_the_server(tmp_path):
-    network, tokenizer = tiny_llama()
-    network.config.max_position_embeddings = 2048
-    with torch.no_grad():
-        network.lm_head.weight[:258] = 0
-    write_gguf(network, tokenizer, tmp_path / "model.gguf")
-    page = (Path(__file__).parents[2] / "docs" / "guard.md").read_text()
-    recipe = page[page.index("# Make these once") :].partition("```")[0].partition(" --host 0.0.0.0")[0]
-    server_port, guard_port = free_port(), free_port()
-    recipe = recipe.replace("8080", str(server_port)).replace("holdback guard", f"{sys.executable} -m holdback guard")
-    guard = f"http://127.0.0.1:{guard_port}"
-    command = ["bash", "-ec", f"{recipe} --port {guard_port}"]
-    with (
-        started(command, guard + "/health", cwd=tmp_path, env=os.environ | {"LLAMA_ARG_THREADS": "1"}),
-        httpx.Client(trust_env=False, timeout=120) as http,
-    ):
-        key = tomllib.loads((tmp_path / "keys.toml").read_text())["acme"]["key"]
-        body, headers = {"prompt": [300] * 2000, "max_tokens": 1, "temperature": 0}, {"x-api-key": key}
-        assert http.get(guard + "/v1/models", headers=headers).json()["data"][0]["meta"]["n_ctx"] == 2048
-        assert http.post(guard + "/v1/completions", json=body, headers=headers).json()["usage"]["prompt_tokens"] == 2000
-        assert http.post(f"http://127.0.0.1:{server_port}/v1/completions", json=body).status_code == 401

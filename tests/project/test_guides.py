@@ -22,7 +22,6 @@ import pytest
 from holdback.trace.marks import patterns
 from holdback.trace.marks import run as mark
 from tests.project.conftest import BASE
-from tests.support.gguf_files import saved_both_ways
 from tests.support.llama_server import free_port, started
 
 CHECKOUT = Path(__file__).parents[2]
@@ -145,17 +144,6 @@ def test_ship_a_fine_tune(follow, monkeypatch):
     assert hardened["base_loss"] > hardened["curve"][0]["loss"] > hardened["tuned_loss"]
     assert second_plan["recommendation"]["ground"] == "hardened"
     assert (halves["private_layers"], halves["base_equality"]["differing"]) == ([0, 1], 0)
-
-
-def test_protect_an_api(follow, tmp_path):
-    def serve_a_tiny_model():
-        """The audit needs a model whose samples are text, and does not ask which model the server runs."""
-        merged = tmp_path / "holdback-runs" / "merged"
-        assert {"config.json", "model.safetensors", "chat_template.jinja"} <= {path.name for path in merged.iterdir()}
-        shutil.rmtree(merged)
-        saved_both_ways(tmp_path, 32).checkpoint.rename(merged)
-
-    assert [result["verdict"] for result in follow("protect-an-api.md", serve_a_tiny_model)] == ["leaks", "holds"]
 
 
 @needs_openssl

@@ -64,10 +64,10 @@ def guarding(options: GuardOptions, progress: Progress) -> Iterator[App]:
 
 
 def _servers_key(keys: str, host: str) -> str:
-    key = credentials.upstream_key(loopback=names_loopback(host))
-    if key or credentials.UPSTREAM_KEY in os.environ:
-        return key
-    return stored_secret("upstream", keys)
+    """A caller's key, which may be set for an audit, comes after the file."""
+    if credentials.UPSTREAM_KEY not in os.environ and (stored := stored_secret("upstream", keys)):
+        return stored
+    return credentials.upstream_key(loopback=names_loopback(host))
 
 
 def _proved_marker(folder: str, options: GuardOptions, forwarder: Forwarder, progress: Progress) -> Marker:
