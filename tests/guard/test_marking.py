@@ -380,6 +380,14 @@ def test_another_server_at_the_same_address_is_proved_anew(obedient, tmp_path, m
         assert spent_by(client, "ann") == spent
 
 
+def test_a_server_that_hung_up_in_an_answer_is_proved_anew(obedient, tmp_path):
+    obedient.otherwise = lambda got: stream_of(b": alive\n\n", RuntimeError("a crash"))
+    with marked(obedient.url, tmp_path) as client:
+        assert "upstream_unreachable" in client.post(CHAT, json={"stream": True}, headers=ANN).text
+        obedient.reply = {"choices": [{"text": "unmarked"}]}
+        assert client.post(CHAT, json={}, headers=ANN).status_code == 403
+
+
 def test_the_time_in_a_listing_costs_no_new_proof(obedient, tmp_path, monkeypatch):
     monkeypatch.setattr(upstream_module, "_LISTING_SECONDS", 0)
     with marked(obedient.url, tmp_path) as client:

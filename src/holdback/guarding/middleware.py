@@ -148,6 +148,8 @@ class GuardMiddleware:
                         reader.sent = True
                         await self._app(with_body(scope, body), asgi.replaying(body, listen), reader)
                     except Refusal as refusal:
+                        if refusal.code == "upstream_unreachable":
+                            self._upstream.note_outage()
                         reader.status = reader.status or refusal.status
                         await reply.fail(refusal)
 

@@ -58,13 +58,17 @@ class Upstream:
             try:
                 reply = await self._look_up(scope, MODELS)
             except Refusal:
-                self._outages += 1
+                self.note_outage()
                 raise
             models = reply.get("data") if isinstance(reply, dict) else None
             models = models if isinstance(models, list) else []
             self._listing = Listing([each for each in models if isinstance(each, dict) and type(each.get("id")) is str])
             self._listing_expires = time.monotonic() + _LISTING_SECONDS
         return self._listing
+
+    def note_outage(self) -> None:
+        self._outages += 1
+        self._listing_expires = 0.0
 
     async def identity(self, scope: Scope) -> list[Any]:
         """JSON that changes once the server was seen to be down, or describes its models otherwise."""
