@@ -10,6 +10,7 @@ import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 
@@ -34,8 +35,13 @@ def model_file():
     return path
 
 
-def keys_and_mark():
-    """The guard's flags. A mark costs by its size alone, so this one is on the tokenizer's first 1,000 words."""
+def keys():
+    WORK.mkdir(parents=True, exist_ok=True)
+    return "--keys", write_keys(WORK, dict.fromkeys(KEYS, "quota = 100_000_000"))
+
+
+def mark():
+    """A mark costs by its size alone, so this one is on the tokenizer's first 1,000 words."""
     if not (folder := WORK / "guard-mark").exists():
         from transformers import AutoTokenizer
 
@@ -46,8 +52,7 @@ def keys_and_mark():
         tokens = tuple(words[:MOST_TOKENS])
         TextMark(model=SMOLLM2, vocabulary_size=len(tokenizer), kl=0.02, cap=1.0, tokens=tokens).write(folder)
     os.environ["HOLDBACK_MARK_KEY"] = "a secret of the benchmark"
-    keys = write_keys(folder, dict.fromkeys(KEYS, "quota = 100_000_000, requests_per_minute = 100_000"))
-    return "--keys", keys, "--mark", folder
+    return "--mark", folder
 
 
 @contextlib.contextmanager
@@ -77,40 +82,49 @@ def spent(process):
     return sum(process.cpu_times()[:2])
 
 
+def busy(process):
+    """The seconds for which its main thread has run or waited for a core (Linux)."""
+    return sum(map(int, Path(f"/proc/{process.pid}/schedstat").read_text().split()[:2])) / 1e9
+
+
 def interleaved(sides, work, rounds):
-    """Each side's rounds, as seconds by the clock and processor seconds of the server and of the guard."""
+    """Each side's rounds, in seconds: by the clock, of the server's and the guard's processor, and of a busy server."""
     (direct, server), (guarded, guard) = sides
     seen = {direct: [], guarded: []}
     for number in range(rounds):
         for url in (direct, guarded)[:: -1 if number % 2 else 1]:
-            before = time.perf_counter(), spent(server), spent(guard)
+            before = time.perf_counter(), spent(server), spent(guard), busy(server)
             work(url)
-            seen[url].append((time.perf_counter() - before[0], spent(server) - before[1], spent(guard) - before[2]))
+            after = time.perf_counter(), spent(server), spent(guard), busy(server)
+            seen[url].append([end - start for start, end in zip(before, after, strict=True)])
     return seen[direct], seen[guarded]
 
 
 def throughput(clients, tokens, rounds):
     """Streams from the chat route. The direct side has no bias, so what the mark costs the server counts too."""
     requests = max(clients, 4)
-    with servers(16, *keys_and_mark(), "--slots", 16) as sides, ThreadPoolExecutor(clients) as pool:
+    with servers(16, *keys(), *mark(), "--slots", 16) as sides, ThreadPoolExecutor(clients) as pool:
         work = functools.partial(ask, tokens=tokens, route="/v1/chat/completions", stream=True)
         for url, _ in sides:
             list(pool.map(functools.partial(work, tokens=2), [url] * clients))
         direct, guarded = interleaved(sides, lambda url: list(pool.map(work, [url] * requests)), rounds)
     pairs = list(zip(direct, guarded, strict=True))
-    _, server, guard = map(sum, zip(*guarded, strict=True))
+    clock, server, guard, working = map(sum, zip(*guarded, strict=True))
     return {
         "direct_tokens_per_processor_second": requests * tokens / statistics.median(each[1] for each in direct),
         "share_by_clock": [theirs[0] / ours[0] for theirs, ours in pairs],
         # As if the guard and the server shared one core.
         "share_by_processor_time": [theirs[1] / (ours[1] + ours[2]) for theirs, ours in pairs],
+        # Other load disturbs the clock. A guard that held requests back would still show as an idle server.
+        "server_busy_direct": sum(each[3] for each in direct) / sum(each[0] for each in direct),
+        "server_busy_guarded": working / clock,
         "guards_part_of_processor_time": guard / (server + guard),
         "guard_ms_per_request": 1000 * guard / (requests * rounds),
     }
 
 
 def bursts(rounds=30):
-    with servers(4, *keys_and_mark()) as sides, ThreadPoolExecutor(16) as pool:
+    with servers(4) as sides, ThreadPoolExecutor(16) as pool:
         ask(sides[1][0], 1)
         direct, guarded = interleaved(sides, lambda url: list(pool.map(ask, [url] * 16, [1] * 16)), rounds)
     seconds = {"direct": [each[0] for each in direct], "guarded": [each[0] for each in guarded]}
@@ -133,7 +147,7 @@ def stalled_uploads(count=200, mib=15):
 
 def abuse(keyed, prompts, clients, asks):
     """How much longer a modest caller waits while `clients` of another key ask without pause, for at most a minute."""
-    with servers(4, *(keys_and_mark() if keyed else [])) as (_, (url, _)):
+    with servers(4, *(keys() if keyed else [])) as (_, (url, _)):
 
         def modest():
             return statistics.median(ask(url, 16) for _ in range(asks))
@@ -165,4 +179,3 @@ if __name__ == "__main__":
     step("guard-abuse-many-prompts", lambda: abuse(True, 16, 1, 7))
     step("guard-clients-1", lambda: throughput(1, 32, rounds))
     step("guard-clients-16", lambda: throughput(16, 32, rounds))
-    step("guard-clients-64", lambda: throughput(64, 8, max(1, rounds // 4)))
