@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import difflib
 import errno
 import functools
 import inspect
@@ -60,15 +61,30 @@ def main() -> NoReturn:
 
 def _withdraw_old_passes(words: list[str]) -> None:
     """A command line with a mistake never reaches its function, but may still say where its outputs are."""
-    if not words or words[0] not in COMMANDS or not COMMANDS[words[0]].gives_verdict:
+    command = COMMANDS.get(_nearest(words[0], COMMANDS)) if words else None
+    if command is None or not command.gives_verdict:
         return
+    # The mistake may be in the very flag that names an output.
+    known = [*command.options.offered(), *OutputOptions.offered()]
+    meant = []
+    for word in words[1:]:
+        name, equals, value = word.partition("=")
+        if word.startswith("-"):
+            name = flag(_nearest(name.lstrip("-").replace("-", "_"), known))
+        meant.append(name + equals + value)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in ("--out", "--junit", "--sarif", "--config", "--plan"):
         parser.add_argument(name, nargs="?")
     parser.add_argument("--verified", nargs="?", action="append")
     # The error that ended the run is the one to report.
     with contextlib.suppress(argparse.ArgumentError, HoldbackError, OSError, ValueError):
-        withdraw_old_passes(words[0], vars(parser.parse_known_args(words[1:])[0]))
+        withdraw_old_passes(command.name, vars(parser.parse_known_args(meant)[0]))
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    """The known name that was probably meant, or `name` if none is like it."""
+    close = difflib.get_close_matches(name, known, 1)
+    return close[0] if close else name
 
 
 def _explain(error: Exception) -> HoldbackError:

@@ -114,6 +114,8 @@ def command(
             try:
                 flags = signature.bind(*arguments, **keywords).arguments
             except TypeError as error:
+                if gives_verdict:
+                    withdraw_old_passes(declaration.name, keywords)
                 raise TypeError(f"{declaration.name}() {error}") from None
             result: Returned = declaration.call(flags, progress=flags.pop("progress", False))
             return result

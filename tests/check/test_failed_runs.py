@@ -40,6 +40,25 @@ def test_a_failed_check_leaves_no_pass(line, command, tmp_path, flags, in_file):
     assert holdback.load_result(tmp_path / "run" / "earlier" / "result-1.json").verdict == "holds"
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [("--junit", "--junt"), ("--out ", "--otu="), ("--sarif", "-sarif"), ("check", "chek"), ("--config", "--confg")],
+)
+def test_nor_does_a_mistake_in_the_word_that_names_the_outputs(line, command, tmp_path, right, wrong):
+    (tmp_path / "holdback.toml").rename(tmp_path / "ci.toml")
+    outputs = "--config ci.toml" if right == "--config" else "--out run --junit run.xml --sarif run.sarif"
+
+    assert command(f"check model {outputs}".replace(right, wrong)).code == 2
+
+    assert left(tmp_path) == []
+
+
+def test_nor_does_a_mistyped_keyword(line, tmp_path):
+    with pytest.raises(TypeError, match="sede"):
+        holdback.check("model", sede=1)
+    assert left(tmp_path) == []
+
+
 def test_the_pass_is_gone_before_the_run_starts_so_a_kill_cannot_keep_it(line, monkeypatch, tmp_path):
     def killed(*_, **__):
         assert left(tmp_path) == []
@@ -84,6 +103,7 @@ def test_a_failed_report_leaves_no_old_decision(line, command, tmp_path):
 def test_inputs_and_others_files_are_left_alone(line, command, tmp_path):
     (tmp_path / "pytest.xml").write_text('<testsuite name="pytest"/>')
     assert_refused(command("split model --private 0 --verified run --out run"), "own folder")
+    assert command("split model --private 0 --verifed run --out run").code == 2
     assert command("verify ./absent --private 0 --junit pytest.xml").code == 2
     assert (left(tmp_path), (tmp_path / "pytest.xml").exists()) == (list(OUTPUTS), True)
 
