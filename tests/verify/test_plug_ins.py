@@ -75,6 +75,12 @@ def test_a_broken_plug_in_is_named(verify, tmp_path, monkeypatch):
         verify(private=0)
 
 
+@pytest.mark.parametrize(("traits", "cause"), [({}, "has no name"), ({"name": "toy", "base": True}, "base = True")])
+def test_a_plug_in_with_a_wrong_trait_is_refused_before_any_run(traits, cause):
+    with pytest.raises(holdback.InputError, match=cause):
+        ATTACKS.register(type("Toy", (Attack,), traits))
+
+
 def test_no_plug_in_can_stand_in_for_a_built_in():
     with pytest.raises(holdback.InputError, match="Two classes claim to be the attack boundary"):
         ATTACKS.register(type("Weak", (Attack,), {"name": "boundary"}))

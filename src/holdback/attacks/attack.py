@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Protocol
 
 from holdback.attacks.losses import match_answers, match_boundary
 from holdback.attacks.oracle import Oracle
+from holdback.core.errors import InputError
 from holdback.core.plugins import Registry
 from holdback.data import Example
 from holdback.defences.defence import PublicWeights
@@ -127,6 +128,11 @@ class Attack:
     """Whether it learns from the hidden states where a deployment gives them out, and from the answers elsewhere."""
     quick: ClassVar[bool] = False
     """Whether it is worth trying on a fraction of the budget, when a run may stop at the first leak."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.base not in ("needed", "optional", "unused"):
+            cause = f"The attack {cls.__name__} has base = {cls.base!r}"
+            raise InputError(cause, 'Set it to "needed", "optional" or "unused".')
 
     def start(self, access: AttackerAccess) -> StitchedModel:
         """By default the published weights, with the base's layers or else random ones for the private layers."""

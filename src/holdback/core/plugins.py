@@ -28,7 +28,9 @@ class Registry(Generic[Kind]):
         """A class decorator. A name cannot be taken over, so no plug-in can stand in for a stronger built-in."""
         if not kind.__module__.startswith(self._package + "."):
             self._import_own()
-        name = vars(kind)["name"]
+        name = vars(kind).get("name")
+        if not isinstance(name, str):
+            raise InputError(f"The {self._noun} {kind.__name__} has no name", 'Set name = "..." on its class.')
         claimant: object = self._classes.setdefault(name, kind)
         if claimant is not kind:
             raise InputError(f"Two classes claim to be the {self._noun} {name}", "Rename or uninstall the plug-in.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from holdback.api import plan, sweep
+from holdback.attacks.attack import ATTACKS
 from holdback.core.errors import InputError
 from holdback.core.option_groups import LoadOptions
 from holdback.core.options import flag
@@ -122,7 +123,7 @@ def pieces_of(
         folder / "plan",
     )
     for attack, sets in victim.sets.items():
-        method: dict[str, Any] = {"base": victim.base} if "relative" in attack else {"no_base": True}
+        method: dict[str, Any] = {"base": victim.base} if ATTACKS[attack].base == "needed" else {"no_base": True}
         if paper:
             method |= {"preset": "paper", "deployment": "hosted", "outputs": "text", "benchmarks": ("paper",)}
         elif attack == "finetune":
