@@ -15,7 +15,8 @@ from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import SILENT
 from holdback.core.run import Run
 from holdback.data import Example
-from holdback.decide.engine.queries import QuerySource, count_tokens, read_texts, resolve
+from holdback.data.tokenising import count_tokens
+from holdback.decide.engine.queries import QuerySource, read_texts, resolve
 from holdback.decide.policy import ThreatModel
 from holdback.decide.verify.options import VerifyOptions
 from holdback.defences.defence import Defence, NoisyBoundary, PrivateLayers, PublicWeights

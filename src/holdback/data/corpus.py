@@ -23,6 +23,7 @@ from holdback.data.tokenising import Encoded, Encoder, Example
 BUILT_IN_NAME = "built-in sample (model-written)"
 _BUILT_IN_PATH = Path(__file__).parent / "sample" / "rows.jsonl"
 _NO_FLAGS = ReadOptions()
+_FEWEST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,17 @@ class Corpus:
         for example in self.examples:
             digest.update(f"{example.source} {example.answer_start} {list(example.ids)}\n".encode())
         return digest.hexdigest()
+
+    def hold_out(self, most: int) -> tuple[list[Example], list[Example]]:
+        """The first rows, at most a quarter of all, and the others. No row is in both."""
+        distinct = list({example.ids: example for example in self.examples}.values())
+        if len(distinct) < _FEWEST_ROWS:
+            raise InputError(
+                f"The data has only {len(distinct)} different rows, too few to keep some for scoring",
+                f"Give --data at least {_FEWEST_ROWS}, and better {4 * most:,}.",
+            )
+        count = min(most, len(distinct) // 4)
+        return distinct[:count], distinct[count:]
 
 
 def check_sources(sources: Sequence[str], options: ReadOptions) -> None:

@@ -1,7 +1,7 @@
 """Records as token ids."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,10 @@ class Example:
     """Where the answer or last assistant turn begins; 0 for plain text, or if the cut removed it."""
     source: int = 0
     """Index into Corpus.summaries."""
+
+
+def count_tokens(examples: Iterable[Example]) -> int:
+    return sum(len(example.ids) for example in examples)
 
 
 class Encoded(NamedTuple):

@@ -44,6 +44,10 @@ def choose_dtype(name: str, device: torch.device, saved: torch.dtype | None = No
     return DTYPES[name]
 
 
+HARMLESS_ROUNDING = 0.005
+"""The divergence from float32, in nats per token, below which a model may train in bfloat16."""
+
+
 def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))

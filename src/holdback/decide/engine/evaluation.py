@@ -10,10 +10,11 @@ from holdback.core.disk import bytes_in, require_room
 from holdback.core.errors import InputError
 from holdback.core.progress import duration
 from holdback.core.results import worst
+from holdback.data.tokenising import count_tokens
 from holdback.decide.attack_results import AttackResult, Trial
 from holdback.decide.engine.baselines import Baselines, start_name
 from holdback.decide.engine.forecast import forecast
-from holdback.decide.engine.queries import QuerySchedule, QuerySource, count_tokens
+from holdback.decide.engine.queries import QuerySchedule, QuerySource
 from holdback.decide.engine.release import Release
 from holdback.decide.engine.surrogates import Rate, SurrogateTrainer, Training
 from holdback.decide.engine.testbed import Testbed

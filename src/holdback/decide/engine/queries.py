@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from holdback.core.cache import Cache
-from holdback.core.errors import InputError
 from holdback.core.progress import Progress
 from holdback.data import Corpus, Example
+from holdback.data.tokenising import count_tokens
 from holdback.decide.verify.options import AttackOptions
 from holdback.decide.verify.result import Method
 from holdback.model.batches import Row
@@ -68,7 +68,8 @@ _PRESETS = {
 
 def resolve(options: AttackOptions) -> Preset:
     names = ("attacks", "budget", "seeds", "epochs", "learning_rate", "batch_tokens", "scoring_rows")
-    preset = replace(_PRESETS[options.preset], **{n: value for n in names if (value := options.flags()[n])})
+    given = {name: value for name, value in options.flags().items() if name in names and value}
+    preset = replace(_PRESETS[options.preset], **given)
     if options.training.precision != "auto":
         preset = replace(preset, precision=options.training.precision)
     if preset.budget is None and not (preset.query_rows and options.data.sources):
@@ -76,8 +77,8 @@ def resolve(options: AttackOptions) -> Preset:
     return replace(preset, batch_rows=None) if options.training.batch_tokens else preset
 
 
-_MIN_ROWS = 8
 _SHARES_OF_BUDGET = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
+_COARSE_SHARES = (1 / 2, 1)
 _PROBE_SHARE = 1 / 12
 _MIN_PROBE_STEPS = 8
 _CHECK_STEPS = 2
@@ -103,15 +104,9 @@ def read_texts(victim: Model, options: AttackOptions, preset: Preset) -> Texts:
         corpus = read_corpus(
             options.data, victim, seed=options.seed, rows=preset.budget // 4 + enough_to_score, token_limit=limit
         )
-    distinct = list({example.ids: example for example in corpus.examples}.values())
-    if len(distinct) < _MIN_ROWS:
-        raise InputError(
-            f"The data has only {len(distinct)} different rows, too few to keep some for scoring",
-            f"Give --data at least {_MIN_ROWS}, and better 200.",
-        )
-    count = min(preset.scoring_rows, len(distinct) // 4)
-    budget = preset.budget or sum(len(example.ids) for example in distinct[count:])
-    return Texts(corpus, [example.ids for example in distinct[:count]], distinct[count:], budget)
+    scoring, for_queries = corpus.hold_out(preset.scoring_rows)
+    budget = preset.budget or count_tokens(for_queries)
+    return Texts(corpus, [example.ids for example in scoring], for_queries, budget)
 
 
 class QuerySource:
@@ -133,10 +128,6 @@ class QuerySource:
         return random.Random(self._seed).sample(queries, len(queries)), count_tokens(sampled)
 
 
-def count_tokens(queries: Sequence[Example]) -> int:
-    return sum(len(query.ids) for query in queries)
-
-
 @dataclass(frozen=True)
 class Milestone:
     """A point at which surrogates are scored."""
@@ -152,11 +143,14 @@ class QuerySchedule:
         """With `coarse` there are only the milestones that a verdict needs."""
         self._rows, self._method = rows, method
         self._offsets = [0, *itertools.accumulate(map(len, rows))]
-        self._total = total = self._offsets[-1]
-        edges = sorted({0, *map(self.rows_within, _SHARES_OF_BUDGET[-2:] if coarse else _SHARES_OF_BUDGET)})
-        self._legs = [range(*ends) for ends in itertools.pairwise(edges)] + [range(len(rows))] * (method.epochs - 1)
+        self._total = self._offsets[-1]
+        shares = _COARSE_SHARES if coarse else _SHARES_OF_BUDGET
+        edges = sorted({0, *map(self.rows_within, shares)})
+        self._legs = [range(start, stop) for start, stop in itertools.pairwise(edges)]
         self.milestones = [Milestone(self._offsets[edge], self._offsets[edge]) for edge in edges]
-        self.milestones += [Milestone(total, passes * total) for passes in range(2, method.epochs + 1)]
+        for epoch in range(2, method.epochs + 1):
+            self._legs.append(range(len(rows)))
+            self.milestones.append(Milestone(self._total, epoch * self._total))
 
     @property
     def halfway(self) -> int:

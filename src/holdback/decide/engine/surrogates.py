@@ -19,8 +19,9 @@ from holdback.core.cache import Cache
 from holdback.core.progress import Advance
 from holdback.core.tensor_files import open_tensors, write_tensors
 from holdback.data import Example
+from holdback.data.tokenising import count_tokens
 from holdback.decide.engine.inspection import Inspection
-from holdback.decide.engine.queries import QuerySchedule, count_tokens
+from holdback.decide.engine.queries import QuerySchedule
 from holdback.decide.engine.testbed import Testbed
 from holdback.decide.verify.result import Method
 from holdback.defences.defence import Defence

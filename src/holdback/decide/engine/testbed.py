@@ -25,13 +25,11 @@ from holdback.decide.verify.options import EVERYTHING, AttackOptions, SweepOptio
 from holdback.decide.verify.result import EvaluationResult, Method
 from holdback.defences.defence import DEFENCES, Defence, PrivateLayers
 from holdback.model.base_models import BaseModel, find_bases
-from holdback.model.devices import choose_device, has_native_bfloat16
+from holdback.model.devices import HARMLESS_ROUNDING, choose_device, has_native_bfloat16
 from holdback.model.inputs import open_victim
 from holdback.training.fidelity import FidelityScorer
 from holdback.training.trainee import Hardware
 
-_HARMLESS_ROUNDING = 0.005
-"""In nats per token. bfloat16 moves some models by far more, which would weaken every attack."""
 _CALIBRATION_ROWS = 32
 _PRECISION_NAMES = {"float32": "float32", "bfloat16": "bfloat16", "bfloat16-head": "float32 with a bfloat16 head"}
 _OPTIONS_FREE_TO_CHANGE = ("model", "micro_batch_tokens", "recompute")
@@ -244,7 +242,8 @@ class Testbed:
             return self.preset.precision
         if not has_native_bfloat16(architecture.device):
             return "float32"
-        if architecture.dtype == torch.bfloat16 or self.scorer.bfloat16_divergence() < _HARMLESS_ROUNDING:
+        # bfloat16 moves some models far, which would weaken every attack.
+        if architecture.dtype == torch.bfloat16 or self.scorer.bfloat16_divergence() < HARMLESS_ROUNDING:
             return "bfloat16"
         return "bfloat16-head"
 

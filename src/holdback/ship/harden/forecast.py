@@ -6,6 +6,7 @@ from pathlib import Path
 from holdback.core.countdown import Work
 from holdback.core.disk import disk_size, free_disk, require_room
 from holdback.core.progress import duration
+from holdback.data.tokenising import count_tokens
 from holdback.model.devices import free_bytes
 from holdback.ship.harden.models import ModelPair
 from holdback.ship.harden.options import HardenOptions
@@ -18,7 +19,6 @@ from holdback.ship.harden.prefixes import (
     HardeningRows,
     probe_tokens,
     sampler_of,
-    size,
     step_tokens,
 )
 from holdback.ship.harden.search import curve_prefixes, tried_prefixes
@@ -118,7 +118,7 @@ class Forecast:
         if options.from_base:
             return Work(0, 0)
         if options.data.sources:
-            wanted = [(texts.training, texts.tokens - size(texts.training))]
+            wanted = [(texts.training, texts.tokens - count_tokens(texts.training))]
         else:
             wanted = [(texts.held_out, self._held_out_tokens()), (texts.training, texts.tokens)]
         seconds = 0.0
@@ -178,7 +178,7 @@ class Forecast:
 
     def _held_out_tokens(self) -> int:
         rows = self._texts.held_out
-        return size(rows) if self._options.data.sources else len(rows) * SAMPLED_ROW_TOKENS
+        return count_tokens(rows) if self._options.data.sources else len(rows) * SAMPLED_ROW_TOKENS
 
     def _trained(self, count: int) -> int:
         return sum(self._model.layer_parameters[:count])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from holdback.core.cache import Cache
 from holdback.core.countdown import Countdown
-from holdback.core.errors import InputError
 from holdback.core.progress import Progress
 from holdback.core.tensor_files import write_tensors
 from holdback.data import Corpus, Example, load_corpus
+from holdback.data.tokenising import count_tokens
 from holdback.model.batches import Row
 from holdback.model.states import capture_states
 from holdback.model.stitching import StitchedModel
@@ -25,7 +25,6 @@ from holdback.training.schedule import Schedule, Step, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss, search_rate
 
-_MIN_ROWS = 8
 _MAX_ROWS = 1_000_000
 SAMPLED_ROW_TOKENS = 128
 _FIRST_RATE = 3e-4
@@ -67,23 +66,12 @@ class HardeningRows:
         )
         pair.given.check_rows(example.ids for example in corpus.examples)
         pair.refuse_lost_tokens({token for example in corpus.examples for token in example.ids}, "The data")
-        distinct = list({example.ids: example for example in corpus.examples}.values())
-        if len(distinct) < _MIN_ROWS:
-            raise InputError(
-                f"The data has only {len(distinct)} different rows, too few to hold some out",
-                f"Give --data at least {_MIN_ROWS}, and better 400.",
-            )
-        count = min(options.scoring_rows, len(distinct) // 4)
-        training = distinct[count:]
+        held_out, training = corpus.hold_out(options.scoring_rows)
         if budget is not None:
             training = within(budget, iter(training))
         # Only a fine-tune can write the text that the data lacks.
-        tokens = size(training) if budget is None or options.from_base else budget
-        return cls(corpus, distinct[:count], training, tokens)
-
-
-def size(examples: Sequence[Example]) -> int:
-    return sum(len(example.ids) for example in examples)
+        tokens = count_tokens(training) if budget is None or options.from_base else budget
+        return cls(corpus, held_out, training, tokens)
 
 
 def step_tokens(options: HardenOptions, tokens: int) -> int:
@@ -208,7 +196,7 @@ class PrefixTrainer:
         examples = list(texts.training) if self._options.data.sources else []
         if self._options.from_base:
             return NextTokenLoss([each.ids for each in examples], [each.answer_start for each in examples])
-        examples += self._sample("training", texts.training, texts.tokens - size(examples), avoid=self.held_out)
+        examples += self._sample("training", texts.training, texts.tokens - count_tokens(examples), avoid=self.held_out)
         self._countdown.finish(SAMPLING)
         rows = [example.ids for example in examples]
         return DistillationLoss(rows, self._pair.teacher_head, self._teacher_states(rows))

@@ -13,9 +13,10 @@ from holdback.core.results import Versions
 from holdback.core.run import Run
 from holdback.core.words import name_layers, parse_layers
 from holdback.data import check_sources
+from holdback.data.tokenising import count_tokens
 from holdback.decide.lm_eval import RowScores, Suite
 from holdback.defences.hardened import compare_with_base
-from holdback.model.devices import choose_device, fast_matmul, has_native_bfloat16
+from holdback.model.devices import HARMLESS_ROUNDING, choose_device, fast_matmul, has_native_bfloat16
 from holdback.model.folders import refuse_to_overwrite
 from holdback.model.internals import quiet
 from holdback.model.opening import Model, open_model
@@ -25,7 +26,7 @@ from holdback.ship.harden.forecast import Forecast
 from holdback.ship.harden.gain import SAME_MODEL, Gain, HeldOutScorer, HeldOutScores, benchmark_gains
 from holdback.ship.harden.models import ModelPair
 from holdback.ship.harden.options import HardenOptions
-from holdback.ship.harden.prefixes import SCORING, HardeningRows, PrefixTrainer, size
+from holdback.ship.harden.prefixes import SCORING, HardeningRows, PrefixTrainer
 from holdback.ship.harden.result import BenchmarkGain, HardenResult, PrefixGain
 from holdback.ship.harden.search import curve_prefixes, shortest_prefix
 from holdback.training.fidelity import FidelityScorer
@@ -33,8 +34,6 @@ from holdback.training.trainee import Hardware
 
 MODEL_FOLDER = "model"
 _REVISION = 1
-_HARMLESS_ROUNDING = 0.005
-"""The divergence from float32, in nats per token, below which the layers may train in bfloat16."""
 _SHAPES_TRAINING = ("from_base", "seed", "epochs", "learning_rate", "batch_tokens", "scoring_rows", "max_tokens")
 
 
@@ -107,7 +106,7 @@ class _Hardening:
 
         gain = self._gain
         was_trained = self._trainer.learning_rate is not None
-        given_tokens = size(self._texts.training) if self._options.data.sources else 0
+        given_tokens = count_tokens(self._texts.training) if self._options.data.sources else 0
         return HardenResult(
             command=self._options.command("harden"),
             versions=Versions.installed(),
@@ -165,7 +164,7 @@ class _Hardening:
         if precision != "auto" or not has_native_bfloat16(self._world.device):
             return precision == "bfloat16"
         rows = [example.ids[:128] for example in self._texts.training[:4]]
-        return FidelityScorer(self._pair.given, rows, self._world).bfloat16_divergence() < _HARMLESS_ROUNDING
+        return FidelityScorer(self._pair.given, rows, self._world).bfloat16_divergence() < HARMLESS_ROUNDING
 
     def _announce(self) -> Countdown:
         """Say what the run will take, or refuse it if the disk cannot hold it."""
@@ -176,7 +175,7 @@ class _Hardening:
         return Countdown(forecast.longest.work, self._progress, at_most=self._fixed is None)
 
     def _score(self, name: str, weights: Weights) -> HeldOutScores:
-        tokens = size(self._scorer.examples)
+        tokens = count_tokens(self._scorer.examples)
         if self._scorer.has_scored(name):
             self._countdown.skip(SCORING, tokens)
             return self._scorer.score(name, weights)
