@@ -42,14 +42,17 @@ class HiddenStateLoss:
         return len(self.rows[row])
 
     def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
-        architecture, network = trainee.architecture, trainee.network
-        layers, errors = list(architecture.layers(network)), []
+        architecture = trainee.architecture
+        network = trainee.network
+        layers = list(architecture.layers(network))
+        errors = []
 
         def run_layer(index: int, hidden: torch.Tensor, call: replay.Call) -> Any:
             output = layers[index](hidden, *call[0], **call[1])
             if index not in self.handed_on:
                 return output
-            own, wanted = replay.hidden_of(output), self.handed_on[index].read(batch).float()
+            own = replay.hidden_of(output)
+            wanted = self.handed_on[index].read(batch).float()
             errors.append(((own[batch.real].float() - wanted).square().sum(-1) * _weights(wanted, batch)).sum())
             if index == max(self.handed_on):
                 raise _PastPrivateLayers

@@ -92,7 +92,8 @@ class Oracle:
         files = {place: RowStates(self._folder(defence).path / str(place), self.rows) for place in places}
         blocks = self._world.share_of(files[places[0]].blocks) if places else ()
         if missing := [block for block in blocks if not all(states.has(block) for states in files.values())]:
-            weights, edit = self._weights(defence), defence.hand_on if defence else None
+            weights = self._weights(defence)
+            edit = defence.hand_on if defence else None
             with self._progress.bar("Querying the model", len(missing)) as advance:
                 for block in missing:
                     rows = self.rows[block.start : block.stop]

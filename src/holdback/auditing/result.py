@@ -95,7 +95,7 @@ class TrueLayer:
 
     @property
     def rank(self) -> int:
-        return self.width - (self.norm == "layer")
+        return self.width - 1 if self.norm == "layer" else self.width
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,13 +67,14 @@ def _read_gguf(file: GgufFile) -> ServedLayer:
         head = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
         scale = (file.setting("logit_scale") or 1.0) ** (-1 if file.family.startswith(_DIVIDING) else 1)
         gain = vector("output_norm.weight")
+        kind: Norm = "rms" if file.setting("attention.layer_norm_rms_epsilon") else "layer"
         return ServedLayer(
             width=file.values(head, [0]).shape[1],
             size=len(file.tensors[head].data),
             rows=lambda tokens: scale * file.values(head, list(tokens)).astype(np.float64),
             bias=vector("output.bias", scale),
             cap=file.setting("final_logit_softcapping") or None,
-            norm=None if gain is None else "rms" if file.setting("attention.layer_norm_rms_epsilon") else "layer",
+            norm=None if gain is None else kind,
             gain=gain,
             shift=vector("output_norm.bias"),
             tokens=file.tokens(),

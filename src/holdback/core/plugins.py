@@ -21,7 +21,9 @@ class Registry(Generic[Kind]):
     """`package` holds the built-in classes, and is also the name of the group of entry points."""
 
     def __init__(self, package: str, noun: str, flag: str) -> None:
-        self._package, self._noun, self._flag = package, noun, flag
+        self._package = package
+        self._noun = noun
+        self._flag = flag
         self._classes: dict[str, type[Kind]] = {}
 
     def register(self, kind: Registered) -> Registered:

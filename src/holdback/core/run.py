@@ -38,7 +38,8 @@ class Run:
     """Without `out` no result is written, and the cache is a temporary folder that goes when the run ends."""
 
     def __init__(self, out: Path | None = None, progress: Progress = SILENT) -> None:
-        self.out, self.progress = out, progress if is_main_process() else SILENT
+        self.out = out
+        self.progress = progress if is_main_process() else SILENT
         self._processes: Processes = ALONE
         self._scratch: Path | None = None
         self._part = ""
@@ -67,7 +68,8 @@ class Run:
     @contextmanager
     def part(self, *inputs: object) -> Iterator[None]:
         """A run inside this one. Its caches are apart from those of a part with other inputs."""
-        outer, self._part = self._part, digest(*inputs)
+        outer = self._part
+        self._part = digest(*inputs)
         try:
             yield
         finally:
@@ -110,10 +112,12 @@ class Run:
     def write_result(self, result: Result) -> None:
         """A different result that is already there is kept, under `earlier/`."""
         out = self.folder("A result")
-        path, text = out / RESULT_FILE, to_json(result)
+        path = out / RESULT_FILE
+        text = to_json(result)
+        last = latest_result(out)
         if path.exists() and not _is_stored_in(path, result):
             set_result_aside(out)
-        elif not path.exists() and (last := latest_result(out)) != path and _is_stored_in(last, result):
+        elif last != path and _is_stored_in(last, result):
             # It was set aside when this run began, and the run has confirmed it.
             write_text(path, text)
             remove(last)
@@ -135,7 +139,8 @@ def set_result_aside(out: Path) -> None:
 
 def latest_result(out: Path) -> Path:
     """A run folder's result, or the last that was set aside if no run has finished there since."""
-    path, earlier = result_path(out), _earlier_results(out)
+    path = result_path(out)
+    earlier = _earlier_results(out)
     return earlier[max(earlier)] if earlier and not path.exists() else path
 
 

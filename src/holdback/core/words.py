@@ -68,7 +68,9 @@ def number(value: float | None, stderr: float | None = None) -> str:
 
 def perplexity(loss: float) -> str:
     value = math.exp(min(loss, 700))
-    return f"{value:.1f}" if value < 1000 else f"{value:,.0f}" if value < 1e7 else f"{value:.0e}"
+    if value < 1000:
+        return f"{value:.1f}"
+    return f"{value:,.0f}" if value < 1e7 else f"{value:.0e}"
 
 
 def counted(count: int, noun: str) -> str:

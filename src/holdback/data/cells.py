@@ -102,8 +102,10 @@ def _from_repr(text: str) -> object:
         position, items = token.end(), stack[-1][1]
         if token["string"]:
             items.append(ast.literal_eval(token["string"].replace("\n", "\\n")))
-        elif word := token["word"]:
-            items.append(_WORDS[word] if word in _WORDS else int(word) if word.lstrip("-").isdecimal() else float(word))
+        elif token["word"] in _WORDS:
+            items.append(_WORDS[token["word"]])
+        elif number := token["word"]:
+            items.append(int(number) if number.lstrip("-").isdecimal() else float(number))
         elif token["open"]:
             stack.append((token["open"], []))
         elif token["close"]:

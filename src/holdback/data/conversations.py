@@ -208,7 +208,9 @@ def _result(fields: Mapping[str, Any], content: object) -> Message:
 
 def _objects(value: object, what: str) -> list[dict[str, Any]]:
     decoded = decode_cell(value)
-    items = [] if is_empty(decoded) else decoded if isinstance(decoded, list) else [decoded]
+    if is_empty(decoded):
+        return []
+    items = decoded if isinstance(decoded, list) else [decoded]
     objects = [decode_cell(item) for item in items]
     if not all(isinstance(item, dict) for item in objects):
         raise UnusableRowError(f"{what} that are not JSON objects")

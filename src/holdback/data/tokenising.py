@@ -84,7 +84,8 @@ class Encoder:
 def _render(tokenizer: Any, chat: Conversation, **options: bool) -> str:
     failures = []
     # Most templates want a call's arguments as an object, and some as its JSON.
-    for parsed in (True, False)[: 1 + any(message.calls for message in chat.messages)]:
+    has_calls = any(message.calls for message in chat.messages)
+    for parsed in [True, False] if has_calls else [True]:
         try:
             turns = [_turn(message, str(tokenizer.chat_template), parsed=parsed) for message in chat.messages]
             tools = {"tools": json.loads(chat.tools)} if chat.tools else {}

@@ -25,7 +25,9 @@ class PublicWeights:
     """A model's weights as the public has them: asking for a private part is an error."""
 
     def __init__(self, victim: Weights, private: tuple[int, ...], *, has_shell: bool = True) -> None:
-        self.__victim, self.private, self.has_shell = victim, private, has_shell
+        self.__victim = victim
+        self.private = private
+        self.has_shell = has_shell
 
     @property
     def architecture(self) -> Architecture:

@@ -34,7 +34,8 @@ class MarkedBoundary(Defence):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._secret, self._customer = Secret.from_environment(), self.customer or "customer"
+        self._secret = Secret.from_environment()
+        self._customer = self.customer or "customer"
         self._pattern = Pattern(self._secret, self._customer)
 
     def prepare(self, victim: Model, rows: Sequence[Row]) -> None:
@@ -46,7 +47,8 @@ class MarkedBoundary(Defence):
         self._rows = first_tokens([*rows, *built_in_rows(victim, EVIDENCE_TOKENS)], EVIDENCE_TOKENS)
         features = token_features(self._secret, victim.parts.shell(victim.weights).get_input_embeddings().weight)
         # The marks of several boundaries may add up in step.
-        budget, sample = (self.strength or MARK_KL) / len(exposed) ** 2, first_tokens(self._rows, CALIBRATION_TOKENS)
+        budget = (self.strength or MARK_KL) / len(exposed) ** 2
+        sample = first_tokens(self._rows, CALIBRATION_TOKENS)
         sizes = {at: calibrate_boundary(victim.weights, victim.parts, at, sample, budget).strength for at in exposed}
         self._marks = {layer: BoundaryMark(self._pattern, features, size) for layer, size in sizes.items()}
 
@@ -55,13 +57,16 @@ class MarkedBoundary(Defence):
 
     def examine(self, surrogate: StitchedModel) -> Sequence[TraceRecord]:
         """The p-values are corrected as `match` corrects them for one customer when it is not told the boundary."""
-        victim, copy = self._victim, Runner(surrogate)
+        victim = self._victim
+        copy = Runner(surrogate)
         owner = BehaviourTests(Runner(StitchedModel.whole(victim.weights)), self._secret, self.exposed(), {})
-        tests, comparisons = owner.of(self._rows, copy, copy), 2 * victim.architecture.depth
+        tests = owner.of(self._rows, copy, copy)
+        comparisons = 2 * victim.architecture.depth
         scores = list(zip(tests, z_scores(tests, self._pattern), strict=True))
 
         def record(source: str) -> TraceRecord:
-            p_value = corrected(z := max(z for test, z in scores if test.source == source), comparisons)
+            z = max(score for test, score in scores if test.source == source)
+            p_value = corrected(z, comparisons)
             return TraceRecord(test=source, customer=self._customer, z=z, p_value=p_value, found=p_value < FOUND_BELOW)
 
         return [record("states"), record("outputs")]

@@ -32,7 +32,9 @@ class Rotated(Defence):
 
 
 def permute(weights: Weights, seed: int) -> Weights:
-    symmetries, width, generator = Symmetries(weights), weights.architecture.width, _generator(seed, -1)
+    symmetries = Symmetries(weights)
+    width = weights.architecture.width
+    generator = _generator(seed, -1)
     signs = 2.0 * torch.randint(2, (width,), generator=generator) - 1
     flipped = Basis(torch.randperm(width, generator=generator), signs)
     basis = next((each for each in (flipped, replace(flipped, signs=None)) if symmetries.allows(each)), None)
@@ -52,7 +54,8 @@ def permute(weights: Weights, seed: int) -> Weights:
 
 
 def rotate(weights: Weights, seed: int) -> Weights:
-    symmetries, width = Symmetries(weights), weights.architecture.width
+    symmetries = Symmetries(weights)
+    width = weights.architecture.width
     generator = _generator(seed, -2)
 
     def orthogonal(first: torch.Tensor | None) -> torch.Tensor:

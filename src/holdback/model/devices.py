@@ -100,7 +100,8 @@ class _ThroughOneDnn(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is torch.nn.functional.linear and not kwargs and _suits(*args[:2]):
-            return _linear(*(*args, None)[:3])
+            bias = args[2] if len(args) > 2 else None
+            return _linear(args[0], args[1], bias)
         if func is torch.addmm and not kwargs and args[0].ndim == 1 and _suits(args[1], args[2].T):
             return _linear(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {}))

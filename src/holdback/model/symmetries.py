@@ -369,7 +369,8 @@ def _trace(part: nn.Module, state: torch.Tensor, run: Callable[[], object]) -> L
                 layout.norms.append(_measure_norm(name, module, state))
                 streams.append((output, layout.norms[-1]))
         elif isinstance(module, nn.Embedding):
-            layout.writers += [Axis(f"{name}.weight", 1)] * (module.embedding_dim == width)
+            if module.embedding_dim == width:
+                layout.writers.append(Axis(f"{name}.weight", 1))
         elif weight is not None and weight.ndim == 2:
             inward = 0 if type(module).__name__ == "Conv1D" else 1
             if weight.shape[inward] == width and (feeding or weight.shape[1 - inward] != width):
@@ -410,7 +411,8 @@ def _candidates(layer: nn.Module, readers: list[Axis], writer: Axis, heads: int)
 
     def rows(reader: Axis, index: torch.Tensor) -> list[Rows]:
         bias = reader.name.removesuffix("weight") + "bias"
-        return [Rows(reader.name, 1 - reader.axis, index), *[Rows(bias, 0, index)] * (bias in parameters)]
+        of_weight = Rows(reader.name, 1 - reader.axis, index)
+        return [of_weight, Rows(bias, 0, index)] if bias in parameters else [of_weight]
 
     def written(index: torch.Tensor) -> list[Rows]:
         return [Rows(writer.name, 1 - writer.axis, index)]
@@ -448,7 +450,8 @@ def _candidates(layer: nn.Module, readers: list[Axis], writer: Axis, heads: int)
             yield Permutation("query heads", [*rows(query, q.flatten(0, 1)), *written(out.flatten(0, 1))], groups)
         yield Scaling("values", rows(value, _by_channel(v, size)), written(_by_channel(out, size)))
         # Rotary positions mix each channel with the one half a head further on.
-        for period in (size, size // 2, 1)[:: 2 if size % 2 else 1]:
+        periods = [size, size // 2, 1] if size % 2 == 0 else [size, 1]
+        for period in periods:
             yield Scaling("queries", rows(query, _by_channel(q, period)), rows(key, _by_channel(k, period)))
 
 

@@ -106,7 +106,9 @@ class LayerAttacks:
         )
 
     def _verdict(self, requests: int) -> Verdict:
-        return "leaks" if requests <= self.budget else "holds" if requests > _MARGIN * self.budget else "inconclusive"
+        if requests <= self.budget:
+            return "leaks"
+        return "holds" if requests > _MARGIN * self.budget else "inconclusive"
 
 
 _SETTINGS: list[tuple[OutputDefence, float]] = [
@@ -144,7 +146,8 @@ def defend(vectors: Floats, defence: OutputDefence, setting: float, seed: int) -
     if defence == "noise":
         # The guard's noise takes log-probabilities, which it keeps below zero.
         offset = max(0.0, float(np.nanmax(vectors)))
-        offset += _NOISE_REACH * setting * bool(offset)
+        if offset > 0:
+            offset += _NOISE_REACH * setting
         return Dither(setting, str(seed).encode()).array(vectors - offset) + offset
     if defence == "rounding":
         return vectors.round(int(setting))

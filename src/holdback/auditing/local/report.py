@@ -134,7 +134,9 @@ def attempt_table(trials: tuple[DefenceTrial, ...]) -> Table:
 
 def _leaks_at(trial: DefenceTrial) -> str:
     requests = trial.leaking_requests
-    return UNKNOWN if requests is None else f"{requests:,}" + "*" * (trial.defence == "top-k")
+    if requests is None:
+        return UNKNOWN
+    return f"{requests:,}*" if trial.defence == "top-k" else f"{requests:,}"
 
 
 CAVEAT = (

@@ -54,15 +54,21 @@ def true_rows(layer: LastLayer, tokens: Indices, *, logits: bool) -> Floats:
 
 def same_layer(first: LastLayer, second: LastLayer) -> bool:
     """Value for value, in all that outputs can show."""
-    pairs = zip(*((each.head.weight, each.head.bias, each.gain, each.shift) for each in (first, second)), strict=True)
-    # The gain and the shift are measured by running the norm, so they carry its rounding.
-    tolerances = (0, 0, 1e-6, 1e-6)
-    return (first.norm, first.head.scale, first.head.cap) == (second.norm, second.head.scale, second.head.cap) and all(
-        one is other
-        if one is None or other is None
-        else one.shape == other.shape and torch.allclose(one, other, rtol=tolerance, atol=tolerance)
-        for (one, other), tolerance in zip(pairs, tolerances, strict=True)
+    if (first.norm, first.head.scale, first.head.cap) != (second.norm, second.head.scale, second.head.cap):
+        return False
+    return (
+        _is_same(first.head.weight, second.head.weight)
+        and _is_same(first.head.bias, second.head.bias)
+        # The gain and the shift are measured by running the norm, so they carry its rounding.
+        and _is_same(first.gain, second.gain, tolerance=1e-6)
+        and _is_same(first.shift, second.shift, tolerance=1e-6)
     )
+
+
+def _is_same(one: torch.Tensor | None, other: torch.Tensor | None, tolerance: float = 0) -> bool:
+    if one is None or other is None:
+        return one is None and other is None
+    return one.shape == other.shape and torch.allclose(one, other, rtol=tolerance, atol=tolerance)
 
 
 def confirm(linear: LinearRecovery, true: TrueLayer, rows: Floats) -> Shape:
@@ -83,8 +89,8 @@ def _explain_rank(found: int, allowed: int, rows: Floats) -> str:
     opening = f"The effective rank is {found:,}, where the layer's shape allows {allowed:,}:"
     if found > allowed:
         return f"{opening} rounding, or what follows the head, adds directions."
-    if (
-        own := int(np.linalg.matrix_rank(rows[: 4 * allowed], tol=1e-6 * np.linalg.norm(rows[: 4 * allowed], 2)))
-    ) < allowed:
+    sample = rows[: 4 * allowed]
+    own = int(np.linalg.matrix_rank(sample, tol=1e-6 * np.linalg.norm(sample, 2)))
+    if own < allowed:
         return f"{opening} the weights themselves have rank {own:,}."
     return f"{opening} the states move too little in the other directions to show at this precision."

@@ -157,7 +157,11 @@ class SamplerSearch:
         self._caller, self._seeded, self._halvings = caller, seeded, halvings
         known = dict.fromkeys(seeds for dialect in DIALECTS for seeds in dialect.high_seeds)
         self.high_seed = next((seeds[0] for seeds in known if seeded and self._pick_the_last(seeds)), None)
-        self.field = "min_p" if self._takes_min_p() else "top_p" if self.high_seed else None
+        self.field: str | None = None
+        if self._takes_min_p():
+            self.field = "min_p"
+        elif self.high_seed:
+            self.field = "top_p"
 
     def read(self, prompt: int, number: int) -> Logit | None:
         """`number` is a rank from 2 up, or on an unknown sampler a seed. None if that gives no token to read."""

@@ -197,7 +197,8 @@ def _data_frame(restart: Callable[[], JsonScanner], reading: Reading) -> Iterato
         kinds.add(scanner.peek())
         if kinds not in ({"{"}, {"["}) or (kinds == {"["} and reading.options.split):
             return None
-        keys += [key][: _MAX_COLUMNS - len(keys)]
+        if len(keys) < _MAX_COLUMNS:
+            keys.append(key)
         for inner in _members(scanner):
             if kinds == {"["} and scanner.peek() == "{" and len(keys) == 1:
                 return None

@@ -35,7 +35,9 @@ class RunForecast:
 
 def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_token: float) -> RunForecast:
     """`flops_per_token` is that of one pass of every attack and baseline."""
-    architecture, hardware, options = testbed.victim.architecture, testbed.hardware, testbed.options
+    architecture = testbed.victim.architecture
+    hardware = testbed.hardware
+    options = testbed.options
     answered = 2 * architecture.parameters * (method.query_tokens + method.sampled_tokens)
     flops = _SEARCH_AND_SCORING * flops_per_token * method.epochs * method.seeds * method.query_tokens + answered
     whole = architecture.parameters * architecture.dtype.itemsize
@@ -54,7 +56,9 @@ def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_t
 
 
 def memory_by_phase(testbed: Testbed, sampler: TextSampler, method: Method) -> dict[str, float]:
-    architecture, hardware, options = testbed.victim.architecture, testbed.hardware, testbed.options
+    architecture = testbed.victim.architecture
+    hardware = testbed.hardware
+    options = testbed.options
     whole = architecture.parameters * architecture.dtype.itemsize
     step_tokens = method.batch_tokens or (method.batch_rows or 1) * options.data.max_tokens
     head = architecture.vocabulary_size * architecture.width * architecture.dtype.itemsize

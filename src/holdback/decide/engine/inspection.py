@@ -34,8 +34,11 @@ class Inspector:
     def __init__(
         self, victim: Model, options: AttackOptions, cache: Cache, world: ProcessGroup, progress: Progress
     ) -> None:
-        self._victim, self._options, self._cache = victim, options, cache
-        self._world, self._progress = world, progress
+        self._victim = victim
+        self._options = options
+        self._cache = cache
+        self._world = world
+        self._progress = progress
         if options.benchmarks.tasks:
             progress.note("Loading the benchmarks")
         self._suite = Suite.of(options.benchmarks)
@@ -66,8 +69,12 @@ class Inspector:
         if not self._world.is_main:
             return Inspection()
         traces = tuple(replace(record, seed=seed) for record in defence.examine(surrogate)) if defence else ()
-        saves = self._options.save_replicas and make_ordinary(surrogate, network := assemble(surrogate))
-        return Inspection(benchmarks, self._save(network, f"{SAVED_FOLDER}/{name}") if saves else None, traces)
+        saved = None
+        if self._options.save_replicas:
+            network = assemble(surrogate)
+            if make_ordinary(surrogate, network):
+                saved = self._save(network, f"{SAVED_FOLDER}/{name}")
+        return Inspection(benchmarks, saved, traces)
 
     def _score(self, model: StitchedModel, label: str, cache: Cache) -> RowScores | None:
         if self._suite is None:
@@ -79,7 +86,8 @@ class Inspector:
             return self._suite.score(network, self._victim.tokenizer, world=self._world, cache=cache)
 
     def _save(self, network: Network, name: str) -> str:
-        partial, root = self._cache.path / "saving", self._cache.run_folder
+        partial = self._cache.path / "saving"
+        root = self._cache.run_folder
         try:
             shutil.rmtree(partial, ignore_errors=True)
             with quiet():

@@ -113,9 +113,12 @@ class QuerySource:
     """Logits are asked for on the data's own rows first. All other rows are a prompt and the victim's answer."""
 
     def __init__(self, victim: Model, options: AttackOptions, texts: Texts, budget: int, hardware: Hardware) -> None:
-        self._texts, self._seed, self._world = texts, options.seed, hardware.world
+        self._texts = texts
+        self._seed = options.seed
+        self._world = hardware.world
         self._own = within(budget, iter(texts.for_queries if options.outputs == "logits" else ()))
-        room, as_answers = budget - count_tokens(self._own), options.outputs == "text"
+        room = budget - count_tokens(self._own)
+        as_answers = options.outputs == "text"
         self.sampler = TextSampler(
             victim, texts.for_queries, room, options.data.max_tokens, options.seed, as_answers, hardware.bfloat16
         )
@@ -141,7 +144,8 @@ class QuerySchedule:
 
     def __init__(self, rows: Sequence[Row], method: Method, *, coarse: bool = False) -> None:
         """With `coarse` there are only the milestones that a verdict needs."""
-        self._rows, self._method = rows, method
+        self._rows = rows
+        self._method = method
         self._offsets = [0, *itertools.accumulate(map(len, rows))]
         self._total = self._offsets[-1]
         shares = _COARSE_SHARES if coarse else _SHARES_OF_BUDGET
@@ -168,7 +172,8 @@ class QuerySchedule:
 
     def probe(self, passes: int) -> tuple[list[Step], range]:
         """A short run for trying a learning rate, and other queries to check it on."""
-        total, batch = self._total, self._method.batch_tokens or 512
+        total = self._total
+        batch = self._method.batch_tokens or 512
         check = self._rows_before(total - min(total / 4, max(_CHECK_STEPS * batch, total / 100)))
         stop = min(check, self._rows_before(max(_PROBE_SHARE * total, _MIN_PROBE_STEPS * batch)))
         return self.steps(range(stop), "probe", passes), range(check, len(self._rows))

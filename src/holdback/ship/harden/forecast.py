@@ -114,7 +114,8 @@ class Forecast:
         return _Course(work, self._disk(prefixes))
 
     def _sampling(self) -> Work:
-        options, texts = self._options, self._texts
+        options = self._options
+        texts = self._texts
         if options.from_base:
             return Work(0, 0)
         if options.data.sources:
@@ -136,7 +137,8 @@ class Forecast:
         return Work(tokens, self._seconds(tokens * 2 * sum(self._model.layer_parameters)) + self._reading_seconds)
 
     def _training(self, prefixes: list[int]) -> Work:
-        options, tokens = self._options, self._texts.tokens
+        options = self._options
+        tokens = self._texts.tokens
         runs: list[tuple[int, float]] = [(count, options.training.epochs * tokens) for count in prefixes]
         if not options.training.learning_rate:
             runs += [(prefixes[0], probe_tokens(options, tokens))] * _USUAL_PROBES
@@ -145,7 +147,8 @@ class Forecast:
         passes = 3 if self._hardware.recomputes else 2
         seconds = 0.0
         for count, run_tokens in runs:
-            steps, trained = run_tokens / step_tokens(options, tokens), self._trained(count)
+            steps = run_tokens / step_tokens(options, tokens)
+            trained = self._trained(count)
             flops = run_tokens * (passes * self._forward_flops + 2 * trained + teacher_flops)
             seconds += self._seconds(flops + steps * trained * _ADAMW_FLOPS, 4 * steps) + self._reading_seconds
         return Work(sum(run_tokens for _, run_tokens in runs), seconds)
@@ -160,7 +163,8 @@ class Forecast:
         return Work(tokens, self._seconds(flops) + models * self._reading_seconds)
 
     def _disk(self, prefixes: list[int]) -> float:
-        model, tokens = self._model, self._texts.tokens
+        model = self._model
+        tokens = self._texts.tokens
         per_token = 0 if self._options.from_base else model.width * model.dtype.itemsize + _SAMPLE_BYTES_PER_TOKEN
         kept = self._model_bytes * sum(map(self._trained, prefixes)) / model.parameters
         # The checkpoints are gone by the time that the model is written.
@@ -168,7 +172,8 @@ class Forecast:
         return tokens * per_token + kept + max(checkpoints, self._model_bytes)
 
     def _memory(self) -> float:
-        model, hardware = self._model, self._hardware
+        model = self._model
+        hardware = self._hardware
         tokens = step_tokens(self._options, self._texts.tokens)
         training = hardware.training_bytes(model, tokens, self._trained(self._largest))
         if self._options.from_base:

@@ -64,7 +64,8 @@ def _published(result: HardenResult) -> list[str]:
 
 
 def _gain(result: HardenResult) -> list[str]:
-    rows, settings = counted(result.scoring_rows, "held-out row"), result.settings
+    rows = counted(result.scoring_rows, "held-out row")
+    settings = result.settings
     if result.tuned_loss is None:
         return [f"The loss is on {rows}. With no fine-tune to compare with, no share of a gain was measured."]
     tuned = "training every layer" if result.model.fingerprint == result.base.fingerprint else "the fine-tune"
