@@ -46,6 +46,12 @@ def test_every_stored_value_is_read(path):
     assert expected.items() <= read.items()
 
 
+def test_an_old_requirement_that_is_no_attack_is_not_read_as_one():
+    assessment = holdback.load_result(STORED / "format-1" / "split-hardened").assessment
+    kinds = {each.name: each.kind for each in assessment.requirements}
+    assert (kinds["base-equality"], kinds["boundary"]) == ("base", "attack")
+
+
 def test_each_kind_of_this_format_has_a_sample():
     stored = {type(holdback.load_result(path)).__name__ for path in RESULTS if f"format-{FORMAT_VERSION}" in path.parts}
     assert stored == {name for name in holdback.__all__ if name.endswith("Result")}

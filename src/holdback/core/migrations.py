@@ -19,6 +19,14 @@ _ADDED_SETTINGS: dict[str, Content] = {
     "split": {"base": [], "no_base": False},
 }
 """Options that a page speaks of and some results of format 1 lack, with the values that those runs had."""
+_REQUIREMENT_KINDS = {
+    "base-equality": "base",
+    "public-base": "base",
+    "server-audit": "audit",
+    "model-audit": "audit",
+    "weights": "weights",
+}
+"""By name. All other requirements of format 1 are attacks."""
 
 
 def migrate_result(content: Content) -> Content:
@@ -49,6 +57,10 @@ def _result_to_2(result: Content) -> None:
         for defence in _records(findings, "defences", "recommended"):
             for attempt in _records(defence, "attempts"):
                 _rename(attempt, "copier", "attack")
+    for holder in (result, *_records(result, "previous")):
+        for assessment in _records(holder, "assessment", "hosted_assessment"):
+            for requirement in _records(assessment, "requirements"):
+                requirement.setdefault("kind", _REQUIREMENT_KINDS.get(str(requirement.get("name")), "attack"))
 
     settings = next(_records(result, "settings"), {})
     if kind == "plan":
