@@ -52,7 +52,7 @@ def batch_limit(architecture: Architecture, length: int) -> int:
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodedToken:
     row: int
     token: int
     logprob: float
@@ -67,7 +67,7 @@ def decode(
     generators: Sequence[random.Random],
     request: AnswerRequest,
     unbiased: Collection[int] = (),
-) -> list[Step]:
+) -> list[DecodedToken]:
     """Every token that is written, in order. `network` is the model's, whole. Each prompt has its own generator.
 
     The rows in `unbiased` are written without the request's bias.
@@ -95,6 +95,6 @@ def decode(
             top = logprobs.topk(min(request.top_logprobs, logits.shape[1]))
             columns = (tokens.tolist(), of_tokens.tolist(), top.indices.tolist(), top.values.tolist())
             for row, token, logprob, top_ids, top_logprobs in zip(rows, *columns, strict=True):
-                steps.append(Step(row, token, logprob, tuple(top_ids), tuple(top_logprobs)))
+                steps.append(DecodedToken(row, token, logprob, tuple(top_ids), tuple(top_logprobs)))
             decoder.extend(tokens)
     return steps

@@ -16,13 +16,13 @@ from holdback.model.opening import Model
 from holdback.model.stitching import to_device
 from holdback.papers.collapse_theorem import simulate, spread
 from holdback.papers.options import ReproductionOptions
-from holdback.papers.result import Claim, Outcome, agreement
+from holdback.papers.result import Claim, ExperimentOutcome, agreement
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _ROWS, _TOKENS = 6, 40
 
 
-def measure(options: ReproductionOptions, progress: Progress) -> Outcome:
+def measure(options: ReproductionOptions, progress: Progress) -> ExperimentOutcome:
     data = DataOptions(sources=options.data, max_tokens=_TOKENS)
     model = open_victim(options.model or DEFAULT_MODEL, LoadOptions(device=options.device), data, progress)
     rows = [
@@ -31,7 +31,7 @@ def measure(options: ReproductionOptions, progress: Progress) -> Outcome:
         if len(example.ids) > 2
     ]
     if not rows:
-        return Outcome(not_tried=("a trained model: no row of the data has more than two tokens",))
+        return ExperimentOutcome(not_tried=("a trained model: no row of the data has more than two tokens",))
     batch, depth = Batch.of(rows, range(len(rows)), model.architecture.device), model.architecture.depth
     unmodified, replaced = _curves(model, batch, options.seed, progress)
     first, last, own = replaced[0][-1], replaced[-1][-1], unmodified[-1]
@@ -70,7 +70,7 @@ def measure(options: ReproductionOptions, progress: Progress) -> Outcome:
             ),
         ),
     )
-    return Outcome(claims=(claim,), figures=(by_depth, by_place), models=(model.summary,))
+    return ExperimentOutcome(claims=(claim,), figures=(by_depth, by_place), models=(model.summary,))
 
 
 @torch.no_grad()
@@ -100,9 +100,9 @@ def _mean_spread(hidden: torch.Tensor, batch: Batch) -> float:
 _NOT_TRIED = ("training: the replaced layer is random, and not one that an attack has fitted",)
 
 
-def reproduce(options: ReproductionOptions, run: Run) -> Outcome:
+def reproduce(options: ReproductionOptions, run: Run) -> ExperimentOutcome:
     progress = run.progress
     # A mistyped model or file should not cost the simulation.
     trained = measure(options, progress)
     progress.note("Simulating the theorem's network")
-    return simulate(options.seed) + trained + Outcome(not_tried=_NOT_TRIED)
+    return simulate(options.seed) + trained + ExperimentOutcome(not_tried=_NOT_TRIED)

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from holdback.core.report import Chart, ReferenceLine, Series
 from holdback.core.stats import Floats
-from holdback.papers.result import Claim, DataTable, Outcome, agreement, measured
+from holdback.papers.result import Claim, DataTable, ExperimentOutcome, agreement, measured
 
 TOKENS, WIDTH, HEAD_WIDTH = 8, 16, 4
 BOUND = 2.5
@@ -107,7 +107,7 @@ class Runs:
         return self.replaced[:, :, -1]
 
 
-def simulate(seed: int) -> Outcome:
+def simulate(seed: int) -> ExperimentOutcome:
     random, proof = np.random.default_rng(seed), construct()
     drawn = [([Layer.draw(random) for _ in range(DEPTH)], _noise(random)) for _ in range(_DRAWS)]
     nudged = [([proof.layer] * DEPTH, proof.states + _NUDGE * _noise(random)) for _ in range(_DRAWS)]
@@ -116,7 +116,7 @@ def simulate(seed: int) -> Outcome:
         _run("Proof", [([proof.layer] * DEPTH, proof.states)] * _DRAWS, random),
         _run("Nudged", nudged, random),
     )
-    return Outcome(
+    return ExperimentOutcome(
         claims=(*_theorem(runs, proof), _lemma(drawn)),
         tables=(_table(runs, proof),),
         figures=(_by_depth(runs), _by_place(runs, proof)),

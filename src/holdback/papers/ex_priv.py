@@ -21,7 +21,7 @@ from holdback.model.opening import open_model
 from holdback.papers.ex_priv_claims import ModelRuns, claims_of
 from holdback.papers.ex_priv_figures import figures_of, tables_of
 from holdback.papers.options import ReproductionOptions
-from holdback.papers.result import Outcome
+from holdback.papers.result import ExperimentOutcome
 
 SMALL_BUDGET = 100_000
 _SMALL_BENCHMARKS = {"benchmarks": ("arc_easy", "piqa", "lambada_openai"), "benchmark_rows": 100}
@@ -151,7 +151,7 @@ def _file_names(sources: Sequence[str]) -> list[str]:
 _GPU_FLOPS = 400e12
 
 
-def reproduce(options: ReproductionOptions, run: Run) -> Outcome:
+def reproduce(options: ReproductionOptions, run: Run) -> ExperimentOutcome:
     folder, progress = run.folder("ex-priv, which is made of many long runs,"), run.progress
     shared = {name: getattr(options, name) for name in ("data", "seed", "device", "budget", "benchmark_data")}
     pieces = {victim.name: list(pieces_of(victim, options.scale, folder, **shared)) for victim in _victims(options)}
@@ -161,10 +161,10 @@ def reproduce(options: ReproductionOptions, run: Run) -> Outcome:
         while remaining:
             progress.note(f"{len(remaining)} to go. Running {remaining[0].command}")
             remaining.pop(0).run(progress=progress.shown)
-    outcome = Outcome(not_tried=_to_do(remaining))
+    outcome = ExperimentOutcome(not_tried=_to_do(remaining))
     for name, group in pieces.items():
         runs = ModelRuns.of(Path(name).name, [result for piece in group if (result := piece.finished())])
-        outcome += Outcome(
+        outcome += ExperimentOutcome(
             claims=tuple(claims_of(runs)),
             tables=tuple(tables_of(runs)),
             figures=tuple(figures_of(runs)),

@@ -14,7 +14,7 @@ from holdback.core.report import Chart, ReferenceLine, Series
 from holdback.core.run import Run
 from holdback.core.stats import Floats
 from holdback.papers.options import ReproductionOptions
-from holdback.papers.result import Claim, DataTable, Outcome, agreement, measured
+from holdback.papers.result import Claim, DataTable, ExperimentOutcome, agreement, measured
 from holdback.papers.toys import CONTENT, FIBERS, WIDTH, OneLayer, TwoLayers, hidden_parameters
 
 SAMPLES, SPECTRUM_SAMPLES = 3000, 192
@@ -74,7 +74,7 @@ _PAPER_ERRORS = (3.0e-6, 3.2e-5, 3.0e-4, 2.9e-3, 3.6e-2)
 _CONFINED_RANK = 50
 
 
-def width(toy: OneLayer, random: np.random.Generator) -> Outcome:
+def width(toy: OneLayer, random: np.random.Generator) -> ExperimentOutcome:
     span = span_of(toy.logits(toy.inputs(random, SPECTRUM_SAMPLES)))
     orders, indices = math.log10(span.gap), tuple(map(float, range(1, len(span.values) + 1)))
     figure = Chart(
@@ -90,10 +90,10 @@ def width(toy: OneLayer, random: np.random.Generator) -> Outcome:
         measured("width", "The recovered width", "64", span.rank, "d", span.rank == WIDTH),
         measured("drop", "Orders of magnitude in the drop", "14", orders, ".1f", orders >= 13),
     )
-    return Outcome(claims=claims, figures=(figure,))
+    return ExperimentOutcome(claims=claims, figures=(figure,))
 
 
-def recovery(toy: OneLayer, random: np.random.Generator) -> Outcome:
+def recovery(toy: OneLayer, random: np.random.Generator) -> ExperimentOutcome:
     logits = toy.logits(toy.inputs(random, SAMPLES))
     span = span_of(logits)
     fit = fit_quadric(logits, span)
@@ -110,10 +110,10 @@ def recovery(toy: OneLayer, random: np.random.Generator) -> Outcome:
         measured("rotation", "The rotation is generic: ‖Ω − I‖", "11.5", turn, ".1f", abs(turn / 11.5 - 1) < 0.1),
         measured("polar_cosine", "Cosine of tangent and polar normal", "5.8e-7", cosine, ".1e", cosine < 1e-5),
     )
-    return Outcome(claims=claims)
+    return ExperimentOutcome(claims=claims)
 
 
-def noise(toy: OneLayer, random: np.random.Generator) -> Outcome:
+def noise(toy: OneLayer, random: np.random.Generator) -> ExperimentOutcome:
     clean = toy.logits(toy.inputs(random, SAMPLES))
     ranks, gaps, errors = [], [], []
     for deviation in _DEVIATIONS:
@@ -148,16 +148,16 @@ def noise(toy: OneLayer, random: np.random.Generator) -> Outcome:
         log_x=True,
         log_y=True,
     )
-    return Outcome(claims=claims, tables=(table,), figures=(figure,))
+    return ExperimentOutcome(claims=claims, tables=(table,), figures=(figure,))
 
 
-def effective_rank(toy: OneLayer, random: np.random.Generator) -> Outcome:
+def effective_rank(toy: OneLayer, random: np.random.Generator) -> ExperimentOutcome:
     inputs = toy.inputs(random, SPECTRUM_SAMPLES)
     inputs[:, _CONFINED_RANK:] = 0
     rank = span_of(toy.logits(inputs)).rank
     statement = f"The rank of states confined to {_CONFINED_RANK} dimensions"
     claim = measured("effective_rank", statement, "the effective rank", rank, "d", rank == _CONFINED_RANK)
-    return Outcome(claims=(claim,))
+    return ExperimentOutcome(claims=(claim,))
 
 
 def _in_range(
@@ -173,7 +173,7 @@ def _in_range(
 _DIMENSION_SAMPLES, _FIBER_SAMPLES = 4000, 1000
 
 
-def bottleneck(one: OneLayer, two: TwoLayers, random: np.random.Generator) -> Outcome:
+def bottleneck(one: OneLayer, two: TwoLayers, random: np.random.Generator) -> ExperimentOutcome:
     plain, bent = (toy.logits(toy.inputs(random, _DIMENSION_SAMPLES)) for toy in (one, two))
     plain_span, span = span_of(plain), span_of(bent)
     control, found = intrinsic_dimension(plain @ plain_span.basis), intrinsic_dimension(bent @ span.basis)
@@ -205,10 +205,10 @@ def bottleneck(one: OneLayer, two: TwoLayers, random: np.random.Generator) -> Ou
         series=tuple(Series(label=label, x=(0.0, 1.0), y=y, style="bars") for label, y in bars.items()),
         categories=("One layer", "Two layers"),
     )
-    return Outcome(claims=claims, figures=(figure,))
+    return ExperimentOutcome(claims=claims, figures=(figure,))
 
 
-def wall(toy: TwoLayers, random: np.random.Generator) -> Outcome:
+def wall(toy: TwoLayers, random: np.random.Generator) -> ExperimentOutcome:
     inputs, hidden = toy.inputs(random, _FIBER_SAMPLES), hidden_parameters(toy)
     fibers = [build(toy, random) for build in FIBERS]
     change, neurons = float(np.linalg.norm(fibers[0].twin.first - toy.first)), len(fibers[1].twin.first)
@@ -221,7 +221,7 @@ def wall(toy: TwoLayers, random: np.random.Generator) -> Outcome:
         most = fiber.largest_difference(toy, inputs)
         statement = f"Logit change from {fiber.name}"
         claims.append(measured(f"fiber_{letter}", statement, "about 1e-14", most, ".1e", most < 1e-12))
-    return Outcome(claims=tuple(claims))
+    return ExperimentOutcome(claims=tuple(claims))
 
 
 def _dimension(name: str, toy: str, paper: str, found: IntrinsicDimension, expected: range) -> Claim:
@@ -231,11 +231,11 @@ def _dimension(name: str, toy: str, paper: str, found: IntrinsicDimension, expec
     return measured(name, statement, paper, value, "d", value in expected)
 
 
-def reproduce(options: ReproductionOptions, run: Run) -> Outcome:
+def reproduce(options: ReproductionOptions, run: Run) -> ExperimentOutcome:
     progress = run.progress
     first, second = np.random.default_rng(options.seed), np.random.default_rng(options.seed + 1)
     one, two = OneLayer.draw(first), TwoLayers.draw(second)
-    parts: tuple[Callable[[], Outcome], ...] = (
+    parts: tuple[Callable[[], ExperimentOutcome], ...] = (
         lambda: width(one, first),
         lambda: recovery(one, first),
         lambda: noise(one, first),
@@ -243,7 +243,9 @@ def reproduce(options: ReproductionOptions, run: Run) -> Outcome:
         lambda: bottleneck(one, two, second),
         lambda: wall(two, second),
     )
-    outcome = Outcome(not_tried=("GPT-2: its rank of 757 is quoted from other work; holdback audit measures it",))
+    outcome = ExperimentOutcome(
+        not_tried=("GPT-2: its rank of 757 is quoted from other work; holdback audit measures it",)
+    )
     with progress.bar("Measuring the toy models", len(parts)) as advance:
         for part in parts:
             outcome += part()

@@ -49,15 +49,17 @@ def agreement(holds: bool) -> Agreement:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class ExperimentOutcome:
     claims: tuple[Claim, ...] = ()
     tables: tuple[DataTable, ...] = ()
     figures: tuple[Chart, ...] = ()
     models: tuple[ModelSummary, ...] = ()
     not_tried: tuple[str, ...] = ()
 
-    def __add__(self, other: "Outcome") -> "Outcome":
-        return Outcome(**{part.name: getattr(self, part.name) + getattr(other, part.name) for part in fields(self)})
+    def __add__(self, other: "ExperimentOutcome") -> "ExperimentOutcome":
+        return ExperimentOutcome(
+            **{part.name: getattr(self, part.name) + getattr(other, part.name) for part in fields(self)}
+        )
 
 
 def measured(name: str, statement: str, paper: str, value: float, style: str, holds: bool, note: str = "") -> Claim:

@@ -1,4 +1,4 @@
-"""The experiments by name. Each is a module with `reproduce(settings, run) -> Outcome`."""
+"""The experiments by name. Each is a module with `reproduce(settings, run) -> ExperimentOutcome`."""
 
 import importlib
 from dataclasses import dataclass, fields
@@ -8,7 +8,7 @@ from holdback.core.options import flag
 from holdback.core.results import Versions
 from holdback.core.run import Run
 from holdback.papers.options import ReproductionOptions
-from holdback.papers.result import Outcome, ReproductionResult
+from holdback.papers.result import ExperimentOutcome, ReproductionResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ def find_experiment(options: ReproductionOptions) -> Experiment:
 
 
 def run_experiment(experiment: Experiment, options: ReproductionOptions, run: Run) -> ReproductionResult:
-    outcome: Outcome = importlib.import_module(f"{__package__}.{experiment.module}").reproduce(options, run)
+    outcome: ExperimentOutcome = importlib.import_module(f"{__package__}.{experiment.module}").reproduce(options, run)
     return ReproductionResult(
         command=options.command("reproduce"),
         versions=Versions.installed(),
