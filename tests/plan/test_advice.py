@@ -10,9 +10,9 @@ import holdback
 from holdback.decide.plan.advice import recommend
 from holdback.decide.plan.decision import cheapest_leak
 from holdback.decide.plan.report import report_plan
-from holdback.reports import print_summary, render_page
+from holdback.reports import print_summary, render_page, report_of
 from tests.plan.test_decision import plan
-from tests.support import plain, tiny
+from tests.support import made_up, plain, tiny
 from tests.support.stored import STORED
 
 
@@ -36,28 +36,30 @@ def with_card(model, folder, *bases):
 
 @pytest.fixture(scope="module")
 def fine_tune(trained):
-    return plan(trained.victim, trained, base=trained.base, fit_tokens=1000, need="tuning")
+    return plan(trained.victim, trained, base=trained.base, need="tuning")
+
+
+def arguments(line):
+    return line.removeprefix("holdback ")
 
 
 def test_each_need_gets_its_deployment_its_cost_and_its_mark(fine_tune):
     assert [(each.need, each.deployment, names(each), each.traced_by) for each in fine_tune.recommendations] == [
-        ("answers", "api", ["guard", "check"], None),
-        ("tuning", "split", ["harden", "plan", "split", "serve"], "boundary-mark"),
-        ("premises", "whole", ["mark"], "weight-mark"),
+        ("answers", "api", ["mark", "customer", "guard", "check"], "text-mark"),
+        ("tuning", "api", ["tune", "mark", "customer", "serve"], "text-mark"),
+        ("premises", "whole", ["customer", "mark"], "weight-mark"),
     ]
-    assert [each.traceable for each in fine_tune.recommendations] == [False, True, True]
-    assert [(each.cost.status, each.cost.tokens, each.cost.recovery) for each in fine_tune.recommendations] == [
-        ("not-measured", None, None),
-        ("before-hardening", 1000, fine_tune.boundary_fit.recovery),
-        ("free", 0, 1),
-    ]
+    assert [each.cost.status for each in fine_tune.recommendations] == ["not-measured", "not-measured", "free"]
     assert not any("hosted" in line for line in commands(fine_tune))
+
+    priced = recommend(replace(fine_tune, distillation=made_up.distillation({500: 0.3, 2000: 0.6, 8000: 0.8})))
+    assert {(each.cost.tokens, each.cost.recovery, each.cost.dollars) for each in priced[:2]} == {(2000, 0.6, 0.002)}
 
 
 def test_the_need_chooses_what_leads(fine_tune, trained, capsys):
     assert fine_tune.recommendation == by_need(fine_tune)["tuning"]
     assert plan(trained.victim, trained, samples=2).recommendation.need == "answers"
-    order = ["harden the model", "A copy would cost", "holdback harden", "holdback guard", "holdback mark", "EX-Priv"]
+    order = ["train a LoRA", "A copy would cost", "holdback tune", "holdback guard", "--customer", "EX-Priv"]
     print_summary(fine_tune)
     for text in (render_page([fine_tune]), capsys.readouterr().out):
         assert sorted(order, key=text.index) == order
@@ -65,24 +67,24 @@ def test_the_need_chooses_what_leads(fine_tune, trained, capsys):
         assert "victim" not in text.replace(fine_tune.model.name, "").replace("runs/victim-", "")
 
 
-def test_the_commands_for_tuning_publish_only_the_base(fine_tune, trained, command, tmp_path):
-    harden, second_plan, split, serve = (line.removeprefix("holdback") for line in commands(fine_tune)[2:6])
-    assert command(f"{harden} --private 0-1 --train-tokens 1000 --learning-rate 1e-3 --scoring-rows 8").code == 0
-    assert command(f"{second_plan} --samples 4 --seeds 1 --fit-tokens 500 --distil-tokens 0").code == 0
-    assert command(split).code == 0
-
-    written = holdback.load_result(tmp_path / shlex.split(split)[-1])
-    assert (written.private_layers, written.base_equality.equal) == ((0, 1), True)
-    (tmp_path / "keys.toml").write_text('[acme]\nkey = "0123456789abcdef"\nquota = 200_000\n')
-    assert "acme" in command(f"{serve} --show-usage").out
+def test_the_commands_for_tuning_at_home_run(fine_tune, command):
+    advice = fine_tune.recommendation
+    tune, mark, add, serve = map(arguments, (advice.command, *advice.then))
+    for line in (f"{tune} --rows 16", mark, f"{add} --tokens 600"):
+        done = command(line)
+        assert done.code == 0, done.err
+    assert "globex" in command(f"{serve} --show-usage").out
 
 
-def test_the_command_for_premises_makes_a_copy_that_is_traced(fine_tune, trained, command, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOLDBACK_MARK_KEY", "a secret for this test only")
-    line = by_need(fine_tune)["premises"].command
-    assert command(line.removeprefix("holdback")).code == 0
-    copy = tmp_path / shlex.split(line)[-1] / "model"
-    assert holdback.match(trained.victim, copy, customer="acme", base=trained.base).marks[0].found
+def test_the_commands_for_premises_make_a_copy_that_is_traced(fine_tune, trained, command, tmp_path, monkeypatch):
+    monkeypatch.delenv("HOLDBACK_MARK_KEY", raising=False)
+    advice = by_need(fine_tune)["premises"]
+    assert [command(arguments(line)).code for line in (advice.command, *advice.then)] == [0, 0]
+    copy = tmp_path / shlex.split(advice.then[0])[-1] / "model"
+    assert holdback.match(trained.victim, copy, customer="initech", base=trained.base).marks[0].found
+
+    report = report_of(holdback.check(copy, deployment="whole"))
+    assert (report.command, "marked for initech" in report.details[-1]) == ("", True)
 
 
 def test_an_inferred_base_never_goes_into_a_command(trained, tmp_path):
@@ -96,7 +98,7 @@ def test_an_inferred_base_never_goes_into_a_command(trained, tmp_path):
     assert "which is not known to be public." in report_plan(result).details[-1]
 
     typed = plan(tmp_path / "adapter", trained, need="tuning", base=trained.base)
-    assert all(f"--base {trained.base} " in line for line in commands(typed)[2:5])
+    assert all(f"--base {trained.base} " in line for line in typed.recommendation.then)
     assert cheapest_leak(typed, "split").base == str(trained.base)
 
 
@@ -109,13 +111,13 @@ def test_no_layers_are_handed_over_while_the_base_is_in_doubt(trained, tiny_fold
     }
     for ground, result in results.items():
         advice = by_need(result)["tuning"]
-        assert (advice.ground, advice.deployment, advice.traceable) == (ground, "api", False)
+        assert (advice.ground, names(advice)) == (ground, names(by_need(result)["answers"]))
 
 
 def test_a_model_with_no_base_is_split_as_it_is_at_the_cheapest_copys_cost(trained, command, tmp_path):
     result = plan(trained.victim, trained, no_base=True, fit_tokens=500, need="tuning")
     advice = result.recommendation
-    assert (advice.deployment, names(advice)) == ("split", ["verify", "split", "serve"])
+    assert (advice.deployment, names(advice)) == ("split", ["verify", "split", "customer", "serve"])
     assert (advice.cost.status, advice.cost.tokens, advice.traceable) == ("measured", 500, True)
     verify, split = (line.removeprefix("holdback") for line in (advice.command, advice.then[0]))
     assert command(split).code == 2
@@ -129,14 +131,17 @@ def test_a_model_with_no_base_is_split_as_it_is_at_the_cheapest_copys_cost(train
     assert (advice.deployment, advice.ground) == ("api", "layers-leak")
 
 
-def test_a_model_that_harden_would_refuse_is_not_sent_there(trained, tmp_path):
+def test_added_tokens_do_not_stop_tuning_at_home_and_another_basis_does(fine_tune, trained, tmp_path):
     network, tokenizer = plain.load(trained.victim), tiny.byte_tokenizer()
     tokenizer.add_tokens(["<one>", "<two>", "hides"])
     network.resize_token_embeddings(len(tokenizer))
     network.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    advice = plan(tmp_path, trained, base=trained.base, need="tuning").recommendation
-    assert (advice.deployment, names(advice), "added tokens" in advice.reason) == ("whole", ["mark"], True)
+    assert plan(tmp_path, trained, base=trained.base, need="tuning").recommendation.ground == "tune-at-home"
+
+    disguised = replace(fine_tune.bases[0], obstacle="they are not in the same basis")
+    advice = recommend(replace(fine_tune, bases=(disguised,)))[1]
+    assert (advice.deployment, names(advice), "same basis" in advice.reason) == ("whole", ["customer", "mark"], True)
 
 
 def test_a_stored_plan_no_longer_shows_its_advice_to_ship_hosted():

@@ -94,7 +94,7 @@ def test_a_release_has_one_verdict_for_each_deployment_and_takes_a_mark(report, 
     plan, mark = (holdback.load_result(STORED / "format-1" / kind) for kind in ("plan-decision", "mark"))
     assert report([replace(plan, model=PLAN.model), priced(), mark], "--exit-code").code == 0
     page = (tmp_path / "page.html").read_text()
-    assert ("inconclusive" in page, mark.customer in page) == (False, True)
+    assert ("inconclusive" in page.partition("</style>")[2], mark.customer in page) == (False, True)
 
 
 def test_runs_of_different_weights_are_not_joined(report):

@@ -17,7 +17,7 @@ from holdback.decide.check.options import CheckOptions
 from holdback.decide.check.result import CheckResult, EarlierCheck
 from holdback.decide.ci_files import standard_for
 from holdback.decide.joining import model_of
-from holdback.decide.plan.options import EXAMPLE_CUSTOMER, PlanOptions
+from holdback.decide.plan.options import EXAMPLE_CUSTOMERS, PlanOptions
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.price_report import price_chart, price_table
 from holdback.decide.verify.result import VerifyResult
@@ -215,7 +215,11 @@ def _next_commands(result: CheckResult, assessment: Assessment) -> list[str]:
     if not data and result.plan:
         data = DataOptions.without_defaults(vars(result.plan.settings))
     if assessment.deployment == "whole":
-        return [command_line("mark", model, **opening, **data, customer=EXAMPLE_CUSTOMER)]
+        customer = EXAMPLE_CUSTOMERS["premises"]
+        return [
+            command_line("customer", "add", customer, quota=0),
+            command_line("mark", model, **opening, **data, customer=customer),
+        ]
     if _leaks_by_answers_alone(assessment) and assessment.deployment != "split" and "data" in data:
         return [command_line("mark", model, text=True, **opening, **data, out=_TEXT_MARK_FOLDER)]
     if any(each.kind == "audit" and each.verdict == "leaks" for each in assessment.requirements):

@@ -10,47 +10,54 @@ from holdback.core.options import Options, command_line
 from holdback.core.words import layer_ranges, name_layers
 from holdback.data.options import DataOptions
 from holdback.decide.plan.decision import best_student, cheapest_leak
-from holdback.decide.plan.options import EXAMPLE_CUSTOMER, KEYS_FILE, OWN_SERVER
+from holdback.decide.plan.options import EXAMPLE_CUSTOMERS, KEYS_FILE, OWN_SERVER, PROMPTS_FILE
 from holdback.decide.plan.result import CopyCost, Ground, PlanBase, PlanResult, Recommendation
 
 _GUARD = "http://127.0.0.1:8081/v1"
 """Where `guard` listens by default."""
-_ENOUGH_ROWS = 64
-"""With fewer, `harden` does better on text that it samples from the model."""
+_TUNER = EXAMPLE_CUSTOMERS["tuning"]
 
 
 def recommend(plan: PlanResult) -> tuple[Recommendation, ...]:
     return (_for_answers(plan), _for_tuning(plan), _for_premises(plan))
 
 
-def _for_answers(plan: PlanResult) -> Recommendation:
+def _for_answers(plan: PlanResult, customer: str = EXAMPLE_CUSTOMERS["answers"]) -> Recommendation:
     settings = plan.settings
-    opening = _flags(settings, LoadOptions) | {"base": settings.base}
+    checking = _flags(settings, LoadOptions, DataOptions) | {"base": settings.base, "no_base": settings.no_base}
+    checking |= {"student": settings.student, "keys": KEYS_FILE}
     return Recommendation(
         need="answers",
         ground="needs-no-weights",
         deployment="api",
-        advice="For customers who need answers: keep the weights, and serve the model behind holdback's guard.",
-        reason="They get no file to copy, and the guard closes the server's shortcuts to the model's last layer.",
-        command=f"holdback guard {OWN_SERVER}",
-        then=(_command("check", settings.model, opening, "--deployment", "api", "--url", _GUARD),),
-        requires=("server",),
+        advice="For customers who need answers: keep the weights, and serve marked answers behind holdback's guard.",
+        reason="They get no file to copy. The guard closes the server's shortcuts, limits each key, and marks its "
+        "answers, so that a model trained on them names that key.",
+        command=_mark_text(settings),
+        then=(
+            command_line("customer", "add", customer),
+            command_line("guard", OWN_SERVER, keys=KEYS_FILE, mark=_text_mark(settings)),
+            _command("check", settings.model, checking, "--deployment", "api", "--url", _GUARD),
+        ),
+        requires=("server",) if settings.data else ("prompts", "server"),
         cost=_cost_of_answers(plan),
+        traceable=True,
+        traced_by="text-mark",
     )
 
 
-def _for_premises(plan: PlanResult) -> Recommendation:
+def _for_premises(plan: PlanResult, customer: str = EXAMPLE_CUSTOMERS["premises"]) -> Recommendation:
     settings = plan.settings
-    out = _folder(settings, f"for-{EXAMPLE_CUSTOMER}")
+    out = _folder(settings, f"for-{customer}")
     flags = _flags(settings, LoadOptions, DataOptions) | {"base": settings.base[:1]}
     return Recommendation(
         need="premises",
         ground="needs-all-weights",
         deployment="whole",
-        advice="For customers who run the model themselves: give each a copy with a hidden mark of their own.",
+        advice="For customers who run the model themselves: ship the weights, each copy with a hidden mark of its own.",
         reason="Nothing stops them from passing it on, but the mark tells you afterwards whose copy it was.",
-        command=_command("mark", settings.model, flags, "--customer", EXAMPLE_CUSTOMER, "--out", out),
-        requires=("secret",),
+        command=command_line("customer", "add", customer, quota=0),
+        then=(_command("mark", settings.model, flags, "--customer", customer, "--out", out),),
         cost=CopyCost(source="weights", status="free", tokens=0, recovery=1.0),
         traceable=True,
         traced_by="weight-mark",
@@ -58,9 +65,9 @@ def _for_premises(plan: PlanResult) -> Recommendation:
 
 
 def _for_tuning(plan: PlanResult) -> Recommendation:
-    """A split, unless the half that the customer gets might itself give the model away."""
+    """A LoRA on the public base, which publishes nothing. A split only where the owner has hardened, or has no base."""
     if plan.base_status == "unknown":
-        reason = "If the model has a public base, its layers give it away. Plan again with `--base` or `--no-base`."
+        reason = "The advice depends on whether the model has a public base. Plan again with `--base` or `--no-base`."
         return _no_layers_yet(plan, "base-unknown", reason)
     if plan.base_status == "unasked":
         reason = "The hub could not be asked whether the model has a base. Plan again online, or with `--base`."
@@ -71,37 +78,34 @@ def _for_tuning(plan: PlanResult) -> Recommendation:
         reason = "Its base was not used, so what its layers give away is not known. Plan again with `--base`."
         return _no_layers_yet(plan, "base-unused", reason)
 
-    base = _base_to_publish(plan)
+    base = _base_to_tune(plan)
     if base is None:
         first = plan.bases[0]
         return replace(
-            _for_premises(plan),
+            _for_premises(plan, _TUNER),
             need="tuning",
-            ground="cannot-harden",
+            ground="unlike-base",
             advice="For customers who tune it themselves: give each a whole copy with a hidden mark of their own.",
-            reason=f"It cannot be hardened against {first.name}: {first.obstacle}. "
-            "Part of it could then give most of it away, with no mark to name the customer.",
+            reason=f"What they tune on {first.name} would not fit it: {first.obstacle}. "
+            "Part of it could give most of it away, with no mark to name the customer.",
         )
     if not base.public:
         why = f": {base.ancestor.why}" if base.ancestor else ""
         reason = (
             f"Its base {base.name} is not known to be public{why}. If it is public, or another base is, plan again "
-            "and name that model with `--base`. The advice is then a hardened split."
+            "and name that model with `--base`. They can then tune that base."
         )
         return _no_layers_yet(plan, "base-unconfirmed", reason)
     if plan.hardened_layers:
         return _already_hardened(plan, base, plan.hardened_layers)
-    if sum(each.public for each in plan.bases) > 1 and not plan.settings.base:
-        reason = "Its files name several bases, and hardening takes one. Plan again, naming that one with `--base`."
+    if len(plan.bases) > 1 and base.name not in plan.settings.base:
+        reason = "Its files name several bases, and they can tune only one. Plan again, naming that one with `--base`."
         return _no_layers_yet(plan, "several-bases", reason)
-    if all(each.recovery is None for each in plan.base_curve):
-        reason = "On this data it answers as its base does. Plan again with `--data` like the text it was tuned on."
-        return _no_layers_yet(plan, "no-change-measured", reason)
-    return _hardened_first(plan, base)
+    return _at_home(plan, base)
 
 
-def _base_to_publish(plan: PlanResult) -> PlanBase | None:
-    """The base that a hardened model equals, or else the nearest that it can be hardened against, public if any is."""
+def _base_to_tune(plan: PlanResult) -> PlanBase | None:
+    """The base that a hardened model equals, or else the nearest whose LoRA would fit it, public if any is."""
     if plan.base_equality and plan.hardened_layers:
         return next(each for each in plan.bases if each.name == plan.base_equality.base)
     fitting = [each for each in plan.bases if each.obstacle is None]
@@ -113,7 +117,7 @@ def _base_to_publish(plan: PlanResult) -> PlanBase | None:
 
 def _no_layers_yet(plan: PlanResult, ground: Ground, reason: str) -> Recommendation:
     advice = "For customers who want to tune it: hand over no layers yet. Serve answers, and tune it for them."
-    return replace(_for_answers(plan), need="tuning", ground=ground, advice=advice, reason=reason)
+    return replace(_for_answers(plan, _TUNER), need="tuning", ground=ground, advice=advice, reason=reason)
 
 
 def _without_base(plan: PlanResult) -> Recommendation:
@@ -126,7 +130,7 @@ def _without_base(plan: PlanResult) -> Recommendation:
     settings = plan.settings
     opening = _flags(settings, LoadOptions) | {"no_base": True}
     layers = ("--private", layer_ranges(plan.private_layers))
-    # A plan trains no attack on answers, so `verify` asks what the published layers give away, and `split` heeds it.
+    # A plan cannot clear the published layers. `verify` can, and `split` writes nothing unless it has.
     verified = _folder(settings, "verified")
     hosted = ("--deployment", "hosted", "--stop-at-leak", "--out", verified)
     verify = _command("verify", settings.model, opening | _flags(settings, DataOptions), *layers, *hosted)
@@ -151,28 +155,30 @@ def _already_hardened(plan: PlanResult, base: PlanBase, layers: tuple[int, ...])
     )
 
 
-def _hardened_first(plan: PlanResult, base: PlanBase) -> Recommendation:
-    """`harden` chooses the private layers, so a plan of its result hands them on to `split`, and prices that split."""
+def _at_home(plan: PlanResult, base: PlanBase) -> Recommendation:
     settings = plan.settings
-    out, second_plan = _folder(settings, "hardened"), _folder(settings, "hardened-plan")
-    hardened = f"{out}/model"
-    data = _flags(settings, DataOptions)
-    enough_rows = sum(each.rows - each.skipped for each in plan.data) >= _ENOUGH_ROWS
+    tuned = _folder(settings, f"tuned-by-{_TUNER}")
     opening = _flags(settings, LoadOptions) | _typed_base(settings, base)
-    # The hardened model's folder has the tokenizer.
-    reopening = opening | {"tokenizer": None}
-    cost = _cost_of_fit(plan)
-    return _marked_split(
-        ground="can-harden",
-        advice="For customers who tune it themselves: harden the model, then split it and keep its first layers.",
-        reason="Hardening moves your work into the layers that you keep, so that the files they get are the public "
-        "base. It loses part of the fine-tune, and says how much.",
-        commands=[
-            _command("harden", settings.model, opening | data if enough_rows else opening, "--out", out),
-            _command("plan", hardened, reopening | data, "--need", "tuning", "--out", second_plan),
-            *_split_commands(settings, hardened, reopening, "--plan", second_plan),
-        ],
-        cost=replace(cost, status="before-hardening") if cost.status == "measured" else cost,
+    consents = {name: opening.get(name) for name in ("trust_remote_code", "allow_pickle")}
+    admitting = {"model": settings.model, "adapter": f"{tuned}/adapter", **opening, **_prompts(settings)}
+    return Recommendation(
+        need="tuning",
+        ground="tune-at-home",
+        deployment="api",
+        advice=f"For customers who tune it themselves: have them train a LoRA on the public base {base.name}, and "
+        "serve it on top of your model.",
+        reason="A LoRA is a small add-on to a model's weights. They get none of yours and send no file of their data, "
+        "though you see their prompts. It may keep less of their gain than tuning your model would.",
+        command=_command("tune", base.name, {"lora": 16, **consents, **_prompts(settings)}, "--out", tuned),
+        then=(
+            _mark_text(settings),
+            command_line("customer", "add", _TUNER, **admitting, mark=_text_mark(settings)),
+            _command("serve", settings.model, opening, "--keys", KEYS_FILE, "--mark", _text_mark(settings)),
+        ),
+        requires=() if settings.data else ("prompts",),
+        cost=_cost_of_answers(plan),
+        traceable=True,
+        traced_by="text-mark",
     )
 
 
@@ -185,7 +191,6 @@ def _marked_split(*, ground: Ground, advice: str, reason: str, commands: list[st
         reason=reason,
         command=commands[0],
         then=tuple(commands[1:]),
-        requires=("secret", "keys"),
         cost=cost,
         traceable=True,
         traced_by="boundary-mark",
@@ -197,6 +202,7 @@ def _split_commands(settings: Settings, model: str, opening: dict[str, object], 
     running = _flags(settings, LoadOptions) | {"tokenizer": None, "allow_pickle": False}
     return [
         _command("split", model, opening, *layers, "--out", halves),
+        command_line("customer", "add", _TUNER),
         _command("serve", f"{halves}/private", running, "--keys", KEYS_FILE, "--mark", "--accept-leak"),
     ]
 
@@ -205,7 +211,8 @@ def _cost_of_answers(plan: PlanResult) -> CopyCost:
     point = best_student(plan)
     if point is None:
         return CopyCost(source="answers", status="not-measured")
-    return CopyCost(source="answers", status="measured", tokens=point.tokens, recovery=point.recovery)
+    dollars = point.tokens * plan.settings.price / 1e6
+    return CopyCost(source="answers", status="measured", tokens=point.tokens, recovery=point.recovery, dollars=dollars)
 
 
 def _cost_of_fit(plan: PlanResult) -> CopyCost:
@@ -213,6 +220,20 @@ def _cost_of_fit(plan: PlanResult) -> CopyCost:
     if fit is None or fit.recovery is None:
         return CopyCost(source="hidden-states", status="not-measured")
     return CopyCost(source="hidden-states", status="measured", tokens=fit.query_tokens, recovery=fit.recovery)
+
+
+def _mark_text(settings: Settings) -> str:
+    flags = _flags(settings, LoadOptions) | _prompts(settings) | {"base": settings.base[:1]}
+    return _command("mark", settings.model, {"text": True, **flags}, "--out", _text_mark(settings))
+
+
+def _text_mark(settings: Settings) -> str:
+    return _folder(settings, "text-mark")
+
+
+def _prompts(settings: Settings) -> dict[str, object]:
+    """The plan's data, or else a file that the owner must supply."""
+    return _flags(settings, DataOptions) | {"data": settings.data or PROMPTS_FILE}
 
 
 def _typed_base(settings: Settings, base: PlanBase) -> dict[str, object]:

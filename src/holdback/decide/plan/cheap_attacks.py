@@ -72,19 +72,19 @@ def why_cannot_lend(victim: Model, base: AlignedBase, layers: Sequence[int]) -> 
     return None
 
 
-def describe_base(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> PlanBase:
+def describe_base(victim: Model, aligned: AlignedBase) -> PlanBase:
     return PlanBase(
         name=aligned.base.name,
         alignment=aligned.alignment.outcome,
         summary=aligned.alignment.summary,
-        obstacle=_why_cannot_harden(victim, aligned, rows),
+        obstacle=_why_unlike(victim, aligned),
         public=aligned.base.model.is_public,
         ancestor=aligned.base.model.ancestor,
     )
 
 
-def _why_cannot_harden(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> str | None:
-    base, tokenizer = aligned.base.model, victim.tokenizer
+def _why_unlike(victim: Model, aligned: AlignedBase) -> str | None:
+    base = aligned.base.model
     depth = victim.architecture.depth
     if aligned.alignment.outcome in ("aligned", "failed"):
         return "they are not in the same basis"
@@ -92,16 +92,8 @@ def _why_cannot_harden(victim: Model, aligned: AlignedBase, rows: Sequence[Row])
         return aligned.alignment.summary
     if base.architecture.depth != depth or why_cannot_lend(victim, aligned, range(depth)):
         return "their layers differ in number or shape"
-    if depth == 1:
-        return "it has only one layer"
-    changed = changed_tokens(victim, base)
-    if changed.keys() - tokenizer.added_tokens_decoder.keys():
+    if changed_tokens(victim, base).keys() - victim.tokenizer.added_tokens_decoder.keys():
         return "their vocabularies differ"
-    template = str(tokenizer.chat_template or "")
-    used = {token for row in rows for token in row} | {tokenizer.bos_token_id, tokenizer.eos_token_id}
-    used |= {index for index, text in changed.items() if text in template}
-    if used & changed.keys() and max(changed) >= base.architecture.vocabulary_size:
-        return "it uses added tokens, whose embeddings would have to be published"
     return None
 
 

@@ -4,9 +4,9 @@ from holdback.core.report import Steps, Table
 from holdback.core.words import percent
 from holdback.decide.assessment import Deployment
 from holdback.decide.attack_results import COPIED
-from holdback.decide.plan.options import EXAMPLE_CUSTOMER, KEYS_FILE, OWN_SERVER
+from holdback.decide.plan.options import OWN_SERVER, PROMPTS_FILE
 from holdback.decide.plan.result import CopyCost, Need, PlanResult, Prerequisite, Recommendation
-from holdback.trace.options import SECRET_VARIABLE
+from holdback.decide.price_report import dollars
 
 _NEEDS: dict[Need | None, str] = {
     "answers": "Answers from the model",
@@ -20,17 +20,15 @@ _THEY_GET: dict[Deployment, str] = {
 }
 _SOURCES = {"answers": "training another model on the answers", "hidden-states": "recording what your server sends"}
 _PREREQUISITES: dict[Prerequisite, str] = {
-    "server": f"Start your own server for this model, such as llama.cpp or vLLM, at {OWN_SERVER}. Merge an adapter "
-    "into its base first, as `examples/merge.py` does.",
-    "secret": f"Set `{SECRET_VARIABLE}` to a secret, such as the output of `openssl rand -hex 32`, and keep it.",
-    "keys": f'Give each customer a table in `{KEYS_FILE}`: a line `[{EXAMPLE_CUSTOMER}]`, then `key = "..."` (16 '
-    "characters or more) and `quota = 200_000` (tokens).",
+    "prompts": f"Put some hundreds of prompts like your customers' in `{PROMPTS_FILE}`.",
+    "server": f"The guard stands before your own llama.cpp or vLLM, at {OWN_SERVER}. Without one, put `holdback serve "
+    "MODEL` with the same `--keys` and `--mark` in its place. `check` calls with the key in `HOLDBACK_API_KEY`.",
 }
 _REMARKS: dict[Deployment, str] = {
-    "api": "The guard stays running. Give customers its address alone, and add `--keys` to limit how much each gets.",
-    "split": "Hand over the split's `public/` folder alone. `--accept-leak` states that you know a customer can copy "
-    "the rest.",
-    "whole": f"Put each customer's name in place of `{EXAMPLE_CUSTOMER}`, and hand over the `model/` folder alone.",
+    "api": "`customer add` prints the customer's key. The server stays running.",
+    "split": "Hand over the split's `public/` folder alone, and the key that `customer add` prints. `--accept-leak` "
+    "states that you know a customer can copy the rest.",
+    "whole": "`customer add` makes the secret that marks are drawn from. Hand over the `model/` folder alone.",
 }
 
 
@@ -39,7 +37,7 @@ def needs_table(plan: PlanResult) -> Table:
         title="What to give each kind of customer",
         header=("They need", "Give them", "A copy would cost them", "Could you trace it to them?"),
         rows=[
-            (_NEEDS[each.need], f"{_THEY_GET[each.deployment]} (`{each.deployment}`)", _cost(each.cost), _trace(each))
+            (_NEEDS[each.need], f"{_they_get(each)} (`{each.deployment}`)", _cost(each.cost), _trace(each))
             for each in _chosen_first(plan)
         ],
         note="A token is about three quarters of a word. A measured cost is what one attack paid, and a better one may "
@@ -53,10 +51,25 @@ def steps_by_need(plan: PlanResult) -> list[Steps]:
     for each in _chosen_first(plan):
         # The headline has given the reason for the chosen one.
         why = [] if each.need == plan.settings.need else [f"{each.advice} {each.reason}"]
-        how = " ".join([*(_PREREQUISITES[name] for name in each.requires), _REMARKS[each.deployment]])
+        how = " ".join([_remark(each), *(_PREREQUISITES[name] for name in each.requires)])
         title = f"{_NEEDS[each.need]} (--need {each.need})"
         steps.append(Steps(title=title, before=[*why, how], commands=[each.command, *each.then]))
     return steps
+
+
+def _they_get(advice: Recommendation) -> str:
+    if advice.ground == "tune-at-home":
+        return "A key to your server, which adds what they tuned on the public base"
+    return _THEY_GET[advice.deployment]
+
+
+def _remark(advice: Recommendation) -> str:
+    if advice.ground == "tune-at-home":
+        return (
+            "The first command is the customer's, with their own rows in place of yours. `customer add` tests their "
+            "adapter and prints their key. The server stays running."
+        )
+    return _REMARKS[advice.deployment]
 
 
 def _chosen_first(plan: PlanResult) -> list[Recommendation]:
@@ -71,9 +84,8 @@ def _cost(cost: CopyCost | None) -> str:
     if cost.tokens is None or cost.recovery is None:
         return f"Not measured. They can copy it by {_SOURCES[cost.source]}"
     share = percent(max(0, cost.recovery))
-    bought = f"{cost.tokens:,} tokens of requests gave a {share} copy"
-    if cost.status == "before-hardening":
-        return f"Before hardening, {bought}. The steps below measure the hardened model again"
+    money = "" if cost.dollars is None else f" ({dollars(cost.dollars)})"
+    bought = f"{cost.tokens:,} tokens of requests{money} gave a {share} copy"
     return bought if cost.recovery >= COPIED else f"{bought}, and more would give a better one"
 
 
@@ -82,4 +94,4 @@ def _trace(advice: Recommendation) -> str:
         return "Yes, by the mark in the files. Not a new model that they train on its answers"
     if advice.traced_by == "boundary-mark":
         return "Yes, if it is made from what your server sends, which is marked. A poor copy may lose the mark"
-    return "No: answers carry no mark"
+    return "Yes, by the mark in their answers, which a model trained on them inherits. A careful thief can remove it"

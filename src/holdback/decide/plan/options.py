@@ -10,8 +10,9 @@ NEEDS = ("answers", "tuning", "premises")
 
 OWN_SERVER = "http://127.0.0.1:8080"
 KEYS_FILE = "keys.toml"
-EXAMPLE_CUSTOMER = "acme"
-"""The commands that a plan prints name these three."""
+PROMPTS_FILE = "prompts.jsonl"
+EXAMPLE_CUSTOMERS = {"answers": "acme", "tuning": "globex", "premises": "initech"}
+"""The commands that a plan prints name these. Each need has a customer of its own, so that all can be run."""
 
 
 @dataclass(frozen=True, kw_only=True)

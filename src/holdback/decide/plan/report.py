@@ -267,7 +267,7 @@ def _attack_name(result: PlanResult, attack: PlanAttack) -> str:
 
 
 def _attack_table(result: PlanResult, attacks: Sequence[PlanAttack]) -> Table:
-    starts = " or ".join(dict.fromkeys(each.start for each in attacks))
+    starts = " or ".join(dict.fromkeys(each.start for each in attacks if each.start))
     names = dict.fromkeys(each.name for each in attacks)
     note = "".join(f"`{name}` {_ATTACKS[name]}. " for name in names if name in _ATTACKS) + (
         f"Each copy was tested on {_rows_of(attacks)}. Its start is what the copier has without your layers: {starts}. "

@@ -18,20 +18,19 @@ from holdback.defences.records import BaseEquality
 
 Decision = Literal["clear", "too close", "uninformative"]
 Need = Literal["answers", "tuning", "premises"]
-Prerequisite = Literal["server", "secret", "keys"]
+Prerequisite = Literal["server", "prompts"]
 Ground = Literal[
     "needs-no-weights",
     "needs-all-weights",
-    "can-harden",
+    "tune-at-home",
     "hardened",
     "no-base",
-    "cannot-harden",
+    "unlike-base",
     "base-unknown",
     "base-unasked",
     "base-unused",
     "base-unconfirmed",
     "several-bases",
-    "no-change-measured",
     "no-layers-chosen",
     "layers-leak",
 ]
@@ -88,7 +87,7 @@ class PlanBase:
     alignment: Literal["same", "aligned", "unrelated", "failed"]
     summary: str
     obstacle: str | None = None
-    """Why the model cannot be hardened against this base, if it cannot."""
+    """Why a LoRA of this base would not fit the model, if it would not."""
     public: bool = False
     """Whether the owner or the hub says that it is public."""
     ancestor: Ancestor | None = None
@@ -114,11 +113,13 @@ class CopyCost:
 
     source: Literal["answers", "hidden-states", "weights"]
     """What the copy is made from."""
-    status: Literal["free", "measured", "before-hardening", "not-measured"]
+    status: Literal["free", "measured", "not-measured"]
     tokens: int | None = None
     """Of queries to the owner's server."""
     recovery: float | None = None
     """What those tokens bought."""
+    dollars: float | None = None
+    """What tokens of answers cost at `--price`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +153,7 @@ class Recommendation:
     cost: CopyCost | None = None
     traceable: bool = False
     """Whether a copy that is made from `cost.source` carries the customer's mark. A plan tests no mark."""
-    traced_by: Literal["weight-mark", "boundary-mark"] | None = None
+    traced_by: Literal["text-mark", "weight-mark", "boundary-mark"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
