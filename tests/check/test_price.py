@@ -2,20 +2,26 @@
 
 import json
 import random
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from fastapi import FastAPI
 
 import holdback
+from holdback.core.option_groups import ServerOptions
 from holdback.decide.assessment import Allowance
-from holdback.decide.check.limits import read_allowance
+from holdback.decide.check.limits import as_enforced, read_allowance
 from holdback.decide.policy import ThreatModel, assess, assess_check
+from holdback.dialects.transport import parse_address
+from holdback.guarding.auth import AuthMiddleware
 from holdback.guarding.keys import Keys
 from holdback.guarding.usage import Usage
 from holdback.reports import report_of
+from tests.guard.servers import running
 from tests.support.made_up import MODEL, audit, distillation, equality, quotas, verification
 from tests.support.refusals import assert_refused
-from tests.support.students import write_keys
+from tests.support.students import KEY, write_keys
 
 API = ThreatModel(deployment="api", fingerprint=MODEL.fingerprint, base="named", allowance=quotas(2000))
 SAFE = {500: 0.15, 2000: 0.3, 8000: 0.7}
@@ -74,6 +80,7 @@ def test_no_limit_leaks_whatever_a_student_did():
         ({"greedy": {2000: 0.48}}, {}, "near-the-price"),
         ({}, {"allowance": quotas(2001)}, "short-of-budget"),
         ({}, {"allowance": Allowance(tokens=2000, ground="unconfirmed")}, "unconfirmed-keys"),
+        ({}, {"allowance": replace(quotas(2000), has_adapters=True)}, "untested-adapter"),
     ],
 )
 def test_a_student_without_a_fair_chance_can_show_a_leak_and_no_holds(changes, threat, check):
@@ -127,6 +134,25 @@ def test_what_the_keys_allow_together(tmp_path):
     assert read_allowance(None, None).tokens is None
 
 
+@pytest.mark.parametrize(
+    ("servers_quota", "key", "ground"),
+    [(100, KEY, "quotas"), (10**6, KEY, "unconfirmed"), (100, "a stranger", "unconfirmed"), (None, KEY, "open-server")],
+)
+def test_keys_count_only_if_the_server_keeps_to_that_file(tmp_path, servers_quota, key, ground):
+    (tmp_path / "server").mkdir()
+    keys = None if servers_quota is None else Keys(write_keys(tmp_path / "server", servers_quota))
+    with closing(Usage(None)) as usage, running(AuthMiddleware(FastAPI(), keys, usage, 1000)) as url:
+        address = replace(parse_address(url, authorized=False), key=key)
+        assert as_enforced(quotas(100), str(write_keys(tmp_path, 100)), address, ServerOptions()).ground == ground
+
+
+def test_a_server_that_knows_no_keys_confirms_none(tmp_path):
+    with running(FastAPI()) as url:
+        address = replace(parse_address(url, authorized=False), key=KEY)
+        allowance = as_enforced(quotas(100), str(write_keys(tmp_path, 100)), address, ServerOptions())
+    assert allowance.ground == "unconfirmed"
+
+
 @pytest.fixture
 def check_api(trained, tmp_path, monkeypatch):
     """The students are real. The server passes its audit and keeps to the keys."""
@@ -168,7 +194,7 @@ def test_a_plan_that_would_take_too_long_says_so_and_prints_the_command(trained,
     assert "--distil-tokens 32000" in plan["price"]["command"]
 
 
-def test_a_check_takes_the_price_from_a_plan(planned, check_api, tiny_folder, monkeypatch):
+def test_a_check_takes_the_price_from_a_plan(planned, check_api, monkeypatch):
     out, plan = planned
     monkeypatch.setattr("holdback.decide.pricing.distil", None)
     result = check_api(10**6, plan=out, base=None, data=None)

@@ -85,6 +85,8 @@ def test_the_commands_for_premises_make_a_copy_that_is_traced(fine_tune, trained
 
     report = report_of(holdback.check(copy, deployment="whole"))
     assert (report.command, "marked for initech" in report.details[-1]) == ("", True)
+    moved = shutil.move(copy, tmp_path / "moved")
+    assert [holdback.check(model, deployment="whole").is_marked for model in (moved, trained.victim)] == [True, False]
 
 
 def test_an_inferred_base_never_goes_into_a_command(trained, tmp_path):

@@ -25,6 +25,8 @@ class Allowance:
     """With "unconfirmed", the server was not seen to keep to the quotas."""
     key: str | None = None
     """With "no-quota", the name of a key that has none."""
+    has_adapters: bool = False
+    """Whether some of those answers come through a customer's adapter, which no student was trained on."""
 
 
 @dataclass(frozen=True, kw_only=True)

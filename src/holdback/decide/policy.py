@@ -464,6 +464,8 @@ def _price_requirement(threat: ThreatModel, distillations: Sequence[Distillation
         return attempts[0]
     if allowance.ground == "unconfirmed":
         return replace(holding[0], verdict="inconclusive", check="unconfirmed-keys", reason=words.UNCONFIRMED_KEYS)
+    if allowance.has_adapters and allowed > 0:
+        return replace(holding[0], verdict="inconclusive", check="untested-adapter", reason=words.UNTESTED_ADAPTER)
     return holding[0]
 
 

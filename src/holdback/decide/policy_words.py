@@ -25,6 +25,10 @@ HEAD_WITHOUT_BASE = "the audit took the last layer for a public one, but had no 
 KEYS_NOT_COUNTED = "a copy from the answers was not ruled out. `holdback check --keys` counts what the keys allow"
 NOT_PRICED = "what a copy from the answers costs was not measured"
 NO_TOKENS = "the keys allow no token, so nobody gets an answer to learn from"
+UNTESTED_ADAPTER = (
+    "the keys allow too few tokens to copy the model as it is, but a customer has an adapter of their own, which may "
+    "make a copy cheaper. Name that customer in holdback.toml, so that `check` judges them with it"
+)
 UNCONFIRMED_KEYS = (
     "the keys allow too few tokens for a copy, but the server was not seen to keep to that file of keys. Start the "
     "guard with the same --keys, and set HOLDBACK_API_KEY to one of them"

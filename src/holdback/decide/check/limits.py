@@ -32,7 +32,7 @@ def read_allowance(keys_file: str | None, usage_file: str | None) -> Allowance:
                 return Allowance(tokens=None, ground="no-quota", key=customer.name)
             else:
                 total += max(customer.quota, spent)
-    return Allowance(tokens=total, ground="quotas")
+    return Allowance(tokens=total, ground="quotas", has_adapters=any(each.adapter for each in keys.customers))
 
 
 def as_enforced(allowance: Allowance, keys_file: str, address: Address, options: ServerOptions) -> Allowance:

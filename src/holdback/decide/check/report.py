@@ -63,8 +63,8 @@ def report_check(result: CheckResult, report_of: Reporter) -> Report:
     earlier = result.previous
     command, *then = _next_commands(result, assessment) or [""]
     details = list(report.details)
-    if result.marked_for:
-        details.append(f"This copy was marked for {result.marked_for}. Give it to nobody else.")
+    if result.is_marked:
+        details.append(f"This copy was marked for {result.marked_for or 'a customer'}. Give it to nobody else.")
     if result.not_priced and any(each.check == "missing-student" for each in assessment.requirements):
         details.insert(0, f"No student was trained: {result.not_priced}.")
     if earlier:
@@ -208,7 +208,7 @@ def _next_commands(result: CheckResult, assessment: Assessment) -> list[str]:
     flags = vars(result.settings)
     if assessment.verdict == "inconclusive":
         return _with_larger_budget(result, assessment)
-    if assessment.verdict == "holds" or result.marked_for:
+    if assessment.verdict == "holds" or result.is_marked:
         return []
     opening = LoadOptions.without_defaults(flags) | {"base": result.settings.base[:1]}
     data = DataOptions.without_defaults(flags)
@@ -216,10 +216,10 @@ def _next_commands(result: CheckResult, assessment: Assessment) -> list[str]:
         data = DataOptions.without_defaults(vars(result.plan.settings))
     if assessment.deployment == "whole":
         customer = EXAMPLE_CUSTOMERS["premises"]
-        return [
-            command_line("customer", "add", customer, quota=0),
-            command_line("mark", model, **opening, **data, customer=customer),
-        ]
+        keys = flags.get("keys")
+        mark = command_line("mark", model, **opening, **data, customer=customer, keys=keys)
+        # The first customer brings the secret that marks are drawn from.
+        return [mark] if keys else [command_line("customer", "add", customer, quota=0), mark]
     if _leaks_by_answers_alone(assessment) and assessment.deployment != "split" and "data" in data:
         return [command_line("mark", model, text=True, **opening, **data, out=_TEXT_MARK_FOLDER)]
     if any(each.kind == "audit" and each.verdict == "leaks" for each in assessment.requirements):

@@ -40,8 +40,10 @@ class CheckResult(Result):
     """The students that this check trained. Those of a plan are in `plan`."""
     not_priced: str | None = None
     """Why it trained none."""
+    is_marked: bool = False
+    """For `whole`: whether the model is known to be a copy that `mark` made."""
     marked_for: str | None = None
-    """For `whole`: the customer for whom `mark` made this copy."""
+    """Its customer, if the result of `mark` lies beside it."""
     previous: EarlierCheck | None = None
 
     @property

@@ -32,10 +32,12 @@ from holdback.decide.verify.result import VerifyResult
 from holdback.decide.verify.run import run_verification
 from holdback.defences.hardened import compare_with_base, hardened_prefix, nearest
 from holdback.defences.records import BaseEquality
+from holdback.guarding.secret_files import find_secret
 from holdback.model.base_models import BaseModels, find_bases
 from holdback.model.inputs import open_victim
 from holdback.model.opening import Model
-from holdback.trace.marks.run import result_beside
+from holdback.trace.marks.patterns import Secret
+from holdback.trace.marks.run import is_stamped, result_beside
 
 Inner = TypeVar("Inner", bound=Options)
 
@@ -53,6 +55,7 @@ class _Evidence:
     allowance: Allowance | None = None
     distillation: Distillation | None = None
     not_priced: str | None = None
+    is_marked: bool = False
     marked_for: str | None = None
 
     @property
@@ -95,12 +98,11 @@ def run_check(
         options = replace(options, outputs="logits")
     evidence = _Evidence(options)
     if options.deployment == "whole":
-        model = _open(options, run, stream=True)
-        evidence.model = model.summary
-        marking = result_beside(model.weights_source.folder.resolve())
-        evidence.marked_for = marking.customer if marking else None
+        _check_weights(evidence, run)
     else:
         evidence.allowance = read_allowance(options.keys, options.usage)
+        if served:
+            evidence.allowance = replace(evidence.allowance, has_adapters=False)
         if options.plan is not None:
             evidence.plan = read_plan(options.plan)
             evidence.options = options.with_flags(**inherited_flags(evidence.plan, options))
@@ -132,6 +134,7 @@ def run_check(
         allowance=evidence.allowance,
         distillation=evidence.distillation,
         not_priced=evidence.not_priced,
+        is_marked=evidence.is_marked,
         marked_for=evidence.marked_for,
         previous=earlier,
     )
@@ -153,6 +156,17 @@ def _inner(options: CheckOptions, kind: type[Inner], **given: Any) -> Inner:
 def _open(options: CheckOptions, run: Run, *, stream: bool) -> Model:
     loading = replace(options.loading.with_base(options.base), stream=stream)
     return open_victim(options.model, loading, options.data, run.progress)
+
+
+def _check_weights(evidence: _Evidence, run: Run) -> None:
+    """They always leak. All that is left to find out is whether they still need a mark."""
+    model = _open(evidence.options, run, stream=True)
+    evidence.model = model.summary
+    if marking := result_beside(model.weights_source.folder.resolve()):
+        evidence.is_marked = True
+        evidence.marked_for = marking.customer
+    elif secret := find_secret("mark", evidence.options.keys):
+        evidence.is_marked = is_stamped(model, Secret(secret.encode()))
 
 
 def _check_server(evidence: _Evidence, run: Run, key: str | None) -> None:
@@ -215,10 +229,13 @@ def _check_price(evidence: _Evidence, run: Run, served: Callable[[Model], Model]
     """The short student first. The full one is trained only if the verdict still depends on it."""
     options = evidence.options
     leak = evidence.assess().cheapest_leak
+    logprobs = policy.logprobs_given(evidence.threat, evidence.runs)
     if not options.keep_going:
         price = evidence.price()
-        is_measured_by_plan = price.verdict == "leaks" and evidence.plan and evidence.plan.distillation
-        if price.verdict == "holds" or price.check == "unconfirmed-keys" or is_measured_by_plan:
+        planned = evidence.plan.distillation if evidence.plan else None
+        if price.verdict == "holds" or price.check in ("unconfirmed-keys", "untested-adapter"):
+            return
+        if price.verdict == "leaks" and planned and planned.top_logprobs <= logprobs:
             return
         if leak and leak.query_tokens == 0:
             evidence.not_priced = "a copy costs no query, so no student was trained; --keep-going trains one"
@@ -236,7 +253,6 @@ def _check_price(evidence: _Evidence, run: Run, served: Callable[[Model], Model]
     pricing = Pricing(
         served(victim) if served else victim, student, options.data, options.seed, run.cache("distil"), run.progress
     )
-    logprobs = policy.logprobs_given(evidence.threat, evidence.runs)
 
     if not options.keep_going:
         if leak and (obstacle := pricing.obstacle_to_short()):

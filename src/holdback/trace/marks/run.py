@@ -193,15 +193,20 @@ def _refuse_marked(model: Model, secret: Secret) -> None:
             f"{source.name} has the mark of {earlier.customer} already, who would be named for this copy too",
             f"Start from the unmarked model, {earlier.model.name}.",
         )
-    weights = model.weights
-    if model.source.has_adapter:
-        beneath = SavedModel(source, model.options)
-        weights = Checkpoint(beneath.architecture, beneath.tensors)
-    if has_stamp(weights, secret):
+    if is_stamped(model, secret):
         raise InputError(
             f"{source.name} has a customer's mark already, and that customer would be named for this copy too",
             "Start from the unmarked model. `holdback match` tells whose copy this one is.",
         )
+
+
+def is_stamped(model: Model, secret: Secret) -> bool:
+    """Whether `mark` wrote these weights, or those beneath this adapter."""
+    weights = model.weights
+    if model.source.has_adapter:
+        beneath = SavedModel(model.weights_source, model.options)
+        weights = Checkpoint(beneath.architecture, beneath.tensors)
+    return has_stamp(weights, secret)
 
 
 def result_beside(copy: Path) -> MarkResult | None:
