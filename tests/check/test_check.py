@@ -92,8 +92,8 @@ def test_a_hardened_model_gives_nothing_away_by_its_layers_until_one_value_chang
     assert changed["verification"] is not None
 
 
-def test_a_customer_of_a_hardened_split_still_copies_it(hardened, trained, command):
-    flags = f"--base {trained.base} --data {trained.data} --outputs text {QUICK}"
+def test_a_customer_of_a_hardened_split_still_copies_it(hardened, trained, command, tmp_path):
+    flags = f"--base {trained.base} --data {trained.data} --outputs text --keys {write_keys(tmp_path)} {QUICK}"
     done = command(f"check {hardened / 'equal'} --deployment split {flags}")
     assert done.code == 1
     assert "boundary" in done.out

@@ -112,7 +112,7 @@ def test_a_budget_of_tokens_is_no_limit_on_requests(command, monkeypatch, tmp_pa
     limits = []
 
     def audit(settings, *_):
-        limits.append(settings.budget)
+        limits.append(settings.server.budget)
         return made_up.audit("leaks")
 
     monkeypatch.setattr("holdback.decide.check.run.audit_server", audit)

@@ -251,7 +251,9 @@ def test_an_old_result_holds_only_if_its_owner_named_the_base(tiny_folder, comma
     )
 
     assert command("report old --exit-code").code == code
-    assert command(f"split {tiny_folder()} --private 0 --verified old --out halves").code == min(code, 1)
+    # `split` repeats a comparison that it is to rely on, and this made-up base cannot be opened.
+    passed = 2 if equality else 0
+    assert command(f"split {tiny_folder()} --private 0 --verified old --out halves").code == (1 if code else passed)
 
 
 @pytest.mark.parametrize(("base", "verdict"), [("./model/", "inconclusive"), ("lab/base", "holds")])

@@ -19,11 +19,12 @@ SPLIT, PLAN, VERIFY = (holdback.load_result(STORED / "format-1" / kind) for kind
 MODEL = PLAN.model
 PUBLIC = Ancestor.of("owner/base", "card", "hub-public")
 SUITE = policy.ThreatModel(deployment="split", base="named").required_attacks
+KINDS = {kind.name: kind for kind in ATTACKS}
 
 
 def attack(name, verdict="holds", **changes):
     figures = {"recovery": 0.95, "advantage": 0.9} if verdict == "leaks" else {"recovery": 0.4, "advantage": 0.0}
-    kind = ATTACKS[name]
+    kind = KINDS[name]
     traits = {
         "needs_boundary": kind.needs_boundary,
         "adapts_to_boundary": kind.adapts_to_boundary,
