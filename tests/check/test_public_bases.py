@@ -330,7 +330,7 @@ def test_the_commands_that_plan_prints_run_and_publish_only_a_public_ancestor(
         "split": "",
     }
 
-    for line in (line for each in plan.recommendations for line in (each.command, *each.then)):
+    for line in (line for each in plan.recommendations for line in (each.command, *each.then, *each.fallback)):
         words = shlex.split(line)
         assert {after for before, after in pairwise(words) if before == "--base"} <= {chain.vouched}
         if words[1] in faster:

@@ -1,5 +1,6 @@
 """What a plan advises for each need, and that its commands run."""
 
+import json
 import shlex
 import shutil
 from dataclasses import replace
@@ -70,9 +71,22 @@ def test_the_need_chooses_what_leads(fine_tune, trained, capsys):
 def test_the_commands_for_tuning_at_home_run(fine_tune, command):
     advice = fine_tune.recommendation
     tune, mark, add, serve = map(arguments, (advice.command, *advice.then))
-    for line in (f"{tune} --rows 16", mark, f"{add} --tokens 600"):
+    for line in (f"{tune} --rows 16", mark, f"{add} --tokens 400"):
         done = command(line)
         assert done.code == 0, done.err
+    assert "globex" in command(f"{serve} --show-usage").out
+
+
+def test_the_fallback_leads_to_a_split_that_publishes_only_the_base(fine_tune, command, tmp_path):
+    harden, second_plan = map(arguments, fine_tune.recommendation.fallback)
+    assert command(f"{harden} --private 0-1 --train-tokens 1000 --learning-rate 1e-3 --scoring-rows 8").code == 0
+    done = command(f"{second_plan} --samples 4 --seeds 1 --fit-tokens 0 --distil-tokens 0 --json")
+    advice = json.loads(done.out)["recommendation"]
+    split, add, serve = map(arguments, (advice["command"], *advice["then"]))
+    assert (command(split).code, command(add).code) == (0, 0)
+
+    written = holdback.load_result(tmp_path / shlex.split(split)[-1])
+    assert (written.private_layers, written.base_equality.equal) == ((0, 1), True)
     assert "globex" in command(f"{serve} --show-usage").out
 
 
@@ -139,7 +153,8 @@ def test_added_tokens_do_not_stop_tuning_at_home_and_another_basis_does(fine_tun
     network.resize_token_embeddings(len(tokenizer))
     network.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    assert plan(tmp_path, trained, base=trained.base, need="tuning").recommendation.ground == "tune-at-home"
+    advice = plan(tmp_path, trained, base=trained.base, need="tuning").recommendation
+    assert (advice.ground, advice.fallback) == ("tune-at-home", ())
 
     disguised = replace(fine_tune.bases[0], obstacle="they are not in the same basis")
     advice = recommend(replace(fine_tune, bases=(disguised,)))[1]

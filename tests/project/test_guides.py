@@ -29,7 +29,7 @@ GUIDES = ("ship-a-fine-tune.md", "protect-an-api.md", "trace-a-copy.md")
 DEFAULT_PORTS = {"guard": "8081", "serve": "8000"}
 # What makes a command quick, and changes nothing else.
 SHORTENED = {
-    "plan": "--samples 2 --seeds 1 --fit-tokens 0",
+    "plan": "--samples 2 --seeds 1 --fit-tokens 0 --distil-tokens 0",
     "harden": "--private 0-1 --train-tokens 64 --epochs 1 --learning-rate 1e-4 --scoring-rows 2",
     "audit": "--rate 1000",
     "check": "--rate 1000 --scoring-rows 8",
@@ -115,7 +115,9 @@ def in_any_order(words):
 
 
 def printed_but_in_no_guide(plan):
-    printed = [line for each in plan["recommendations"] for line in (each["command"], *each["then"])]
+    """The commands for the other needs name other customers, and tests/plan/test_advice.py runs them."""
+    answers, tuning, _ = plan["recommendations"]
+    printed = [answers["command"], *answers["then"], *tuning["fallback"]]
     assert printed
     return [line for line in printed if in_any_order(shlex.split(line)) not in map(in_any_order, GUIDE_COMMANDS)]
 
@@ -136,7 +138,7 @@ def test_ship_a_fine_tune(follow, monkeypatch):
     advice = {each["need"]: each for each in plan["recommendations"]}
     assert {need: each["deployment"] for need, each in advice.items()} == {
         "answers": "api",
-        "tuning": "split",
+        "tuning": "api",
         "premises": "whole",
     }
     assert printed_but_in_no_guide(plan) == []

@@ -16,6 +16,8 @@ from holdback.decide.plan.result import CopyCost, Ground, PlanBase, PlanResult, 
 _GUARD = "http://127.0.0.1:8081/v1"
 """Where `guard` listens by default."""
 _TUNER = EXAMPLE_CUSTOMERS["tuning"]
+_ENOUGH_ROWS = 64
+"""With fewer, `harden` does better on text that it samples from the model."""
 
 
 def recommend(plan: PlanResult) -> tuple[Recommendation, ...]:
@@ -168,17 +170,38 @@ def _at_home(plan: PlanResult, base: PlanBase) -> Recommendation:
         advice=f"For customers who tune it themselves: have them train a LoRA on the public base {base.name}, and "
         "serve it on top of your model.",
         reason="A LoRA is a small add-on to a model's weights. They get none of yours and send no file of their data, "
-        "though you see their prompts. It may keep less of their gain than tuning your model would.",
-        command=_command("tune", base.name, {"lora": 16, **consents, **_prompts(settings)}, "--out", tuned),
+        "though you see their prompts. It keeps only part of what tuning your model would gain them, and less on a "
+        "heavy fine-tune.",
+        command=_command(
+            "tune", base.name, {"lora": 16, "batch_tokens": 128, **consents, **_prompts(settings)}, "--out", tuned
+        ),
         then=(
             _mark_text(settings),
             command_line("customer", "add", _TUNER, **admitting, mark=_text_mark(settings)),
             _command("serve", settings.model, opening, "--keys", KEYS_FILE, "--mark", _text_mark(settings)),
         ),
+        fallback=_towards_hardened_split(plan, base),
         requires=() if settings.data else ("prompts",),
         cost=_cost_of_answers(plan),
         traceable=True,
         traced_by="text-mark",
+    )
+
+
+def _towards_hardened_split(plan: PlanResult, base: PlanBase) -> tuple[str, ...]:
+    """`harden` chooses the private layers, so a plan of its result gives the commands that follow."""
+    if not base.can_harden:
+        return ()
+    settings = plan.settings
+    out = _folder(settings, "hardened")
+    data = _flags(settings, DataOptions)
+    enough_rows = sum(each.rows - each.skipped for each in plan.data) >= _ENOUGH_ROWS
+    opening = _flags(settings, LoadOptions) | _typed_base(settings, base)
+    # The hardened model's folder has the tokenizer.
+    reopening = opening | data | {"tokenizer": None}
+    return (
+        _command("harden", settings.model, opening | data if enough_rows else opening, "--out", out),
+        _command("plan", f"{out}/model", reopening, "--need", "tuning", "--out", _folder(settings, "hardened-plan")),
     )
 
 

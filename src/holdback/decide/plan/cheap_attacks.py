@@ -72,15 +72,28 @@ def why_cannot_lend(victim: Model, base: AlignedBase, layers: Sequence[int]) -> 
     return None
 
 
-def describe_base(victim: Model, aligned: AlignedBase) -> PlanBase:
+def describe_base(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> PlanBase:
+    obstacle = _why_unlike(victim, aligned)
     return PlanBase(
         name=aligned.base.name,
         alignment=aligned.alignment.outcome,
         summary=aligned.alignment.summary,
-        obstacle=_why_unlike(victim, aligned),
+        obstacle=obstacle,
+        can_harden=obstacle is None and victim.architecture.depth > 1 and not _uses_new_tokens(victim, aligned, rows),
         public=aligned.base.model.is_public,
         ancestor=aligned.base.model.ancestor,
     )
+
+
+def _uses_new_tokens(victim: Model, aligned: AlignedBase, rows: Sequence[Row]) -> bool:
+    """Hardening would have to publish their embeddings."""
+    base = aligned.base.model
+    tokenizer = victim.tokenizer
+    changed = changed_tokens(victim, base)
+    template = str(tokenizer.chat_template or "")
+    used = {token for row in rows for token in row} | {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    used |= {index for index, text in changed.items() if text in template}
+    return bool(used & changed.keys()) and max(changed) >= base.architecture.vocabulary_size
 
 
 def _why_unlike(victim: Model, aligned: AlignedBase) -> str | None:

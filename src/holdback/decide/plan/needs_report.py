@@ -24,6 +24,10 @@ _PREREQUISITES: dict[Prerequisite, str] = {
     "server": f"The guard stands before your own llama.cpp or vLLM, at {OWN_SERVER}. Without one, put `holdback serve "
     "MODEL` with the same `--keys` and `--mark` in its place. `check` calls with the key in `HOLDBACK_API_KEY`.",
 }
+_SPLIT = (
+    "Harden the model and split it. They can then tune its later layers, but send you every token, and can copy the "
+    "rest from what your server sends. Hardening loses part of the fine-tune. The second plan prints the next steps."
+)
 _REMARKS: dict[Deployment, str] = {
     "api": "`customer add` prints the customer's key. The server stays running.",
     "split": "Hand over the split's `public/` folder alone, and the key that `customer add` prints. `--accept-leak` "
@@ -54,6 +58,8 @@ def steps_by_need(plan: PlanResult) -> list[Steps]:
         how = " ".join([_remark(each), *(_PREREQUISITES[name] for name in each.requires)])
         title = f"{_NEEDS[each.need]} (--need {each.need})"
         steps.append(Steps(title=title, before=[*why, how], commands=[each.command, *each.then]))
+        if each.fallback:
+            steps.append(Steps(title="If that keeps too little of their gain", before=[_SPLIT], commands=each.fallback))
     return steps
 
 

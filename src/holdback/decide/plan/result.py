@@ -88,6 +88,7 @@ class PlanBase:
     summary: str
     obstacle: str | None = None
     """Why a LoRA of this base would not fit the model, if it would not."""
+    can_harden: bool = False
     public: bool = False
     """Whether the owner or the hub says that it is public."""
     ancestor: Ancestor | None = None
@@ -145,6 +146,8 @@ class Recommendation:
     reason: str
     then: tuple[str, ...] = ()
     """The commands that follow it."""
+    fallback: tuple[str, ...] = ()
+    """Where tuning at home keeps too little: the commands that lead to a hardened split."""
     need: Need | None = None
     ground: Ground | None = None
     """`reason`, as a code."""

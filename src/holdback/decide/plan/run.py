@@ -120,7 +120,7 @@ class _Planner:
         self._corpus = read_corpus(
             options.data, victim, seed=options.seed, rows=options.samples or max(MAX_ROWS, options.max_samples or 0)
         )
-        rows = [example.ids for example in self._corpus.examples]
+        self._rows = rows = [example.ids for example in self._corpus.examples]
         self._found = find_bases(victim, options.base, rows, progress)
         self._student = choose_student(victim, self._found, options.student)
         # Where a public base is known, being equal to any other is not being hardened.
@@ -268,7 +268,7 @@ class _Planner:
             base_equality=self._equality,
             base_curve=tuple(judged(each, epsilon, full.mean) for each in attacks.curve),
             boundary_fit=judged(attacks.fit, epsilon, full.mean) if attacks.fit else None,
-            bases=tuple(describe_base(victim, each) for each in bases),
+            bases=tuple(describe_base(victim, each, self._rows) for each in bases),
             distillation=self._distillation,
             price=self._price(),
         )
