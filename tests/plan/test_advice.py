@@ -45,7 +45,9 @@ def arguments(line):
 
 
 def test_each_need_gets_its_deployment_its_cost_and_its_mark(fine_tune):
-    assert [(each.need, each.deployment, names(each), each.traced_by) for each in fine_tune.recommendations] == [
+    assert [each.traced_by for each in fine_tune.recommendations] == [None, None, "weight-mark"], "its tokens are bytes"
+    marked = recommend(replace(fine_tune, can_mark_answers=True))
+    assert [(each.need, each.deployment, names(each), each.traced_by) for each in marked] == [
         ("answers", "api", ["mark", "customer", "guard", "check"], "text-mark"),
         ("tuning", "api", ["tune", "mark", "customer", "serve"], "text-mark"),
         ("premises", "whole", ["customer", "mark"], "weight-mark"),
@@ -70,8 +72,8 @@ def test_the_need_chooses_what_leads(fine_tune, trained, capsys):
 
 def test_the_commands_for_tuning_at_home_run(fine_tune, command):
     advice = fine_tune.recommendation
-    tune, mark, add, serve = map(arguments, (advice.command, *advice.then))
-    for line in (f"{tune} --rows 16", mark, f"{add} --tokens 400"):
+    tune, add, serve = map(arguments, (advice.command, *advice.then))
+    for line in (f"{tune} --rows 16", f"{add} --tokens 400"):
         done = command(line)
         assert done.code == 0, done.err
     assert "globex" in command(f"{serve} --show-usage").out

@@ -134,6 +134,8 @@ def test_offline_the_readme_plans_the_real_example_and_advises_no_split(command,
 def test_ship_a_fine_tune(follow, monkeypatch):
     # A split needs the hub's word that the base is public. Its files still come from the cache.
     monkeypatch.setattr(hub, "model_info", lambda name, **_: SimpleNamespace(private=name != BASE))
+    # The stand-in's tokens are bytes, which are too few for a text mark.
+    monkeypatch.setattr("holdback.decide.plan.run.FEWEST_TOKENS", 0)
     plan, unhardened, hardened, second_plan, halves = follow("ship-a-fine-tune.md")
     advice = {each["need"]: each for each in plan["recommendations"]}
     assert {need: each["deployment"] for need, each in advice.items()} == {

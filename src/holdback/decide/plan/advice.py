@@ -28,23 +28,27 @@ def _for_answers(plan: PlanResult, customer: str = EXAMPLE_CUSTOMERS["answers"])
     settings = plan.settings
     checking = _flags(settings, LoadOptions, DataOptions) | {"base": settings.base, "no_base": settings.no_base}
     checking |= {"student": settings.student, "keys": KEYS_FILE}
+    commands = [
+        *_marking(plan),
+        command_line("customer", "add", customer),
+        command_line("guard", OWN_SERVER, keys=KEYS_FILE, mark=_text_mark(plan)),
+        _command("check", settings.model, checking, "--deployment", "api", "--url", _GUARD),
+    ]
+    reason = "They get no file to copy. The guard closes the server's shortcuts, and limits each key."
+    if plan.can_mark_answers:
+        reason += " It also marks each key's answers, so that a model trained on them names that key."
     return Recommendation(
         need="answers",
         ground="needs-no-weights",
         deployment="api",
-        advice="For customers who need answers: keep the weights, and serve marked answers behind holdback's guard.",
-        reason="They get no file to copy. The guard closes the server's shortcuts, limits each key, and marks its "
-        "answers, so that a model trained on them names that key.",
-        command=_mark_text(settings),
-        then=(
-            command_line("customer", "add", customer),
-            command_line("guard", OWN_SERVER, keys=KEYS_FILE, mark=_text_mark(settings)),
-            _command("check", settings.model, checking, "--deployment", "api", "--url", _GUARD),
-        ),
-        requires=("server",) if settings.data else ("prompts", "server"),
+        advice="For customers who need answers: keep the weights, and serve the model behind holdback's guard.",
+        reason=reason,
+        command=commands[0],
+        then=tuple(commands[1:]),
+        requires=("prompts", "server") if plan.can_mark_answers and not settings.data else ("server",),
         cost=_cost_of_answers(plan),
-        traceable=True,
-        traced_by="text-mark",
+        traceable=plan.can_mark_answers,
+        traced_by="text-mark" if plan.can_mark_answers else None,
     )
 
 
@@ -176,15 +180,15 @@ def _at_home(plan: PlanResult, base: PlanBase) -> Recommendation:
             "tune", base.name, {"lora": 16, "batch_tokens": 128, **consents, **_prompts(settings)}, "--out", tuned
         ),
         then=(
-            _mark_text(settings),
-            command_line("customer", "add", _TUNER, **admitting, mark=_text_mark(settings)),
-            _command("serve", settings.model, opening, "--keys", KEYS_FILE, "--mark", _text_mark(settings)),
+            *_marking(plan),
+            command_line("customer", "add", _TUNER, **admitting, mark=_text_mark(plan)),
+            command_line("serve", settings.model, **opening, keys=KEYS_FILE, mark=_text_mark(plan)),
         ),
         fallback=_towards_hardened_split(plan, base),
         requires=() if settings.data else ("prompts",),
         cost=_cost_of_answers(plan),
-        traceable=True,
-        traced_by="text-mark",
+        traceable=plan.can_mark_answers,
+        traced_by="text-mark" if plan.can_mark_answers else None,
     )
 
 
@@ -245,13 +249,18 @@ def _cost_of_fit(plan: PlanResult) -> CopyCost:
     return CopyCost(source="hidden-states", status="measured", tokens=fit.query_tokens, recovery=fit.recovery)
 
 
-def _mark_text(settings: Settings) -> str:
+def _marking(plan: PlanResult) -> list[str]:
+    """The command that writes the text mark, if the model can carry one."""
+    folder = _text_mark(plan)
+    if folder is None:
+        return []
+    settings = plan.settings
     flags = _flags(settings, LoadOptions) | _prompts(settings) | {"base": settings.base[:1]}
-    return _command("mark", settings.model, {"text": True, **flags}, "--out", _text_mark(settings))
+    return [_command("mark", settings.model, {"text": True, **flags}, "--out", folder)]
 
 
-def _text_mark(settings: Settings) -> str:
-    return _folder(settings, "text-mark")
+def _text_mark(plan: PlanResult) -> str | None:
+    return _folder(plan.settings, "text-mark") if plan.can_mark_answers else None
 
 
 def _prompts(settings: Settings) -> dict[str, object]:

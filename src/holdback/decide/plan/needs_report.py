@@ -100,4 +100,6 @@ def _trace(advice: Recommendation) -> str:
         return "Yes, by the mark in the files. Not a new model that they train on its answers"
     if advice.traced_by == "boundary-mark":
         return "Yes, if it is made from what your server sends, which is marked. A poor copy may lose the mark"
-    return "Yes, by the mark in their answers, which a model trained on them inherits. A careful thief can remove it"
+    if advice.traced_by == "text-mark":
+        return "Yes, by the mark in their answers, which a model trained on them inherits. A thief may remove it"
+    return "No: this model has too few different tokens to carry a mark in its answers"

@@ -195,6 +195,8 @@ class PlanResult(Result):
     distillation: Distillation | None = None
     """What a student recovers from the answers alone."""
     price: AnswerPrice | None = None
+    can_mark_answers: bool = True
+    """False where the tokenizer has too few tokens for a text mark."""
 
     @property
     def hardened_layers(self) -> tuple[int, ...] | None:

@@ -44,6 +44,8 @@ from holdback.model.alignment import align
 from holdback.model.base_models import BaseModels, find_bases
 from holdback.model.inputs import open_victim, read_corpus
 from holdback.model.scoring import scored_tokens
+from holdback.trace.marks.text_run import FEWEST_TOKENS
+from holdback.trace.marks.text_tokens import markable_tokens
 from holdback.training.trainer import DivergedError
 
 _EPSILONS = [step / 10 for step in range(1, 11)]
@@ -122,6 +124,7 @@ class _Planner:
         )
         self._rows = rows = [example.ids for example in self._corpus.examples]
         self._found = find_bases(victim, options.base, rows, progress)
+        self._can_mark_answers = len(markable_tokens(victim.tokenizer)) >= FEWEST_TOKENS
         self._student = choose_student(victim, self._found, options.student)
         # Where a public base is known, being equal to any other is not being hardened.
         candidates = [base for base in self._found.usable if base.is_public] or self._found.usable
@@ -271,6 +274,7 @@ class _Planner:
             bases=tuple(describe_base(victim, each, self._rows) for each in bases),
             distillation=self._distillation,
             price=self._price(),
+            can_mark_answers=self._can_mark_answers,
         )
         recommendations = recommend(result)
         chosen = next(each for each in recommendations if each.need == options.need)
