@@ -106,7 +106,7 @@ def admit(options: AdapterOptions, run: Run) -> Admitted:
 def read_untrusted(folder: Path, architecture: Architecture) -> AddedLora:
     """The size is checked before any file is opened."""
     sides = (
-        sum(module.weight.shape)
+        sum(module.get_parameter("weight").shape)
         for layer in architecture.layers(architecture.outline)
         for module in linear_modules(layer).values()
     )
@@ -121,9 +121,9 @@ def read_untrusted(folder: Path, architecture: Architecture) -> AddedLora:
         raise NotAdmittedError(error.cause, error.fix) from error
     if lora.rank > LARGEST_RANK:
         raise NotAdmittedError(f"The adapter {folder} has a rank of {lora.rank}", fix)
-    for path, (down, up) in lora.matrices.items():
+    for module, (down, up) in lora.matrices.items():
         if not up.norm(dim=1).max() * down.norm(dim=0).max() <= _LARGEST_CHANGE:
-            cause = f"The adapter {folder} has values so large that the model could overflow, in {path}"
+            cause = f"The adapter {folder} has values so large that the model could overflow, in {module}"
             raise NotAdmittedError(cause, "Ask for one that is trained anew, at a lower learning rate.")
     return lora
 

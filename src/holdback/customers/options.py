@@ -1,6 +1,7 @@
 """The options of `customer add`, `set`, `list`, `rotate` and `revoke`."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from holdback.core.errors import InputError
 from holdback.core.option_groups import BaseOptions, LoadOptions, seed_option
@@ -97,7 +98,7 @@ class AdapterOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class CustomerOptions(Options):
-    MAIN = ("keys",)
+    MAIN: ClassVar[tuple[str, ...]] = ("keys",)
 
     name: str = argument("The customer's name. Their marks are drawn from it, so it cannot change.", takes=None)
     keys: str = option(DEFAULT_FILE, "The file of customers and their keys.", takes="PATH")

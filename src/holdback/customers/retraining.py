@@ -63,7 +63,8 @@ class _Teacher:
     @torch.no_grad()
     def best_scale(self, examples: Sequence[Example]) -> float:
         """What both the fine-tune and the adapter have learnt counts twice at a scale of 1."""
-        scored, targets = [], []
+        scored = []
+        targets: list[int] = []
         for example in examples:
             if len(targets) < _SCORED_TOKENS:
                 scored.append(example)

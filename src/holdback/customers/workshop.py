@@ -9,11 +9,12 @@ from holdback.core.cache import Cache
 from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import Progress
 from holdback.data import Example
-from holdback.decide.distillation.answers import Answer, AnswerRequest, AnswerSource, Ids
+from holdback.decide.distillation.answers import Answer, AnswerSource, Ids, Prompts
 from holdback.decide.distillation.search import LORA_RANK, first_recipe
 from holdback.decide.distillation.student import Student
 from holdback.model.added_lora import AddedLora
 from holdback.model.base_models import BaseModel, WithVocabulary
+from holdback.model.decoding import AnswerRequest
 from holdback.model.opening import Model
 from holdback.model.stitching import StitchedModel
 from holdback.ship.tune.training import lora_of, lora_trainee
@@ -63,15 +64,16 @@ class Workshop:
         self, model: Model, prompts: Sequence[Ids], tokens: int, bias: Mapping[int, float] | None = None
     ) -> list[Answer]:
         """Sampled answers, for as many tokens as a quota would allow."""
-        return self._source(model, prompts, logit_bias=bias).worth(tokens)
+        usual_tokens = sum(map(len, prompts)) / len(prompts) + self._answer_tokens / 2
+        return self._source(model, Prompts((), prompts, usual_tokens), logit_bias=bias).worth(tokens)
 
     def text_of(self, model: Model, prompts: Sequence[Ids], tokens: int) -> list[Example]:
         return [Example(each.prompt + each.ids, len(each.prompt)) for each in self.ask(model, prompts, tokens)]
 
     def ask_once(self, model: Model, prompts: Sequence[Ids], *, greedy: bool) -> list[Answer]:
-        return self._source(model, prompts, greedy=greedy).one_each()
+        return self._source(model, Prompts(prompts, (), self._answer_tokens), greedy=greedy).for_scoring()
 
-    def _source(self, model: Model, prompts: Sequence[Ids], **settings: Any) -> AnswerSource:
+    def _source(self, model: Model, prompts: Prompts, **settings: Any) -> AnswerSource:
         request = AnswerRequest(max_tokens=self._answer_tokens, seed=self.seed, **settings)
         return AnswerSource(model, prompts, request, self.new_cache(), self.progress)
 
