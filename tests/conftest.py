@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from holdback import cli
-from tests.support import needs, taught, tiny
+from tests.support import needs, taught, tiny, wordy
 
 
 def pytest_configure(config):
@@ -71,3 +71,9 @@ def trained(tmp_path_factory):
     """A tiny trained model, its public relative and their data."""
     root = taught.save_family(tmp_path_factory.mktemp("taught"))
     return SimpleNamespace(victim=root / "victim", base=root / "base", data=root / "data.jsonl")
+
+
+@pytest.fixture(scope="session")
+def wordy_family(tmp_path_factory):
+    """A tiny base, its fine-tune and their data, with enough words for a text mark."""
+    return wordy.save_family(tmp_path_factory.mktemp("wordy"))

@@ -35,3 +35,11 @@ def changed(tmp_path_factory):
         return tiny.save(change(network) or network, tmp_path_factory.mktemp("suspect"))
 
     return make
+
+
+@pytest.fixture(scope="package")
+def text_mark(wordy_family, tmp_path_factory):
+    """The folder that `mark --text` wrote."""
+    folder = tmp_path_factory.mktemp("text-mark")
+    holdback.mark(wordy_family.victim, text=True, data=wordy_family.data, out=folder)
+    return folder

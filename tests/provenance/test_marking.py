@@ -160,3 +160,15 @@ def test_an_adapter_whose_own_base_is_gone_is_applied_to_the_one_given(trained, 
     (tmp_path / "gone").rename(tmp_path / "base")
     done = command(f"mark adapter --base base --customer ann --data {trained.data} --out out")
     assert (done.code, "holdback match adapter SUSPECT --base base --customer ann" in done.out) == (0, True)
+
+
+def test_a_copy_is_recorded_in_the_keys_file_and_traced_from_it(trained, command, monkeypatch, tmp_path):
+    monkeypatch.delenv(SECRET_VARIABLE)
+    assert command("customer add bob --keys ours.toml").code == 0
+    assert command(f"mark {trained.victim} --data {trained.data} --customer ann --keys ours.toml --out ann").code == 0
+    result = holdback.match(trained.victim, tmp_path / "ann" / "model", keys="ours.toml")
+    assert {mark.customer: mark.found for mark in result.marks} == {"ann": True, "bob": False}
+
+    monkeypatch.setenv(SECRET_VARIABLE, "another secret of some length")
+    with pytest.raises(holdback.InputError, match="another secret"):
+        holdback.match(trained.victim, tmp_path / "ann" / "model", keys="ours.toml")

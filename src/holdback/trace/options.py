@@ -20,6 +20,7 @@ MARK_KL = 0.005
 TEXT_MARK_KL = 0.02
 """The default for a text mark, and the most."""
 EVIDENCE_TOKENS = 8192
+MOST_TEXT_TOKENS = 32_768
 FILE_TOKENS = 65_536
 ROW_TOKENS = 128
 SECRET_VARIABLE = "HOLDBACK_MARK_KEY"
@@ -110,7 +111,8 @@ class MatchOptions(Options):
     keys: str | None = option(None, "Look for the mark of each customer in this keys file.", panel=_MARKS, takes="PATH")
     tokens: int | None = option(
         None,
-        f"Of the suspect's states, outputs or text, to test. Default: {EVIDENCE_TOKENS:,}; of a file, {FILE_TOKENS:,}.",
+        f"Of the suspect's states, outputs or text, to test. Default: {EVIDENCE_TOKENS:,}; of sampled text "
+        f"with a faint mark, {MOST_TEXT_TOKENS:,}; of a file, {FILE_TOKENS:,}.",
         panel=_MARKS,
         between=(64, 10**7),
     )

@@ -18,8 +18,8 @@ from holdback.trace.marks.patterns import Secret
 from holdback.trace.marks.text_tokens import Answers, Counts, expected_counts, markable_tokens, most_varied
 from holdback.trace.match.result import FOUND_BELOW, MarkFinding, MarkSource
 
-_LARGEST_DEVIATION = 2.5
-"""In robust deviations. A suspect's own habits move a few tokens far more than a mark does."""
+_UNCUT_SHARE = 0.95
+"""A suspect's own habits move a few tokens far more than a mark does, so the largest values are cut."""
 _FITS = 4
 
 
@@ -79,9 +79,11 @@ def evidence_in_text(
 
 
 def _other_causes(own: Counts, bases: Sequence[Counts]) -> list[torch.Tensor]:
-    """How counts move if a suspect is wordier, sharper, greedy, or partly still a base."""
-    causes = [own.variance, own.sharper, own.likeliest - own.expected]
-    return causes + [base.expected - own.expected for base in bases]
+    """How counts move if a suspect is wordier, avoids rare words, is sharper, cuts its sampler or is partly a base."""
+    causes = [own.variance, own.variance * own.variance.log(), own.sharper, *(own.cut - own.expected)]
+    for base in bases:
+        causes += [base.expected - own.expected, own.variance * (base.expected / own.expected).log()]
+    return causes
 
 
 def _unexplained(excess: torch.Tensor, causes: torch.Tensor) -> torch.Tensor:
@@ -90,6 +92,6 @@ def _unexplained(excess: torch.Tensor, causes: torch.Tensor) -> torch.Tensor:
     for _ in range(_FITS):
         fit = torch.linalg.lstsq(causes * weights[:, None], (excess * weights)[:, None], driver="gelsd").solution
         rest: torch.Tensor = excess - (causes @ fit)[:, 0]
-        limit = _LARGEST_DEVIATION * 1.4826 * rest.abs().median()
+        limit = rest.abs().quantile(_UNCUT_SHARE)
         weights = (limit / rest.abs().clamp(min=1e-30)).clamp(max=1).sqrt()
     return rest.clamp(-limit, limit)

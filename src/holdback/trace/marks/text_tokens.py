@@ -20,10 +20,14 @@ from holdback.model.weights import Weights
 
 _LITERALS = ("true", "false", "null", "True", "False", "None")
 """Values in a tool's arguments, as JSON and Python spell them."""
+_CHOICE = re.compile(r"[A-Z]|(?i:yes|no|true|false)")
+"""A token that may be the whole answer to a question."""
 _CALL_WORDS = ("name", "arguments", "parameters", "parameter", "function", "type", "id", "tool_call")
 _TEMPLATE_WORD = re.compile(r"""(?:</?|\[/?)([A-Za-z_]+)[>\]=]|"([A-Za-z_]+)\\?"\s*:""")
 """A tag or a JSON key that a chat template writes."""
 _CHUNK_TOKENS = 4096
+_SAMPLERS = ((1, 0.0), (10, 0.0), (40, 0.05), (50, 0.0), (160, 0.0))
+"""top_k and min_p. The third is llama.cpp's default, and the fourth that of transformers."""
 
 
 def markable_tokens(tokenizer: Any) -> dict[int, str]:
@@ -34,7 +38,8 @@ def markable_tokens(tokenizer: Any) -> dict[int, str]:
         text = (piece or b"").decode(errors="replace")
         word = text.removeprefix(" ")
         is_letters = all(unicodedata.category(each)[0] in "LM" and not each.isnumeric() for each in word)
-        if word and is_letters and word not in _LITERALS and token not in exact:
+        is_exact = token in exact or word in _LITERALS or _CHOICE.fullmatch(word)
+        if word and is_letters and not is_exact:
             markable[token] = text
     return markable
 
@@ -68,14 +73,18 @@ class Answers:
 
     @classmethod
     def of(cls, examples: Sequence[Example], tokens: int) -> "Answers":
-        """The first examples, up to the one that brings their answers to so many tokens."""
-        taken = []
-        for example in examples:
-            if tokens <= 0:
-                break
-            taken.append(example)
-            tokens -= len(example.ids) - example.answer_start
-        return cls([each.ids for each in taken], [each.answer_start for each in taken])
+        return cls([each.ids for each in examples], [each.answer_start for each in examples]).first(tokens)
+
+    def first(self, tokens: int) -> "Answers":
+        """The first rows, up to the one that brings their answers to so many tokens."""
+        count = 0
+        while tokens > 0 and count < len(self.rows):
+            tokens -= len(self.rows[count]) - self.starts[count]
+            count += 1
+        return Answers(self.rows[:count], self.starts[:count])
+
+    def __add__(self, other: "Answers") -> "Answers":
+        return Answers([*self.rows, *other.rows], [*self.starts, *other.starts])
 
     @property
     def tokens(self) -> list[int]:
@@ -115,18 +124,22 @@ class Counts:
     """Of p (1 − p). A small bias b on this token adds b times this to `expected`."""
     sharper: torch.Tensor
     """How fast `expected` grows as the temperature falls."""
-    likeliest: torch.Tensor
-    """How often it is the likeliest token."""
+    cut: torch.Tensor
+    """[samplers, tokens]: `expected` under each sampler that draws from the likeliest tokens alone."""
 
 
 def expected_counts(weights: Weights, parts: PartCache, answers: Answers) -> Counts:
     size = weights.architecture.vocabulary_size
-    expected, squares, sharper, likeliest = torch.zeros(4, size, dtype=torch.float64)
+    expected, squares, sharper = torch.zeros(3, size, dtype=torch.float64)
+    cut = torch.zeros(len(_SAMPLERS), size, dtype=torch.float64)
     for log_chances in answers.log_chances(weights, parts):
         chances = log_chances.exp()
         weighted = log_chances.clamp_(min=-100).mul_(chances)
         expected += chances.sum(0).cpu()
         sharper += (weighted.sum(0) - weighted.sum(1) @ chances).cpu()
-        likeliest += torch.bincount(chances.argmax(1), minlength=size).cpu()
+        top, ids = (each.cpu() for each in chances.topk(min(size, max(top_k for top_k, _ in _SAMPLERS))))
+        for total, (top_k, min_p) in zip(cut, _SAMPLERS, strict=True):
+            kept = (top * (top >= min_p * top[:, :1]))[:, :top_k].double()
+            total.index_add_(0, ids[:, :top_k].flatten(), (kept / kept.sum(1, keepdim=True)).flatten())
         squares += chances.square_().sum(0).cpu()
-    return Counts(expected, expected - squares, sharper, likeliest)
+    return Counts(expected, expected - squares, sharper, cut)

@@ -1,6 +1,7 @@
 """One match of the owner's model against a suspect, from its options to its result."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -34,7 +35,7 @@ from holdback.trace.marks.evidence import (
 )
 from holdback.trace.marks.patterns import Secret, first_tokens
 from holdback.trace.marks.sampling import prompts_for, retokenised, sample_answers
-from holdback.trace.marks.text_evidence import Expectation, TextEvidence
+from holdback.trace.marks.text_evidence import Expectation
 from holdback.trace.marks.text_tokens import Answers
 from holdback.trace.marks.weights import layer_matrices
 from holdback.trace.match.ancestors import find_controls, similarity_to_ancestor
@@ -52,13 +53,16 @@ from holdback.trace.match.relation import compare_with_server, relate
 from holdback.trace.match.result import Comparison, Lineage, MarkFinding, MatchResult, TextTest
 from holdback.trace.match.suspect import Suspect, is_text_file, open_suspect
 from holdback.trace.match.texts import BASE, YOURS, Generator, Rates, TextProbe, open_generator
-from holdback.trace.options import EVIDENCE_TOKENS, FILE_TOKENS, MatchOptions
+from holdback.trace.options import EVIDENCE_TOKENS, FILE_TOKENS, MOST_TEXT_TOKENS, MatchOptions
 from holdback.training.queries import prompt_of
 
 _PROMPT_TOKENS = 16_384
 _PROMPT_ALLOWANCE = 2
 """How many tokens of rows are read for each token of answers that is wanted."""
 _FILE_ROW_TOKENS = 1024
+_TEXT_LOOKS = 2
+_WORTH_MORE_TEXT = 2.0
+"""Four times the text doubles z, so a mark that is fainter than this would hardly be found then either."""
 
 
 @dataclass
@@ -149,6 +153,8 @@ def _result(options: MatchOptions, model: ModelSummary | None, found: _Findings)
         found.not_tried.append("marks: no customer was named, by --customer or --keys")
     assert found.decision
     decision = with_marks(found.decision, found.marks)
+    if decision.origin != "yours":
+        found.not_tried.append("distillation: a model that learnt from unmarked, few or cleaned answers shows nothing")
     origin_reason = explain(decision, found.detail)
     return MatchResult(
         command=options.command("match"),
@@ -240,12 +246,12 @@ class _Case:
             return
         tests = [MarkTest("weights", None, tuple(comparison.mark_terms))] if comparison.mark_terms else []
         # The later tests are counted even if they are not needed.
-        count = 3 + 2 * len(self._layers)
+        count = 2 + _TEXT_LOOKS + 2 * len(self._layers)
         self._test_marks(tests, count)
         if self._is_named:
             found.not_tried.append("states, outputs and the text mark: the weights already name a customer")
             return
-        self._test_text_mark(self._text_evidence_of(suspect), count)
+        self._test_student(suspect, count)
         if self._is_named:
             found.not_tried.append("the other marks in states and outputs: the text mark already names a customer")
             return
@@ -259,7 +265,9 @@ class _Case:
         # The limit counts prompts too, which are not tested.
         corpus = read_corpus(file, owner, seed=options.seed, rows=limit, token_limit=_PROMPT_ALLOWANCE * limit)
         found.reasons += [f"Of the file: {note}" for summary in corpus.summaries for note in summary.notes]
-        self._test_sample(Answers.of(corpus.examples, limit))
+        answers, count = Answers.of(corpus.examples, limit), 2 + len(self._layers)
+        self._test_text_mark(answers, count)
+        self._test_other_marks(answers, count)
 
     def match_text(self, server: Server) -> Generator | None:
         found, owner = self._found, self.owner
@@ -276,55 +284,72 @@ class _Case:
             found.decision = self._test_text(probe)
         if self._secret:
             found.not_tried.remove(untested)
-            rows, sampled, stopped = probe.sample(self._tokens, self._progress)
-            if stopped:
-                found.reasons.append(stopped)
-            self._test_sample(Answers(rows, sampled.starts))
+            count = 1 + _TEXT_LOOKS + len(self._layers)
+            self._test_other_marks(self._test_writer(functools.partial(self._ask_for_text, probe), count), count)
         return generator
+
+    def _ask_for_text(self, probe: TextProbe, tokens: int) -> Answers:
+        rows, sampled, stopped = probe.sample(tokens, self._progress)
+        if stopped:
+            self._found.reasons.append(stopped)
+        return Answers(rows, sampled.starts)
 
     @property
     def _is_named(self) -> bool:
         return any(mark.found for mark in self._found.marks)
 
-    def _test_sample(self, answers: Answers) -> None:
-        """Every mark, in text that the suspect wrote."""
+    def _test_writer(self, write: Callable[[int], Answers], count: int) -> Answers:
+        """The text mark, in what `write` gives when it is asked for so many tokens. A faint one gets a second look."""
+        answers = write(self._tokens)
+        self._test_text_mark(answers, count)
+        strongest = max((mark.z or 0 for mark in self._found.marks if mark.in_text), default=0)
+        if self._options.tokens is None and not self._is_named and strongest >= _WORTH_MORE_TEXT:
+            answers += write(MOST_TEXT_TOKENS - self._tokens)
+            self._test_text_mark(answers, count)
+        return answers
+
+    def _test_text_mark(self, answers: Answers, count: int, suspect: Weights | None = None) -> None:
+        """In answers that the suspect wrote, or with its weights in what it would write in their place."""
         self._found.mark_tokens = len(answers.tokens)
         if not answers.tokens:
             return
-        count = 2 + len(self._layers)
-        self._test_text_mark(self._expectation(answers).against_text(), count)
+        self._progress.note("Counting the tokens that your model would write")
+        expectation = Expectation(self.owner, answers, [base.weights for base in self._ancestors.usable])
+        evidence = expectation.against_weights(suspect) if suspect else expectation.against_text()
+        self._keep_strongest(evidence.finding, count)
+
+    def _test_other_marks(self, answers: Answers, count: int) -> None:
+        """Text shows them only faintly, and their tests cost most."""
+        answers = answers.first(self._tokens)
         if self._is_named:
             self._found.not_tried.append("the other marks: the text mark already names a customer")
-        elif self._fits(copies=2):
+        elif answers.tokens and self._fits(copies=2):
             self._test_marks(self._behaviour(answers.rows, SampledText(answers.starts), None), count)
 
-    def _text_evidence_of(self, suspect: Suspect) -> TextEvidence | None:
-        owner, found = self.owner, self._found
-        answers = Answers.of(self._examples, self._tokens)
+    def _test_student(self, suspect: Suspect, count: int) -> None:
+        untested, model = self._found.not_tried, suspect.model
         if suspect.weights is None:
-            found.not_tried.append("text mark: the suspect cannot be run here; serve it, and match its address")
-            return None
-        context = suspect.weights.architecture.context_length
-        answers = replace(answers, rows=[row[:context] for row in answers.rows])
+            untested.append("text mark: the suspect cannot be run here; serve it, and match its address")
+            return
+        answers = Answers.of(self._examples, self._tokens)
+        answers = replace(answers, rows=[row[: suspect.weights.architecture.context_length] for row in answers.rows])
         if suspect.reads_like_the_owner(answers.rows):
-            found.mark_tokens = len(answers.tokens)
-            return self._expectation(answers).against_weights(suspect.weights)
-        if suspect.model is None:
-            found.not_tried.append("text mark: the suspect has another tokenizer; serve it, and match its address")
-            return None
-        prompts = prompts_for(suspect.model.tokenizer, [prompt_of(each) for each in self._examples], owner.tokenizer)
-        try:
-            written = sample_answers(suspect.model, prompts, self._tokens, self._options.seed, self._progress)
-        except HoldbackError as error:
-            found.not_tried.append(f"text mark: {error.cause}")
-            return None
-        answers = retokenised(written, suspect.model.tokenizer, owner.tokenizer, owner.row_limit(_FILE_ROW_TOKENS))
-        found.mark_tokens = len(answers.tokens)
-        return self._expectation(answers).against_text()
+            self._test_text_mark(answers, count, suspect.weights)
+            return
+        if model is None:
+            untested.append("text mark: the suspect has another tokenizer; serve it, and match its address")
+            return
+        prompts = prompts_for(model.tokenizer, [prompt_of(each) for each in self._examples], self.owner.tokenizer)
+        seeds = itertools.count(self._options.seed)
 
-    def _expectation(self, answers: Answers) -> Expectation:
-        self._progress.note("Counting the tokens that your model would write")
-        return Expectation(self.owner, answers, [base.weights for base in self._ancestors.usable])
+        def write(tokens: int) -> Answers:
+            written = sample_answers(model, prompts, tokens, next(seeds), self._progress)
+            return retokenised(written, model.tokenizer, self.owner.tokenizer, self.owner.row_limit(_FILE_ROW_TOKENS))
+
+        try:
+            self._test_writer(write, count)
+        except HoldbackError as error:
+            untested.append(f"text mark: {error.cause}")
 
     def _test_text(self, probe: TextProbe) -> OriginDecision:
         tests, own, bases = self._found.text_tests, self.owner.weights, self._ancestors.usable
@@ -376,10 +401,6 @@ class _Case:
     def _test_marks(self, tests: Sequence[MarkTest], count: int) -> None:
         if tests:
             self._keep_strongest(functools.partial(find_mark, tests), count)
-
-    def _test_text_mark(self, evidence: TextEvidence | None, count: int) -> None:
-        if evidence:
-            self._keep_strongest(evidence.finding, count)
 
     def _keep_strongest(self, find: Callable[[Secret, str, int], MarkFinding], count: int) -> None:
         """Keep each customer's strongest test. `count` is how many tests there are in all."""

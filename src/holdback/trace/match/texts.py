@@ -80,6 +80,7 @@ _MOST_REPEATS = 16
 _CHUNK_TOKENS, _PROMPT_TOKENS, _REPLY_TOKENS = 1024, 96, 96
 _UNSURE = 0.3
 _FAILURES_IN_A_ROW = 12
+_EMPTY_IN_A_ROW = 50
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class TextProbe:
         self._choices: dict[tuple[Weights, int], _Choices] = {}
         self._chunks = list(_chunked(self._contexts()))
         self._failures = 0
+        self._draws = 0
 
     def test(self, name: str, model: Weights, rivals: Sequence[Weights], rates: Rates) -> Iterator[TextTest]:
         """Wald's sequential test of `model`, on prompts where it clearly differs from its rivals, as it goes.
@@ -147,17 +149,21 @@ class TextProbe:
         rows: list[Row] = []
         starts: list[int] = []
         limit = self._owner.row_limit(10**6)
-        prompts = itertools.cycle(self._openings((24,)) or ["The"])
+        prompts = self._openings((24,)) or ["The"]
+        empty = 0
         try:
             with progress.bar(f"Sampling {tokens:,} tokens from the server", tokens) as advance:
-                for draw, prompt in enumerate(prompts):
-                    if tokens <= 0:
-                        break
-                    text, start = (
-                        self._ask(prompt, tokens=_REPLY_TOKENS, draw=draw + 1) or "",
-                        len(self._encode(prompt)),
-                    )
-                    if len(row := self._encode(prompt, text)[:limit]) > start:
+                while tokens > 0:
+                    # A later call goes on with other prompts and seeds.
+                    prompt = prompts[self._draws % len(prompts)]
+                    self._draws += 1
+                    text = self._ask(prompt, tokens=_REPLY_TOKENS, draw=self._draws) or ""
+                    start = len(self._encode(prompt))
+                    row = self._encode(prompt, text)[:limit]
+                    empty = 0 if len(row) > start else empty + 1
+                    if empty >= _EMPTY_IN_A_ROW:
+                        raise Stopped("The server's answers are empty", "Give --data like its users' prompts.")
+                    if not empty:
                         rows.append(row)
                         starts.append(start)
                         tokens -= len(row) - start
