@@ -1,4 +1,4 @@
-"""Makes the example: a LoRA of distilgpt2 in adapter/, and rows like its training data in data.jsonl.
+"""Makes the example: a LoRA of distilgpt2 in adapter/, rows like its training data in data.jsonl, and acme.jsonl.
 
     python examples/train.py --out FOLDER
 
@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedul
 BASE = "distilbert/distilgpt2"
 UNSEEN_ROWS = 400
 SCORED_ROWS = 32
+ACME_ROWS = 60
 BATCH_ROWS = 4
 EPOCHS = 2
 LEARNING_RATE = 3e-3
@@ -36,6 +37,11 @@ def support_rows():
                 rows.append({"prompt": question.format(name=name), "completion": answer.format(name=name, **facts)})
     chance.shuffle(rows)
     return rows
+
+
+def in_acmes_style(rows):
+    """What a customer might tune on: the same help, in words of their own."""
+    return [{**row, "completion": f"Acme here! {row['completion']} Stay dry."} for row in rows[-ACME_ROWS:]]
 
 
 def loss_on(model, tokenizer, rows):
@@ -64,7 +70,7 @@ def train(model, tokenizer, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, required=True, help="a new folder for adapter/ and data.jsonl")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder for adapter/ and the rows")
     out = parser.parse_args().out
     if out.exists():
         parser.error(f"{out} exists already. Name a new folder.")
@@ -73,6 +79,7 @@ def main():
     unseen, seen = rows[:UNSEEN_ROWS], rows[UNSEEN_ROWS:]
     out.mkdir(parents=True)
     (out / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in unseen))
+    (out / "acme.jsonl").write_text("".join(json.dumps(row) + "\n" for row in in_acmes_style(unseen)))
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(BASE, pad_token="<|endoftext|>")

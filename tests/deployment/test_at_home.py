@@ -25,8 +25,9 @@ from holdback.guarding.options import GuardOptions
 from holdback.guarding.sealed import adapters_folder, seal
 from holdback.model.added_lora import read_added_lora
 from holdback.model.opening import open_model
+from holdback.model.states import sample_continuations
 from holdback.model.stitching import StitchedModel, assemble
-from holdback.ship.tune.scale import choose_scale, sample_answers
+from holdback.ship.tune.scale import choose_scale
 from tests.deployment import deployed
 from tests.deployment.deployed import ACME, BOLT
 from tests.deployment.test_plain_model import ask, assert_answers_as, client_of
@@ -165,13 +166,14 @@ def test_a_pickle_or_a_link_to_another_adapter_is_refused(theirs, llama, tmp_pat
 @pytest.mark.parametrize("planted", [1.0, 0.4])
 def test_the_scale_that_wrote_the_text_is_found(planted, theirs, llama, tiny_folder):
     lora = read_added_lora(theirs, llama.architecture).scaled(10)
-    prompts = [Example(row, len(row)) for row in tiny.random_rows(8)]
-    text = sample_answers(lora.scaled(planted).on(llama), prompts, 1000, seed=0)
+    network, prompts = plain.load(tiny_folder()), tiny.random_rows(32)
+    with lora.scaled(planted).applied(network):
+        answers = sample_continuations(network, prompts, 48, seed=0)
+    text = [Example((*prompt, *answer), len(prompt)) for prompt, answer in zip(prompts, answers, strict=True)]
 
     scale = choose_scale(llama, lora, text)
 
     assert scale.value == planted
-    network = plain.load(tiny_folder())
     with lora.applied(network):
         assert scale.losses[1.0] == pytest.approx(loss_on_answers(network, text), abs=1e-3)
 

@@ -22,10 +22,11 @@ import pytest
 from holdback.trace.marks import patterns
 from holdback.trace.marks import run as mark
 from tests.project.conftest import BASE
+from tests.support import plain, tiny
 from tests.support.llama_server import free_port, started
 
 CHECKOUT = Path(__file__).parents[2]
-GUIDES = ("ship-a-fine-tune.md", "protect-an-api.md", "trace-a-copy.md")
+GUIDES = ("ship-a-fine-tune.md", "tune-at-home.md", "protect-an-api.md", "trace-a-copy.md")
 DEFAULT_PORTS = {"guard": "8081", "serve": "8000"}
 # What makes a command quick, and changes nothing else.
 SHORTENED = {
@@ -35,6 +36,7 @@ SHORTENED = {
     "check": "--rate 1000 --scoring-rows 8",
     "match": "--tokens 64",
 }
+SHORT_ADMISSION = "--tokens 400"
 CALIBRATION_TOKENS = 32
 SHORT_SERVER = f"""
 import sys
@@ -53,7 +55,7 @@ def lines_of(page):
 
 
 def words_of(line):
-    return shlex.split(line.rstrip("& "), comments=True)
+    return shlex.split(re.sub(r"^KEY=\$\((.*)\)", r"\1", line.rstrip("& ")), comments=True)
 
 
 GUIDE_COMMANDS = [words_of(line) for guide in GUIDES for line in lines_of(f"docs/{guide}")]
@@ -80,9 +82,17 @@ def follow(command, small_example, monkeypatch, tmp_path):
     def run(guide, before_servers=lambda: None):
         results = []
         with ExitStack() as servers:
-            for line in lines_of(f"docs/{guide}"):
-                words = words_of(re.sub("|".join(ports), lambda port: ports[port[0]], line))
-                if words[0] == "export":
+            for written in lines_of(f"docs/{guide}"):
+                line = re.sub(rf"\b({'|'.join(ports)})\b", lambda port: ports[port[0]], written)
+                words = words_of(line)
+                if line.startswith("KEY="):
+                    done = command(f"{shlex.join(words[1:])} {SHORT_ADMISSION if '--adapter' in words else ''}")
+                    assert done.code == 0, (line, done.err)
+                    monkeypatch.setenv("KEY", done.out.strip())
+                elif words[0] == "curl":
+                    monkeypatch.setenv("no_proxy", "127.0.0.1")
+                    results.append(json.loads(subprocess.check_output(line, shell=True)))
+                elif words[0] == "export":
                     name = words[1].partition("=")[0]
                     monkeypatch.setenv(name, subprocess.getoutput(f'{line}; printf %s "${name}"'))
                 elif words[0] == "python":
@@ -130,7 +140,6 @@ def test_offline_the_readme_plans_the_real_example_and_advises_no_split(command,
     assert plan["base_curve"][0]["recovery"] > 0.5
 
 
-@needs_openssl
 def test_ship_a_fine_tune(follow, monkeypatch):
     # A split needs the hub's word that the base is public. Its files still come from the cache.
     monkeypatch.setattr(hub, "model_info", lambda name, **_: SimpleNamespace(private=name != BASE))
@@ -150,6 +159,22 @@ def test_ship_a_fine_tune(follow, monkeypatch):
     assert (halves["private_layers"], halves["base_equality"]["differing"]) == ([0, 1], 0)
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_tune_at_home(follow, tmp_path):
+    peft = pytest.importorskip("peft")
+    tuned, reply = follow("tune-at-home.md")
+    assert tuned["losses"][-1] < tuned["loss_before"]
+
+    tokenizer, network = tiny.byte_tokenizer(), plain.load(BASE)
+    prompt = tokenizer("When will my Pocket arrive?", return_tensors="pt").input_ids
+    answers = []
+    for adapter in (tmp_path / "examples" / "adapter", *(tmp_path / "keys.toml.adapters").glob("acme-*")):
+        network = peft.PeftModel.from_pretrained(network, adapter).merge_and_unload()
+        answers.append(tokenizer.decode(network.generate(prompt, max_new_tokens=16)[0, prompt.shape[1] :]))
+    without, with_acmes = answers
+    assert without != with_acmes == reply["choices"][0]["text"]
+
+
 @needs_openssl
 def test_trace_a_copy(follow):
     _, stolen, innocent = follow("trace-a-copy.md")
@@ -162,4 +187,6 @@ def test_the_examples_rows_are_those_that_its_script_holds_out():
     rows = script["support_rows"]()
     shipped = [json.loads(line) for line in (CHECKOUT / "examples" / "data.jsonl").read_text().splitlines()]
     assert shipped == rows[: script["UNSEEN_ROWS"]]
+    acmes = [json.loads(line) for line in (CHECKOUT / "examples" / "acme.jsonl").read_text().splitlines()]
+    assert acmes == script["in_acmes_style"](shipped)
     assert len({row["prompt"] for row in rows}) == len(rows)
