@@ -70,16 +70,12 @@ def follow(command, small_example, monkeypatch, tmp_path):
     ports = {port: str(free_port()) for port in ("8080", *DEFAULT_PORTS.values())}
 
     def start(words):
-        if words[0] == "holdback":
-            port = ports[DEFAULT_PORTS[words[1]]]
-            program = [sys.executable, "-c", SHORT_SERVER, *words[1:], "--port", port]
-        else:
-            port = words[words.index("--port") + 1]
-            program = [sys.executable, "-m", "transformers.cli.transformers", *words[1:], "--device", "cpu"]
+        port = ports[DEFAULT_PORTS[words[1]]]
+        program = [sys.executable, "-c", SHORT_SERVER, *words[1:], "--port", port]
         route = "v1/models" if words[1] == "guard" else "health"
         return started(program, f"http://127.0.0.1:{port}/{route}", cwd=tmp_path, env=os.environ)
 
-    def run(guide, before_servers=lambda: None):
+    def run(guide):
         results = []
         with ExitStack() as servers:
             for written in lines_of(f"docs/{guide}"):
@@ -99,8 +95,6 @@ def follow(command, small_example, monkeypatch, tmp_path):
                     monkeypatch.setattr(sys, "argv", words[1:])
                     runpy.run_path(words[1], run_name="__main__")
                 elif line.endswith("&"):
-                    if words[0] != "holdback":
-                        before_servers()
                     servers.enter_context(start(words))
                 elif words[0] == "holdback":
                     done = command(f"{shlex.join(words[1:])} {SHORTENED.get(words[1], '')} --json")
