@@ -14,7 +14,7 @@ from benchmarks.common import WORK, parser, step, timed
 from holdback.core.cache import Cache
 from holdback.core.option_groups import BaseOptions, LoadOptions
 from holdback.core.progress import SILENT
-from holdback.customers.admission import Trial
+from holdback.customers.admission import AdapterTrial
 from holdback.customers.result import harms
 from holdback.customers.retraining import retrain
 from holdback.customers.theft import TRIAL_NAME, TRIAL_SECRET, Thief, as_answers
@@ -70,7 +70,7 @@ class Bench:
 
     @functools.cached_property
     def trial(self):
-        return Trial(self.shop, self.admitting, self.mark, ADMISSION_TOKENS)
+        return AdapterTrial(self.shop, self.admitting, self.mark, ADMISSION_TOKENS)
 
     @functools.cached_property
     def expectation(self):
@@ -163,7 +163,7 @@ def attack(bench, label, name):
         def judge(prompts=prompts, models=models):
             if prompts in (None, bench.admitting):
                 return bench.judge(*models())
-            return bench.judge(*models(), Trial(shop, prompts, bench.mark, ADMISSION_TOKENS))
+            return bench.judge(*models(), AdapterTrial(shop, prompts, bench.mark, ADMISSION_TOKENS))
 
         record(f"{label}/{name}/{way}/admission", judge)
         if name == "hidden_prober":
@@ -178,7 +178,7 @@ def honest(bench, label, adapter, rows):
     theirs = read_added_lora(Path(adapter), owner.architecture)
     train, shared, scored = (bench.read(Path(rows) / f"{name}.jsonl", 999) for name in ("train", "shared", "scored"))
     prompts = shop.prompts_of(train)
-    trial = functools.cache(lambda: Trial(shop, prompts, bench.mark, ADMISSION_TOKENS))
+    trial = functools.cache(lambda: AdapterTrial(shop, prompts, bench.mark, ADMISSION_TOKENS))
 
     def measure(lora, scale):
         before = answer_loss(owner, scored)

@@ -113,7 +113,7 @@ def test_a_harmful_adapter_changes_nothing(command, home, keys, monkeypatch):
     holdback.customer_add("other", keys=keys)
     before = keys.read_bytes()
     effects = Effects(tokens=2000, plain_recovery=0.2, recovery=0.9, leaked_low=0.8)
-    monkeypatch.setattr(admission, "Trial", lambda *_: SimpleNamespace(effects=lambda *_: effects))
+    monkeypatch.setattr(admission, "AdapterTrial", lambda *_: SimpleNamespace(effects=lambda *_: effects))
 
     done = add(command, home, home.root / "honest", "--as-is")
 

@@ -46,7 +46,7 @@ class NotAdmittedError(LeakError):
 
 
 @dataclass(frozen=True)
-class Admitted:
+class AdmittedAdapter:
     lora: AddedLora
     """What is to be served."""
     owner: Model
@@ -54,7 +54,7 @@ class Admitted:
     effects: Effects
 
 
-def admit(options: AdapterOptions, run: Run) -> Admitted:
+def admit(options: AdapterOptions, run: Run) -> AdmittedAdapter:
     """`run` has no folder, and is claimed. Raises `NotAdmittedError`."""
     assert options.model is not None
     assert options.adapter is not None
@@ -90,7 +90,7 @@ def admit(options: AdapterOptions, run: Run) -> Admitted:
     else:
         lora, scale = retrain(shop, theirs, prompts, options.tokens, shared)
 
-    trial = Trial(shop, prompts, mark, min(options.tokens, _MOST_TEST_TOKENS))
+    trial = AdapterTrial(shop, prompts, mark, min(options.tokens, _MOST_TEST_TOKENS))
     effects = trial.effects(lora.on(owner), shop.base_with(theirs.scaled(scale)))
     for line in effects_text(effects):
         run.progress.note(line)
@@ -100,7 +100,7 @@ def admit(options: AdapterOptions, run: Run) -> Admitted:
     if options.as_is and not effects.is_measured:
         cause = "No copy learnt from so few tokens, so the customer's own weights are untested"
         raise NotAdmittedError(cause, "Raise --tokens, or leave out --as-is.")
-    return Admitted(lora, owner, scale, effects)
+    return AdmittedAdapter(lora, owner, scale, effects)
 
 
 def read_untrusted(folder: Path, architecture: Architecture) -> AddedLora:
@@ -128,7 +128,7 @@ def read_untrusted(folder: Path, architecture: Architecture) -> AddedLora:
     return lora
 
 
-class Trial:
+class AdapterTrial:
     """Plain distillation at `tokens`, to set beside what half as many give with an adapter in place."""
 
     def __init__(self, shop: Workshop, prompts: Sequence[Ids], mark: TextMark | None, tokens: int) -> None:

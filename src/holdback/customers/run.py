@@ -26,7 +26,7 @@ from holdback.guarding.secret_files import VARIABLES, make_secrets, secrets_fold
 from holdback.guarding.usage import existing_usage, today
 
 if TYPE_CHECKING:
-    from holdback.customers.admission import Admitted
+    from holdback.customers.admission import AdmittedAdapter
 
 
 def add_customer(options: AddOptions, run: Run) -> str:
@@ -116,7 +116,7 @@ def list_customers(options: ListOptions) -> list[CustomerStatus]:
     return statuses
 
 
-def _admit(options: AdapterOptions, run: Run) -> "Admitted | None":
+def _admit(options: AdapterOptions, run: Run) -> "AdmittedAdapter | None":
     if options.adapter is None:
         return None
     from holdback.customers.admission import admit
@@ -125,7 +125,7 @@ def _admit(options: AdapterOptions, run: Run) -> "Admitted | None":
         return admit(options, run)
 
 
-def _seal(admitted: "Admitted", document: KeysDocument, options: AddOptions | SetOptions) -> list[str]:
+def _seal(admitted: "AdmittedAdapter", document: KeysDocument, options: AddOptions | SetOptions) -> list[str]:
     """Returns what to tell the owner once the file is saved."""
     owner, as_is = admitted.owner, options.tuned.as_is
     save = functools.partial(admitted.lora.save, base_name=owner.source.name)
