@@ -50,7 +50,7 @@ def outsider(data):
     """What the published part gives away: with no query, and to the attacks on a hosted release."""
 
     def free(model):
-        result = holdback.plan(model, data=data, samples=12, max_tokens=96, device="cpu")
+        result = holdback.plan(model, data=data, samples=12, distil_tokens=0, max_tokens=96, device="cpu")
         return {each.name: [each.recovery, each.loss_recovery] for each in result.attacks} | {
             "base_curve": list(map(dataclasses.asdict, result.base_curve))
         }

@@ -84,7 +84,7 @@ def turns():
 
 @pytest.fixture(scope="module")
 def options(trained):
-    return {"data": trained.data, "base": trained.base, "samples": 12, "seeds": 1, "fit_tokens": 0}
+    return {"data": trained.data, "base": trained.base, "samples": 12, "seeds": 1, "fit_tokens": 0, "distil_tokens": 0}
 
 
 @pytest.fixture(scope="module")

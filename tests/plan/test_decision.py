@@ -168,7 +168,7 @@ def test_an_adapter_gives_the_numbers_of_its_merged_model(trained, tmp_path):
 def test_unusual_models_get_a_curve_and_a_fit(tiny_folder, tmp_path, family, dtype):
     victim = tiny.save(tuned(plain.load(tiny_folder(family)), 0.01), tmp_path)
     result = holdback.plan(
-        victim, base=tiny_folder(family), samples=2, seeds=1, max_tokens=16, fit_tokens=64, dtype=dtype
+        victim, base=tiny_folder(family), samples=2, seeds=1, max_tokens=16, fit_tokens=64, distil_tokens=0, dtype=dtype
     )
     assert (len(result.base_curve), result.boundary_fit.query_tokens, result.bases[0].alignment) == (4, 64, "same")
 

@@ -29,7 +29,9 @@ def inputs_of(result, rows):
 
 @pytest.fixture(scope="module")
 def curve(trained):
-    return holdback.plan(trained.victim, data=trained.data, base=trained.base, curve=True, samples=12, fit_tokens=0)
+    return holdback.plan(
+        trained.victim, data=trained.data, base=trained.base, curve=True, samples=12, fit_tokens=0, distil_tokens=0
+    )
 
 
 def test_the_curve_equals_a_plain_loop(curve, trained):
@@ -146,8 +148,10 @@ def test_the_advice_is_shown_before_the_score_is_settled(command, trained, monke
         raise KeyboardInterrupt
 
     monkeypatch.setattr(selection.Selector, "settle", interrupt)
-    done = command(f"plan {trained.victim} --data {trained.data} --base {trained.base} --seeds 1 --need tuning")
-    assert "Start with: holdback harden" in done.err
+    done = command(
+        f"plan {trained.victim} --data {trained.data} --base {trained.base} --seeds 1 --need tuning --distil-tokens 0"
+    )
+    assert "Start with: holdback tune" in done.err
     assert "borrowing from the base recovers" in done.err
 
 
@@ -196,6 +200,7 @@ def test_a_real_model_scores_as_in_a_plain_loop():
 def test_smollm2_needs_one_layer_and_its_base_gives_most_of_it_back(command, sample_data):
     text = sample_data / "text" / "wikitext-2" / "test.txt"
     flags = f"--data {text} --base HuggingFaceTB/SmolLM2-135M --samples 3 --seeds 1 --fit-tokens 512 --device cpu"
+    flags += " --distil-tokens 0"
     done = command(f"plan HuggingFaceTB/SmolLM2-135M-Instruct {flags} --out run")
     result = holdback.load_result("run")
 

@@ -23,7 +23,7 @@ EXAMPLES = {
 }
 SERVER = "https://models.example.com"
 # What makes a function quick, and changes nothing else.
-SHORTENED = {"plan": {"samples": 2, "seeds": 1, "fit_tokens": 0}, "check": {"scoring_rows": 8}}
+SHORTENED = {"plan": {"samples": 2, "seeds": 1, "fit_tokens": 0, "distil_tokens": 0}, "check": {"scoring_rows": 8}}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

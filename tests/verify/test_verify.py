@@ -191,7 +191,9 @@ def test_an_attack_holds_only_if_it_does_at_the_neighbouring_rates(verify, monke
 
 
 def test_a_plan_lends_its_base_and_a_leak_that_needs_no_query_trains_nothing(verify, trained, tmp_path, monkeypatch):
-    holdback.plan(trained.victim, base=trained.base, data=trained.data, samples=8, device="cpu", out=tmp_path)
+    holdback.plan(
+        trained.victim, base=trained.base, data=trained.data, samples=8, distil_tokens=0, device="cpu", out=tmp_path
+    )
     monkeypatch.setattr("holdback.training.trainer.Trainer._step", None)
     result = verify(plan=tmp_path, data=(), stop_at_leak=True, epsilon=0.05)
     assert (result.base, result.data[0].rows) == (str(trained.base), 600)
