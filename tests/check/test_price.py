@@ -202,7 +202,8 @@ def test_a_check_takes_the_price_from_a_plan(planned, check_api, monkeypatch):
     assert price(result.assessment).recovery == plan.recommendation.cost.recovery
 
 
-def test_an_api_holds_only_while_its_keys_allow_less_than_a_copy(check_api, tmp_path):
+def test_an_api_holds_only_while_its_keys_allow_less_than_a_copy(check_api, tmp_path, monkeypatch):
+    monkeypatch.setattr("holdback.decide.distillation.search._MOST_PASSES", 2)
     unlimited, generous, tight = check_api(None), check_api(10**6), check_api(40)
 
     assert (unlimited.verdict, generous.verdict, tight.verdict) == ("leaks", "leaks", "holds")
@@ -213,6 +214,21 @@ def test_an_api_holds_only_while_its_keys_allow_less_than_a_copy(check_api, tmp_
     assert f"{price(generous.assessment).query_tokens:,} tokens of answers gave a copy" in report.headline
     assert "1,000,000 tokens" in report.headline
     assert "--text" in report.command
+
+
+def test_the_short_student_gets_more_tokens_before_any_search_begins(check_api, monkeypatch):
+    def copies_late(_victim, _student, _examples, settings, *_):
+        recoveries = {2000: 0.3, 8000: 0.7} if settings.tokens >= 8000 else {2000: 0.3}
+        asked.append((settings.tokens, settings.quick))
+        return distillation(recoveries, quick=settings.quick)
+
+    asked = []
+    monkeypatch.setattr("holdback.decide.pricing.distil", copies_late)
+    assert (check_api(10**6).verdict, asked) == ("leaks", [(2000, True), (8000, True)])
+
+    stopped = check_api(10**6, budget=2000)
+    assert (price(stopped.assessment).check, asked[-1]) == ("short-of-budget", (2000, False))
+    assert "--budget 1000001" in report_of(stopped).command
 
 
 def test_without_a_student_nothing_holds_and_the_page_says_what_to_give(check_api):

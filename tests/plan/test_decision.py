@@ -112,7 +112,7 @@ def test_one_changed_value_and_it_is_not_hardened(hardened, trained, tmp_path):
         network.lm_head.weight[5, 5] += 1e-3
     result = plan(tiny.save(network, tmp_path), trained, base=trained.base)
     assert result.hardened_layers is None
-    assert result.recommendations[1].command.startswith("holdback harden ")
+    assert result.recommendations[1].fallback[0].startswith("holdback harden ")
 
 
 def test_a_missing_base_comes_first(trained, tmp_path, command):
@@ -144,7 +144,7 @@ def test_every_base_of_a_merge_is_tried(fine_tune, trained, tiny_folder):
         assert [point.recovery for point in each.base_curve[:2]] == pytest.approx(
             [point.recovery for point in fine_tune.base_curve[:2]], abs=1e-5
         )
-        assert f"--base {trained.base} " in each.recommendations[1].command
+        assert f"--base {trained.base} " in each.recommendations[1].fallback[0]
 
 
 def test_an_adapter_gives_the_numbers_of_its_merged_model(trained, tmp_path):

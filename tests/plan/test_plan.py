@@ -88,7 +88,7 @@ def test_rows_that_begin_alike_score_as_in_a_plain_loop(tiny_folder, family):
 
 def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_path):
     def plan(**options):
-        result = holdback.plan(folder, data=trained.data, samples=4, seeds=1, fit_tokens=0, **options)
+        result = holdback.plan(folder, data=trained.data, samples=4, seeds=1, fit_tokens=0, distil_tokens=0, **options)
         return result.base, [line for line in result.not_tried if line.startswith("align")]
 
     folder = shutil.copytree(trained.victim, tmp_path / "victim")
@@ -100,9 +100,9 @@ def test_the_relative_comes_from_the_card_or_is_said_to_be_untried(trained, tmp_
     assert "could not be used" in plan()[1][0]
 
 
-def test_a_relative_that_is_the_model_has_no_recovery(trained):
-    result = holdback.plan(trained.victim, data=trained.data, base=trained.victim, samples=4, seeds=1, fit_tokens=0)
-    assert (result.attacks[-1].name, result.attacks[-1].recovery) == ("align", None)
+def test_a_relative_that_is_the_model_is_refused(trained):
+    with pytest.raises(holdback.InputError, match="its own base"):
+        holdback.plan(trained.victim, data=trained.data, base=trained.victim)
 
 
 def test_an_untrained_model_gets_no_advice(tiny_folder):
@@ -169,7 +169,7 @@ def test_native_bfloat16_scores_later_rows_only_if_it_left_the_first_unmoved(tra
 def test_json_is_alone_on_stdout_and_its_command_repeats_the_run(command, trained, tmp_path):
     first = command(f"plan {trained.victim} --data {trained.data} --samples 6 --seed 4 --fit-tokens 9 --json --out run")
     stored = json.loads(first.out)
-    assert (first.code, stored["kind"], stored["format_version"], stored["rows_read"]) == (0, "plan", 1, 6)
+    assert (first.code, stored["kind"], stored["format_version"], stored["rows_read"]) == (0, "plan", 2, 6)
     assert "Scoring" in first.err
     assert stored == json.loads((tmp_path / "run" / "result.json").read_text())
 

@@ -163,7 +163,7 @@ def objection_to_publishing(hosted: Assessment, split: Assessment) -> Assessment
     A public base's own tensors give nothing away, whatever the hidden states do; `serve` asks about those. Only a
     model with no known base may be published on no evidence, and not once a run has failed to clear it.
     """
-    if any(each.name == "base-equality" for each in hosted.requirements):
+    if any(each.kind == "base" and each.verdict == "holds" for each in hosted.requirements):
         return None
     if hosted.verdict == "leaks":
         return hosted

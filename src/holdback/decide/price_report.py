@@ -33,10 +33,12 @@ def price_table(distillation: Distillation) -> Table:
 
 
 def price_chart(distillation: Distillation) -> Chart:
+    quotas = sorted({point.tokens for point in (*distillation.curve, *distillation.greedy_curve)})
+
     def series(label: str, curve: tuple[PricePoint, ...]) -> Series:
         return Series(
             label=label,
-            x=tuple(point.tokens for point in curve),
+            x=tuple(quotas.index(point.tokens) for point in curve),
             y=tuple(point.recovery for point in curve),
             errors=tuple(point.stderr or 0 for point in curve),
         )
@@ -49,6 +51,6 @@ def price_chart(distillation: Distillation) -> Chart:
         y_label="Recovery",
         series=tuple(series(label, curve) for label, curve in curves if curve),
         marks=(ReferenceLine(label="A copy", at=HALF, axis="y"),),
-        log_x=True,
+        categories=tuple(f"{tokens:,}" for tokens in quotas),
         percent=True,
     )

@@ -21,6 +21,7 @@ NO_STUDENT = "no public base is known to train as a student; name one with --bas
 
 _LONGEST_SHORT_SECONDS = 120
 """Above this forecast, the short form is run only when it is asked for."""
+_LARGER_SHORT_TOKENS = (8000, 32_000)
 _FEWEST_ROWS = 256
 _MOST_ROWS = 20_000
 _TOKENS_FOR_EACH_ROW = 16
@@ -64,8 +65,14 @@ class Pricing:
             return f"training a student would take about {seconds / 60:,.0f} minutes on this device"
         return None
 
-    def short(self, top_logprobs: int) -> Distillation:
-        return self._run(DistilSettings(tokens=QUICK_TOKENS, top_logprobs=top_logprobs, quick=True))
+    def short(self, top_logprobs: int, up_to: int = 0) -> Distillation:
+        """While it has made no copy, it goes on to more tokens as far as `up_to`, which is quicker than a search."""
+        settings = DistilSettings(tokens=QUICK_TOKENS, top_logprobs=top_logprobs, quick=True)
+        result = self._run(settings)
+        for more in _LARGER_SHORT_TOKENS:
+            if result.curve and result.tokens_to_50 is None and more <= up_to:
+                result = self._run(replace(settings, tokens=more))
+        return result
 
     def full(self, tokens: int, top_logprobs: int, enough: float) -> Distillation:
         """The curve has a point at `tokens`, unless the recovery is clearly above `enough` before that."""

@@ -36,9 +36,9 @@ _LIMITS = {
     "api": "The audit does not check which model the server runs; `holdback match` does.",
 }
 _ANSWERS_LEAK = (
-    "Most useful APIs leak in this way, since a copy takes fewer tokens than an honest customer needs. Mark the "
-    "answers, so that a copy names the key that made it. With customers in `holdback.toml`, a leak that can be traced "
-    "passes once someone accepts it."
+    "Most useful APIs leak in this way, since a copy takes fewer tokens than an honest customer needs. If your answers "
+    "carry no mark yet, make one and give it to the guard as `--mark`, so that a copy can name the key that made it. "
+    "With customers in `holdback.toml`, `check` tests that mark, and passes a traceable leak that someone has accepted."
 )
 _TITLES = {
     "whole": "Shipping the weights",
@@ -129,9 +129,10 @@ def _report(
     details += dict.fromkeys(_LIMITS[each.deployment] for each in assessments)
     if any(isinstance(run, VerifyResult | CheckResult) and _gave_text_alone(run) for run in policy.unpacked(results)):
         details.append("With `--outputs text` the attacks got no log-probabilities, so your server must give none.")
+    subjects = [model.name] if model else [report.subject for report in reports]
     return Report(
         title=title,
-        subject=model.name if model else reports[0].subject if reports else "",
+        subject=subjects[0] if subjects else "",
         tone=TONES[verdict],
         headline=deciding[0].reason,
         details=details,

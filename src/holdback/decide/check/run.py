@@ -253,22 +253,22 @@ def _check_price(evidence: _Evidence, run: Run, served: Callable[[Model], Model]
     pricing = Pricing(
         served(victim) if served else victim, student, options.data, options.seed, run.cache("distil"), run.progress
     )
+    tokens = options.budget or DEFAULT_BUDGET
+    if evidence.allowance and evidence.allowance.tokens is not None:
+        tokens = min(tokens, max(1, evidence.allowance.tokens))
 
     if not options.keep_going:
         if leak and (obstacle := pricing.obstacle_to_short()):
             evidence.not_priced = f"{obstacle}, and the verdict is known without it; --keep-going trains one"
             return
         try:
-            evidence.distillation = pricing.short(logprobs)
+            evidence.distillation = pricing.short(logprobs, up_to=0 if leak else tokens)
         except HoldbackError as error:
             if leak is None:
                 raise
             evidence.not_priced = error.cause
         if evidence.assess().verdict == "leaks":
             return
-    tokens = options.budget or DEFAULT_BUDGET
-    if evidence.allowance and evidence.allowance.tokens is not None:
-        tokens = min(tokens, max(1, evidence.allowance.tokens))
     evidence.distillation = pricing.full(tokens, logprobs, enough=GOOD_COPY if options.keep_going else HALF)
 
 

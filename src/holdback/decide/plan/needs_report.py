@@ -22,7 +22,8 @@ _SOURCES = {"answers": "training another model on the answers", "hidden-states":
 _PREREQUISITES: dict[Prerequisite, str] = {
     "prompts": f"Put some hundreds of prompts like your customers' in `{PROMPTS_FILE}`.",
     "server": f"The guard stands before your own llama.cpp or vLLM, at {OWN_SERVER}. Without one, put `holdback serve "
-    "MODEL` with the same `--keys` and `--mark` in its place. `check` calls with the key in `HOLDBACK_API_KEY`.",
+    "MODEL --port 8081` with the same `--keys` and `--mark` in its place. `check` calls with the key in "
+    "`HOLDBACK_API_KEY`.",
 }
 _SPLIT = (
     "Harden the model and split it. They can then tune its later layers, but send you every token, and can copy the "
@@ -101,5 +102,5 @@ def _trace(advice: Recommendation) -> str:
     if advice.traced_by == "boundary-mark":
         return "Yes, if it is made from what your server sends, which is marked. A poor copy may lose the mark"
     if advice.traced_by == "text-mark":
-        return "Yes, by the mark in their answers, which a model trained on them inherits. A thief may remove it"
+        return "Yes, by the mark in their answers, unless the copy is made from few tokens or the thief removes it"
     return "No: this model has too few different tokens to carry a mark in its answers"

@@ -237,7 +237,9 @@ def _deployment_table(result: PlanResult) -> Table:
 
 
 def _evidence(outlook: DeploymentOutlook) -> str:
-    return " (measured)" if outlook.measured else "" if outlook.verdict == "leaks" else " (still to be checked)"
+    if outlook.measured:
+        return " (measured)"
+    return "" if outlook.verdict == "leaks" else " (still to be checked)"
 
 
 def _reason_table(result: PlanResult) -> Table:
