@@ -10,7 +10,7 @@ from fastapi import FastAPI
 
 import holdback
 from holdback.core.option_groups import ServerOptions
-from holdback.decide.assessment import Allowance
+from holdback.decide.assessment import AllowedTokens
 from holdback.decide.check.limits import as_enforced, read_allowance
 from holdback.decide.policy import ThreatModel, assess, assess_check
 from holdback.dialects.transport import parse_address
@@ -44,7 +44,7 @@ def judged(threat, *students):
         (quotas(3000), "inconclusive"),
         (quotas(4100), "leaks"),
         (quotas(10**9), "leaks"),
-        (Allowance(tokens=None, ground="no-keys"), "leaks"),
+        (AllowedTokens(tokens=None, ground="no-keys"), "leaks"),
         (None, "leaks"),
     ],
 )
@@ -58,7 +58,7 @@ def test_every_deployment_with_answers_is_judged_at_what_its_keys_allow(deployme
 
 
 def test_no_limit_leaks_whatever_a_student_did():
-    unlimited = replace(API, allowance=Allowance(tokens=None, ground="no-quota", key="acme"))
+    unlimited = replace(API, allowance=AllowedTokens(tokens=None, ground="no-quota", key="acme"))
     for students in ([], [distillation({2000: 0.01}, check="did-not-learn")], [distillation({10**6: 0.2})]):
         requirement = judged(unlimited, *students)
         assert (requirement.verdict, requirement.recovery, "acme" in requirement.reason) == ("leaks", None, True)
@@ -79,7 +79,7 @@ def test_no_limit_leaks_whatever_a_student_did():
         ({"searched": False}, {}, "fixed-learning-rate"),
         ({"greedy": {2000: 0.48}}, {}, "near-the-price"),
         ({}, {"allowance": quotas(2001)}, "short-of-budget"),
-        ({}, {"allowance": Allowance(tokens=2000, ground="unconfirmed")}, "unconfirmed-keys"),
+        ({}, {"allowance": AllowedTokens(tokens=2000, ground="unconfirmed")}, "unconfirmed-keys"),
         ({}, {"allowance": replace(quotas(2000), has_adapters=True)}, "untested-adapter"),
     ],
 )
@@ -130,7 +130,7 @@ def test_what_the_keys_allow_together(tmp_path):
     assert read_allowance(str(path), None).tokens == 100 + 300 + 300
 
     path.write_text("\n".join([*tables, '[monthly]\nkey = "cccccccccccccccc"\nmonthly_quota = 1']))
-    assert read_allowance(str(path), None) == Allowance(tokens=None, ground="no-quota", key="monthly")
+    assert read_allowance(str(path), None) == AllowedTokens(tokens=None, ground="no-quota", key="monthly")
     assert read_allowance(None, None).tokens is None
 
 

@@ -9,7 +9,7 @@ from holdback.auditing.result import REVISION
 from holdback.core.ancestry import Ancestor, Ancestry
 from holdback.core.codec import Settings
 from holdback.decide import policy
-from holdback.decide.assessment import Allowance
+from holdback.decide.assessment import AllowedTokens
 from holdback.decide.attack_results import Conditions
 from holdback.decide.distillation.result import Distillation, PricePoint, tokens_to
 from holdback.defences.records import BaseEquality
@@ -79,7 +79,7 @@ def audit(verdict, *, server=True, revision=REVISION, top_k=5):
 
 
 def quotas(tokens):
-    return Allowance(tokens=tokens, ground="quotas")
+    return AllowedTokens(tokens=tokens, ground="quotas")
 
 
 def distillation(recoveries, *, greedy=None, searched=True, **changes):

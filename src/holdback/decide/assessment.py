@@ -16,7 +16,7 @@ def deployment_named(name: str) -> Deployment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Allowance:
+class AllowedTokens:
     """The tokens of answers that all customers can get together."""
 
     tokens: int | None

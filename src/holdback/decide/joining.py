@@ -7,7 +7,7 @@ from dataclasses import replace
 from holdback.auditing.result import AuditResult
 from holdback.core.errors import InputError
 from holdback.core.results import ModelSummary, Result, worst
-from holdback.decide.assessment import Allowance, Assessment, Deployment, deployment_named
+from holdback.decide.assessment import AllowedTokens, Assessment, Deployment, deployment_named
 from holdback.decide.check.result import CheckResult
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.policy import ThreatModel, assess
@@ -55,7 +55,7 @@ def assess_release(results: Sequence[Result], deployment: str | None = None) -> 
     return list(by_release.values())
 
 
-def _allowance_of(threat: ThreatModel, allowances: Sequence[Allowance]) -> Allowance | None:
+def _allowance_of(threat: ThreatModel, allowances: Sequence[AllowedTokens]) -> AllowedTokens | None:
     """A run that counted no keys takes the most that any check found."""
     if threat.allowance:
         return threat.allowance

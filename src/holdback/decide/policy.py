@@ -17,7 +17,7 @@ from holdback.auditing.result import AuditResult, ServerFindings
 from holdback.core.ancestry import Ancestry, BaseStatus
 from holdback.core.results import Result, Verdict, worst
 from holdback.decide import policy_words as words
-from holdback.decide.assessment import Allowance, Assessment, Deployment, Requirement
+from holdback.decide.assessment import AllowedTokens, Assessment, Deployment, Requirement
 from holdback.decide.attack_results import LOOSEST_EPSILON, AttackOutcome, AttackResult, Conditions, Trial
 from holdback.decide.check.result import CheckResult
 from holdback.decide.distillation.result import HALF, Distillation, PricePoint
@@ -49,7 +49,7 @@ class ThreatModel:
     defence: str | None = None
     is_gate: bool = False
     """A release depends on the verdict, so it may not rest on the assumption that no public base exists."""
-    allowance: Allowance | None = None
+    allowance: AllowedTokens | None = None
     """None where nobody has said which keys there are."""
     beyond_answers: bool = False
     """The question of `verify` and `audit`: is anything given away that the answers themselves do not give?"""

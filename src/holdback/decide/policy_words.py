@@ -6,7 +6,7 @@ from holdback.auditing.result import ServerFindings
 from holdback.core.ancestry import Ancestry, Ground, unconfirmed
 from holdback.core.results import Verdict
 from holdback.core.words import name_layers, percent, printable
-from holdback.decide.assessment import Allowance, Assessment, Requirement
+from holdback.decide.assessment import AllowedTokens, Assessment, Requirement
 from holdback.decide.attack_results import LOOSEST_EPSILON, AttackOutcome, AttackResult
 from holdback.decide.distillation.result import CHECKS, Distillation, PricePoint
 from holdback.decide.plan.result import PlanAttack
@@ -87,7 +87,7 @@ def bought(distillation: Distillation, point: PricePoint) -> str:
     return f"{point.tokens:,} tokens of answers gave a copy with {percent(max(0, point.recovery))} of {what}"
 
 
-def copied_from_answers(distillation: Distillation, copy: PricePoint, allowance: Allowance | None) -> str:
+def copied_from_answers(distillation: Distillation, copy: PricePoint, allowance: AllowedTokens | None) -> str:
     reason = bought(distillation, copy)
     if allowance and allowance.tokens is not None and allowance.tokens < copy.tokens:
         reason += f", so half takes about {distillation.tokens_to_50:,}"
@@ -96,7 +96,7 @@ def copied_from_answers(distillation: Distillation, copy: PricePoint, allowance:
     return f"{reason}, and {_allowed(allowance)}"
 
 
-def unlimited_answers(allowance: Allowance, distillations: Sequence[Distillation]) -> str:
+def unlimited_answers(allowance: AllowedTokens, distillations: Sequence[Distillation]) -> str:
     reason = f"another model can be trained on the answers, and {_allowed(allowance)}"
     measured = [each for each in distillations if each.curve]
     if not measured:
@@ -109,7 +109,7 @@ def no_copy_from_answers(distillation: Distillation, point: PricePoint, allowed:
     return f"the keys allow {allowed:,} tokens together, and {bought(distillation, point)}, which is under half"
 
 
-def _allowed(allowance: Allowance | None) -> str:
+def _allowed(allowance: AllowedTokens | None) -> str:
     if allowance is None or allowance.ground == "no-keys":
         return "no keys were given that limit how many tokens customers get"
     if allowance.ground == "no-quota":

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from holdback.core.option_groups import ServerOptions
-from holdback.decide.assessment import Allowance
+from holdback.decide.assessment import AllowedTokens
 from holdback.dialects.replies import Stopped, Unanswered
 from holdback.dialects.transport import Address, Transport
 from holdback.guarding.keys import Keys, keys_path
 from holdback.guarding.usage import existing_usage
 
 
-def read_allowance(keys_file: str | None, usage_file: str | None) -> Allowance:
+def read_allowance(keys_file: str | None, usage_file: str | None) -> AllowedTokens:
     """Customers can pool their answers, so all keys count. A monthly quota alone adds up without end."""
     if keys_file is None:
-        return Allowance(tokens=None, ground="no-keys")
+        return AllowedTokens(tokens=None, ground="no-keys")
     keys = Keys(keys_path(keys_file))
     knows_usage = Path(usage_file or f"{keys_file}.usage").expanduser().exists()
     total = 0
@@ -29,19 +29,19 @@ def read_allowance(keys_file: str | None, usage_file: str | None) -> Allowance:
             if not has_key and not may_have_spent_it_all:
                 total += spent
             elif customer.quota is None:
-                return Allowance(tokens=None, ground="no-quota", key=customer.name)
+                return AllowedTokens(tokens=None, ground="no-quota", key=customer.name)
             else:
                 total += max(customer.quota, spent)
-    return Allowance(tokens=total, ground="quotas", has_adapters=any(each.adapter for each in keys.customers))
+    return AllowedTokens(tokens=total, ground="quotas", has_adapters=any(each.adapter for each in keys.customers))
 
 
-def as_enforced(allowance: Allowance, keys_file: str, address: Address, options: ServerOptions) -> Allowance:
+def as_enforced(allowance: AllowedTokens, keys_file: str, address: Address, options: ServerOptions) -> AllowedTokens:
     """A file of keys limits nothing unless this server refuses strangers, and gives our key its quota in that file."""
     if allowance.tokens is None:
         return allowance
     status, _ = _ask_usage(replace(address, key=""), options)
     if status == 200:
-        return Allowance(tokens=None, ground="open-server")
+        return AllowedTokens(tokens=None, ground="open-server")
     _, usage = _ask_usage(address, options)
     quotas = [(customer.name, customer.quota) for customer in Keys(keys_path(keys_file)).customers]
     if status == 401 and (usage.get("name"), usage.get("quota")) in quotas:

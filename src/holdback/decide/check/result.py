@@ -5,7 +5,7 @@ from typing import Literal
 
 from holdback.auditing.result import AuditResult
 from holdback.core.results import FORMAT_VERSION, ModelSummary, Result, Verdict
-from holdback.decide.assessment import Allowance, Assessment, Deployment
+from holdback.decide.assessment import AllowedTokens, Assessment, Deployment
 from holdback.decide.distillation.result import Distillation
 from holdback.decide.plan.result import PlanResult
 from holdback.decide.verify.result import VerifyResult
@@ -34,7 +34,7 @@ class CheckResult(Result):
     plan: PlanResult | None = None
     verification: VerifyResult | None = None
     audit: AuditResult | None = None
-    allowance: Allowance | None = None
+    allowance: AllowedTokens | None = None
     """None for `whole`, and in a result from before keys were counted."""
     distillation: Distillation | None = None
     """The students that this check trained. Those of a plan are in `plan`."""

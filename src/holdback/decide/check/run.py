@@ -16,7 +16,7 @@ from holdback.core.results import ModelSummary, Versions, read_result
 from holdback.core.run import Run, is_main_process, latest_result
 from holdback.core.words import layer_ranges
 from holdback.decide import policy
-from holdback.decide.assessment import Allowance, Assessment, Requirement, deployment_named
+from holdback.decide.assessment import AllowedTokens, Assessment, Requirement, deployment_named
 from holdback.decide.check.limits import as_enforced, read_allowance
 from holdback.decide.check.options import CheckOptions
 from holdback.decide.check.result import CheckResult, EarlierCheck
@@ -52,7 +52,7 @@ class _Evidence:
     plan: PlanResult | None = None
     verification: VerifyResult | None = None
     audit: AuditResult | None = None
-    allowance: Allowance | None = None
+    allowance: AllowedTokens | None = None
     distillation: Distillation | None = None
     not_priced: str | None = None
     is_marked: bool = False
