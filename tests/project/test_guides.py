@@ -21,7 +21,7 @@ import pytest
 
 from holdback.trace.marks import patterns
 from holdback.trace.marks import run as mark
-from tests.project.conftest import BASE
+from tests.project.conftest import BASE, go_offline
 from tests.support import plain, tiny
 from tests.support.llama_server import free_port, started
 
@@ -46,8 +46,6 @@ if sys.argv[1] == "serve":
     patterns.CALIBRATION_TOKENS = {CALIBRATION_TOKENS}
 main()
 """
-
-needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 
 
 def lines_of(page):
@@ -169,11 +167,21 @@ def test_tune_at_home(follow, tmp_path):
     assert without != with_acmes == reply["choices"][0]["text"]
 
 
-@needs_openssl
-def test_trace_a_copy(follow):
-    _, stolen, innocent = follow("trace-a-copy.md")
-    assert (stolen["origin"], [each["customer"] for each in stolen["marks"] if each["found"]]) == ("yours", ["acme"])
-    assert (innocent["origin"], any(each["found"] for each in innocent["marks"])) == ("base", False)
+def test_trace_a_copy(follow, wordy_family, monkeypatch, tmp_path):
+    # The usual stand-in writes single bytes, which cannot carry a text mark.
+    cache = shutil.copytree(os.environ["HF_HUB_CACHE"], tmp_path / "hub")
+    shutil.copytree(wordy_family.base, *cache.glob("*/snapshots/*"), dirs_exist_ok=True)
+    go_offline(cache, monkeypatch)
+    shutil.rmtree(adapter := tmp_path / "examples" / "adapter")
+    shutil.copytree(wordy_family.victim, adapter)
+    (adapter / "README.md").write_text(f"---\nbase_model: {BASE}\n---\n")
+    shutil.copy(wordy_family.data, tmp_path / "examples" / "data.jsonl")
+    monkeypatch.setitem(SHORTENED, "match", "--tokens 2500")
+
+    *_, stolen, innocent, resold = follow("trace-a-copy.md")
+    named = [[mark["customer"] for mark in each["marks"] if mark["found"]] for each in (stolen, innocent, resold)]
+    assert named == [["acme"], [], ["globex"]]
+    assert (stolen["origin"], innocent["origin"]) == ("yours", "base")
 
 
 def test_the_examples_rows_are_those_that_its_script_holds_out():
