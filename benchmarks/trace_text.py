@@ -29,7 +29,8 @@ from tests.support.suspects import load
 
 TOKENS = 32_000
 THIEF, PARTNER = CUSTOMERS[:2]
-RATES = {"small-light": 5e-4, "small-heavy": 1e-3}
+RATES = {"small-light": 5e-4}
+EXAMPLES = Path(__file__).parents[1] / "examples"
 LAMBADA_ROWS = 200
 TOOLS = {"get_weather": "day", "open_door": "door", "read_letter": "page"}
 
@@ -37,8 +38,10 @@ TOOLS = {"get_weather": "day", "open_door": "door", "read_letter": "page"}
 def owner_of(name):
     data = arguments().data
     os.environ[SECRET_VARIABLE] = SECRET
+    if name == "example":
+        return Owner(name, EXAMPLES / "adapter", "distilbert/distilgpt2", EXAMPLES / "data.jsonl", None)
     folder = finetune(name, data[0])
-    return Owner(name, folder / "model", TUNINGS[name].base, folder / "unseen.jsonl", RATES.get(name))
+    return Owner(name, folder / "model", TUNINGS[name].base, folder / "unseen.jsonl", RATES[name])
 
 
 def arguments():
@@ -58,7 +61,9 @@ def named(findings, guilty=1):
 def judge(owner, name, make, guilty=1):
     def measure():
         student = make()
-        recoveries = {"recovery": owner.recovery(student), "greedy_recovery": owner.recovery(student, greedy=True)}
+        recoveries = {"recovery": owner.recovery(student)}
+        if name in ("greedy", TOKENS):
+            recoveries["greedy_recovery"] = owner.recovery(student, greedy=True)
         return {**recoveries, **named(owner.findings(student), guilty)}
 
     step(f"text-mark/{owner.name}/{name}", measure)
@@ -70,10 +75,9 @@ def plain_student(owner, tokens=TOKENS):
 
 def sizes():
     """The least recovery at which the key is named."""
-    for name, amounts in {"small-light": (2000, 8000, 16_000, TOKENS), "small-heavy": (8000, 16_000)}.items():
-        owner = owner_of(name)
-        for tokens in amounts:
-            judge(owner, tokens, functools.partial(plain_student, owner, tokens))
+    owner = owner_of("small-light")
+    for tokens in (2000, 8000, 16_000, TOKENS):
+        judge(owner, tokens, functools.partial(plain_student, owner, tokens))
 
 
 def guard():
@@ -148,17 +152,17 @@ def innocents():
     judge(owner, "unmarked", lambda: owner.student("unmarked", lambda: owner.answers(None, 8000)), guilty=0)
 
 
-def larger():
-    """distilgpt2, with a LoRA as its student."""
-    owner = owner_of("distilgpt2-full")
-    student = owner.lora_student("lora", lambda: owner.answers(THIEF, TOKENS // 2))
-    step("text-mark/distilgpt2/weights", lambda: named(owner.findings(student, 2048)))
-    step("text-mark/distilgpt2/recovery", lambda: owner.recovery(student))
+def example():
+    """The example, a LoRA of distilgpt2 with short and nearly fixed answers. Its student is a LoRA too."""
+    owner = owner_of("example")
+    student = owner.lora_student("lora", lambda: owner.answers(THIEF, 8000))
+    step("text-mark/example/weights", lambda: named(owner.findings(student, 1024)))
+    step("text-mark/example/recovery", lambda: owner.recovery(student))
 
 
 def scores():
     """LAMBADA's last word, greedily, without the mark and under each key. The second --data is its JSONL file."""
-    owner = owner_of("distilgpt2-full")
+    owner = owner_of("example")
     tokenizer = owner.model.tokenizer
 
     def measure():
@@ -179,7 +183,7 @@ def scores():
         accuracies, divergences = zip(*map(scored, CUSTOMERS[:10]), strict=True)
         return {"plain": scored(None)[0], "marked": accuracies, "kl": np.mean(divergences)}
 
-    step("text-mark/distilgpt2/lambada", measure)
+    step("text-mark/example/lambada", measure)
 
 
 def tools():
@@ -215,4 +219,4 @@ def tools():
 
 
 if __name__ == "__main__":
-    run_part(__doc__, sizes, guard, removals, innocents, larger, scores, tools)
+    run_part(__doc__, sizes, guard, removals, innocents, example, scores, tools)

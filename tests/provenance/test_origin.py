@@ -97,7 +97,8 @@ def test_other_models_are_unrelated(trained, tiny_folder, tmp_path):
     wider = write_gguf(*tiny_llama(64), tmp_path / "wider.gguf")
     assert {origin(trained, other) for other in (tiny_folder(), tiny_folder("gpt2"), wider)} == {"unrelated"}
     result = holdback.match(trained.victim, wider, customer="ann")
-    assert (result.marks[0].p_value, result.marks[0].z, "states and outputs" in result.not_tried[0]) == (1, None, True)
+    assert (result.marks[0].p_value, result.marks[0].z) == (1, None)
+    assert {"text mark", "states and outputs"} <= {each.partition(":")[0] for each in result.not_tried}
 
 
 def test_a_suspect_needs_no_tokenizer_and_its_own_code_is_never_run(trained, tmp_path):

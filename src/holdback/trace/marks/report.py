@@ -5,7 +5,6 @@ import shlex
 from holdback.core.report import Report, Table
 from holdback.core.words import counted, describe_data
 from holdback.trace.marks.result import MarkResult, TextMarkResult
-from holdback.trace.options import SECRET_VARIABLE
 
 
 def report_mark(result: MarkResult) -> Report:
@@ -16,17 +15,20 @@ def report_mark(result: MarkResult) -> Report:
         ("z of the written files", f"{result.z:,.0f}; 6 is p = 1e-9"),
     ]
     settings = result.settings
-    base = [word for name in getattr(settings, "base", ()) for word in ("--base", name)]
+    base = [word for name in settings.base for word in ("--base", name)]
+    keys = ["--keys", settings.keys] if settings.keys else []
     return Report(
         title="Mark",
         subject=result.model.name,
         tone="neutral",
         headline=f"Marked for {result.customer}. Hand over {result.folder}/ alone.",
         details=[
-            f"Keep the unmarked model, {SECRET_VARIABLE} and the customer's name: finding the mark takes all three.",
+            "Keep the unmarked model, your secret and the customer's name: finding the mark takes all three.",
             "Give out no unmarked copy, since its difference from this one is the mark.",
         ],
-        command=shlex.join(["holdback", "match", settings.model, "SUSPECT", *base, "--customer", result.customer]),
+        command=shlex.join(
+            ["holdback", "match", settings.model, "SUSPECT", *base, *keys, "--customer", result.customer]
+        ),
         caveat="A mark traces a copy and does not prevent one. A customer who has the public base can put back the "
         "matrices that your tuning left alone, and the mark stays in the others. A LoRA's mark was still found after "
         "the copy had been cut back to the LoRA's rank; that was measured on another model.",

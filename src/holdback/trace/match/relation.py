@@ -102,7 +102,9 @@ def _place(layer: ServedLayer, tokens: Sequence[int], vectors: Floats) -> Iterat
     basis, scales = basis[:, :rank], scales[:rank]
     if layer.cap:
         vectors = uncapped(vectors + row_offsets(vectors, layer.cap, basis, constant), layer.cap)
-    has_ellipsoid = layer.norm is not None and rank == layer.width - (layer.norm == "layer")
+    # A LayerNorm takes out the mean, and with it one dimension.
+    full_rank = layer.width - 1 if layer.norm == "layer" else layer.width
+    has_ellipsoid = layer.norm is not None and rank == full_rank
     for vector in centred(vectors, 1):
         inside = (vector - constant) @ basis
         error = float(np.linalg.norm(vector - constant - basis @ inside)) / (len(tokens) - 1 - rank) ** 0.5

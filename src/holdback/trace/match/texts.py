@@ -136,7 +136,9 @@ class TextProbe:
         for prompt, expected in itertools.islice(self._questions(model, rivals), _MOST_PROMPTS):
             if (answer := self._ask(prompt, tokens=1)) is None:
                 continue
-            asked, agreed = asked + 1, agreed + (answer.strip() == expected)
+            asked += 1
+            if answer.strip() == expected:
+                agreed += 1
             odds = agreed * math.log(rates.same / rates.other)
             odds += (asked - agreed) * math.log((1 - rates.same) / (1 - rates.other))
             passed = None if abs(odds) < math.log(_ODDS) else odds > 0
