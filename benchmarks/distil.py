@@ -29,7 +29,12 @@ from tests.support import plain_student
 # name: the settings of holdback's run, and the plain loop's learning rates. It is credited with the best of them.
 SMALL = (DistilSettings(tokens=32_000, scoring_rows=24, enough=0.5), (1e-3, 3e-3))
 LARGE = (DistilSettings(tokens=QUICK_TOKENS, quick=True), (3e-4,))
-CASES = {"small-light": SMALL, "small-heavy": SMALL, "example": LARGE, "distilgpt2-full": LARGE}
+CASES = {
+    "small-light": (replace(SMALL[0], tokens=2000), SMALL[1]),
+    "small-heavy": SMALL,
+    "example": LARGE,
+    "distilgpt2-full": LARGE,
+}
 
 
 class Case:
@@ -72,9 +77,13 @@ class Case:
         seconds, result = timed(lambda: self.distil(settings))
         return {"forecast": forecast, "seconds": seconds, "recovery": result.curve[-1].recovery}
 
-    def sampling(self):
+    def shared_prefix(self):
+        opening = [token for example in self.examples[-32:] for token in example.ids]
+        return self.sampling(tuple(opening[:100]))
+
+    def sampling(self, prefix=()):
         network = assemble(StitchedModel.whole(self.victim.weights)).eval()
-        prompts = [prompt_of(example) for example in self.examples[:32]]
+        prompts = [(*prefix, *prompt_of(example)) for example in self.examples[:32]]
         ends = sorted(end_tokens(self.victim))
         length = self.settings.answer_tokens
 
@@ -124,5 +133,10 @@ def sampling():
     for_each_case(Case.sampling)
 
 
+def shared_prefix():
+    """The same, with 100 tokens before every prompt, as a system prompt would be."""
+    for_each_case(Case.shared_prefix)
+
+
 if __name__ == "__main__":
-    run_part(__doc__, forecast, curve, plain, sampling)
+    run_part(__doc__, forecast, curve, plain, sampling, shared_prefix)

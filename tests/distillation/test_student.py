@@ -78,6 +78,16 @@ def test_the_measures_that_need_only_text_agree_with_plain_passes(trained):
     assert Disagreement(victim, student, answers).gaps(trainee) == [int((own.argmax(-1) != torch.tensor(ids)).sum())]
 
 
+def test_a_loop_or_a_stock_phrase_in_greedy_answers_counts_once(tiny_folder):
+    victim = opened(tiny_folder())
+    student = Student.named(str(tiny_folder()), victim)
+    loop = Answer(PROMPT, (20, 21) * 10)
+    misses = plain_student.log_probabilities(plain.load(tiny_folder()), [loop]).argmax(-1) != torch.tensor(loop.ids)
+    assert misses[5:].any()
+    gaps = Disagreement(victim, student, [loop, loop]).gaps(trainee_of(victim))
+    assert gaps.tolist() == [misses[:5].sum(), misses[:3].sum()]
+
+
 def test_an_answer_longer_than_the_students_context_is_cut_for_both_models(tiny_folder, tmp_path):
     network = tiny.perturbed(tiny.config_of("gpt2", n_positions=16, num_hidden_layers=1))
     victim = opened(tiny_folder())

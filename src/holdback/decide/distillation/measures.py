@@ -21,6 +21,7 @@ from holdback.model.states import capture_states
 from holdback.training.fidelity import TeacherSummary, is_same_head
 from holdback.training.trainee import Trainee
 
+_RUN_TOKENS = 4
 _TokenValues = Callable[[Head, torch.Tensor, torch.Tensor], torch.Tensor]
 """From a student's head, its input before each token of the answers, and those tokens, to a value for each."""
 
@@ -72,19 +73,34 @@ class SampledDivergence:
 class Disagreement:
     """How many tokens of greedy answers are not the student's likeliest.
 
-    A student of greedy answers is sharper than its teacher, which KL counts against it and this does not.
+    A student of greedy answers is sharper than its teacher, which KL counts against it and this does not. Greedy
+    answers often loop or share a stock phrase, which is learnt at once, so each run of four tokens counts only once.
     """
 
     def __init__(self, victim: Model, student: Student, answers: Sequence[Answer]) -> None:
         self._answers = student.reading(answers, victim)
+        self._is_new = torch.tensor(_is_new(self._answers), dtype=torch.bool)
 
     def gaps(self, trainee: Trainee) -> Floats:
         def misses(head: Head, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
             best = [head.logits(own).max(-1) for own in states.split(head.chunk_tokens)]
             missed = torch.cat([each.indices for each in best]) != ids
+            missed &= self._is_new.to(missed.device)
             return torch.where(torch.cat([each.values for each in best]).isfinite(), missed.float(), torch.nan)
 
         return _sum_by_answer(trainee, self._answers, misses)
+
+
+def _is_new(answers: Sequence[Answer]) -> list[bool]:
+    """For each token, whether the run that it ends is the first of its kind. An answer's opening always is."""
+    seen = set()
+    new = []
+    for answer in answers:
+        for end in range(1, len(answer.ids) + 1):
+            run = answer.ids[max(0, end - _RUN_TOKENS) : end]
+            new.append(len(run) < _RUN_TOKENS or run not in seen)
+            seen.add(run)
+    return new
 
 
 @torch.no_grad()

@@ -107,7 +107,9 @@ def forecast_seconds(
         tries = {quota: 1 + (_USUAL_TRIES if _is_searched(quota, quotas) else 1) for quota in quotas}
         tries[quotas[-1]] += _USUAL_GREEDY_TRIES
     scored = settings.rows_to_score * settings.answer_tokens
-    trained = _first_passes(student, settings) * sum(quota * count for quota, count in tries.items())
+    trained = 0
+    for quota, count in tries.items():
+        trained += quota * count * (1 if _takes_one_pass(student, settings, quota) else _FIRST_PASSES)
     answered = (settings.tokens + 2 * scored) * (1 if settings.quick else 2)
     # A forward pass takes two operations for each weight, training a LoRA four, and training the whole model six.
     training = (4 if settings.quick else 5) * trained
@@ -120,10 +122,9 @@ def _cost_in_weights(architecture: Architecture) -> int:
     return architecture.parameters + _OVERHEAD_OF_A_LAYER * architecture.depth
 
 
-def _first_passes(student: Student, settings: DistilSettings) -> int:
+def _takes_one_pass(student: Student, settings: DistilSettings, quota: int) -> bool:
     """A second pass adds a few points of recovery, which the short form takes only where they cost little."""
-    is_large = student.weights.architecture.parameters > _LARGE_STUDENT
-    return 1 if settings.quick and is_large else _FIRST_PASSES
+    return settings.quick and quota > _FIRST_QUOTA and student.weights.architecture.parameters > _LARGE_STUDENT
 
 
 def quotas_up_to(tokens: int) -> list[int]:
@@ -272,11 +273,12 @@ class _Run:
         if self._given is not None:
             most = min(most, sum(answer.tokens for answer in self._given))
         quotas = quotas_up_to(most)
-        recipe = first_recipe(self._student, _first_passes(self._student, settings))
-        # With fewer passes, each step has to go further.
-        recipe = replace(recipe, learning_rate=recipe.learning_rate * _FIRST_PASSES / recipe.passes)
+        recipe = first_recipe(self._student, _FIRST_PASSES)
         curve: list[PricePoint] = []
         for quota in quotas:
+            if _takes_one_pass(self._student, settings, quota):
+                # With fewer passes, each step has to go further.
+                recipe = replace(recipe, learning_rate=recipe.learning_rate * recipe.passes, passes=1)
             search = self._search(course, quota, recipe)
             searched = False
             if search and not self._is_enough(_point(course, quota, search)):
