@@ -60,7 +60,7 @@ class SampledDivergence:
     def __init__(self, victim: Model, student: Student, answers: Sequence[Answer]) -> None:
         answers = [student.readable_part(answer, victim) for answer in answers]
         self._answers = student.reading(answers, victim)
-        self._victim_losses = -np.array([sum(answer.logprobs) for answer in answers])
+        self._victim_losses: Floats = -np.array([sum(answer.logprobs) for answer in answers])
 
     def gaps(self, trainee: Trainee) -> Floats:
         def losses(head: Head, states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -109,7 +109,7 @@ def _sum_by_answer(trainee: Trainee, answers: Sequence[Answer], values_of: _Toke
     lengths = [len(answer.ids) for answer in answers]
 
     def job() -> torch.Tensor:
-        states = {}
+        states: dict[int, torch.Tensor] = {}
         for batch in make_batches(rows_of(answers), device):
             own = head_input(trainee.network, batch.ids)[predicting_answers(answers, batch)]
             states.update(zip(batch.rows, own.split([lengths[row] for row in batch.rows]), strict=True))

@@ -107,6 +107,6 @@ def tokens_to(recovery: float, curve: Sequence[PricePoint]) -> int | None:
             if before is None:
                 return point.tokens
             share = (recovery - before.recovery) / (point.recovery - before.recovery)
-            return math.ceil(before.tokens * (point.tokens / before.tokens) ** share)
+            return math.ceil(before.tokens * math.pow(point.tokens / before.tokens, share))
         before = point
     return None
