@@ -58,7 +58,7 @@ def test_an_adapter_that_was_admitted_for_another_model_is_not_judged(trained):
     with served_model(trained.victim) as url:
         Path("holdback.toml").write_text(f'[customers.acme]\ndeployment = "api"\nurl = "{url}"\n{ACCEPT}')
         (acme,) = holdback.check(trained.victim, rate=1000, max_requests=1).customers
-    assert "unjudged-adapter" in acme.obstacles
+    assert {"open", "unjudged-adapter"} <= set(acme.obstacles)
     assert "another model" in acme.adapter.problem
 
 

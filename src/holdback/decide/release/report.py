@@ -13,9 +13,9 @@ from holdback.decide.release import rule, words
 from holdback.decide.release.controls import controls_of
 from holdback.decide.release.result import CustomerResult, Obstacle, ReleaseResult
 from holdback.dialects.credentials import CALLER_KEY
-from holdback.guarding.keys import DEFAULT_FILE as KEYS_FILE
 
 _QUOTA = 1_000_000
+_WAYS = {"weights": "Keeping the weights", "server-audit": "A shortcut in the server", "distil": "Training on answers"}
 _GUARD = "Give them the address of `holdback guard` with `--keys`, and keep your server's own out of their reach."
 _SAME_KEYS = "Their `url` must be that of a `holdback guard` or `holdback serve` which reads this check's keys file."
 _MARK_A_COPY = "Run `holdback mark` as above, and set their `copy` to the folder `model` that it writes."
@@ -78,7 +78,7 @@ def report_customers(result: ReleaseResult, report_of: Callable[[Result], Report
 def _commands(result: ReleaseResult, customer: CustomerResult) -> list[str]:
     """Those that clear this customer's obstacles and need nothing filled in."""
     settings, obstacles, server = result.settings, set(customer.obstacles), customer.server_evidence
-    keys = None if settings.keys == KEYS_FILE else settings.keys
+    keys = settings.keys
     commands = []
     needs_copy = customer.deployment == "whole" and obstacles & {"untraced", "other-model"}
     if "no-key" in obstacles or (needs_copy and not result.has_secret):
@@ -125,6 +125,8 @@ def _findings(result: ReleaseResult, customer: CustomerResult) -> list[Finding]:
     shown: Sequence[Obstacle] = customer.obstacles
     if server and server.access != "keyed":
         shown = [each for each in shown if each not in ("inconclusive", "untraced")]
+    if "other-mark" in shown and customer.deployment != "whole":
+        shown = [each for each in shown if each != "untraced"]
     return [
         Finding(
             title=f"{_plain(customer.name)}: {words.problem(obstacle)}",
@@ -195,9 +197,13 @@ def _deployment(result: ReleaseResult, index: int) -> Table:
     requirements = [each for each in check.assessment.requirements if names or each.kind != "answers"]
     return Table(
         title=title,
-        header=("Against", "Verdict", "Why"),
+        header=("Way to a copy", "Outcome", "Why"),
         rows=[
-            (each.name, "not run" if each.check == "missing-attack" else each.verdict, _sentence(each.reason))
+            (
+                _WAYS.get(each.name, each.name),
+                "not run" if each.check == "missing-attack" else each.verdict,
+                _sentence(each.reason),
+            )
             for each in requirements
         ],
         note=f"For {', '.join(names)}." if names else "",

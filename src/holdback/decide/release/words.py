@@ -48,6 +48,8 @@ def problem(obstacle: Obstacle) -> str:
 def headline(result: ReleaseResult) -> str:
     total = len(result.customers)
     failing = sum(not each.passes for each in result.customers)
+    if failing == total > 1:
+        return f"Do not release: none of the {total} customers passes."
     if failing:
         return f"Do not release: {_some(failing, total)} {'does' if failing == 1 else 'do'} not pass."
     leaking = sum(each.is_accepted_leak for each in result.customers)
@@ -129,19 +131,21 @@ def _allowance(customer: CustomerResult) -> str:
 def cost_of_a_copy(customer: CustomerResult) -> str:
     if customer.deployment == "whole":
         return "Nothing"
+    if copy := _cheapest_copy(customer):
+        # A smaller amount than the first that was tried may do too.
+        spent = f"At most {copy.query_tokens:,} tokens" if copy.query_tokens else "Nothing"
+        return f"{spent}, for a {percent(copy.recovery)} copy"
     requirements = customer.assessment.requirements if customer.assessment else ()
-    copies = [each for each in requirements if each.verdict == "leaks" and each.recovery is not None]
-    if copies:
-        return _price(min(copies, key=lambda each: each.query_tokens or 0))
     distil = next((each for each in requirements if each.kind == "answers"), None)
-    if distil and distil.verdict == "holds" and distil.query_tokens:
-        return f"Over {distil.query_tokens:,} tokens"
+    if distil and distil.verdict == "holds":
+        return "More than all quotas allow"
     return "Not measured"
 
 
-def _price(copy: Requirement) -> str:
-    spent = f"{copy.query_tokens:,} tokens" if copy.query_tokens else "Nothing"
-    return f"{spent}, for a {percent(copy.recovery)} copy"
+def _cheapest_copy(customer: CustomerResult) -> Requirement | None:
+    requirements = customer.assessment.requirements if customer.assessment else ()
+    copies = [each for each in requirements if each.verdict == "leaks" and each.recovery is not None]
+    return min(copies, key=lambda each: each.query_tokens or 0, default=None)
 
 
 def tracing(customer: CustomerResult) -> str:
@@ -162,6 +166,9 @@ def remaining_risk(customer: CustomerResult) -> str:
         return "A stronger attack than those tried may copy the model."
     if customer.deployment == "whole":
         return "They can pass it on. The mark names them only if you obtain the copy or can query it."
+    copy, server = _cheapest_copy(customer), customer.server_evidence
+    if copy and server and (copy.query_tokens or 0) < server.mark_tokens:
+        return "They can train a copy. The cheapest takes too few tokens to be likely to show the mark."
     return "They can train a copy. One made from few tokens, or scrubbed on purpose, may not show the mark."
 
 
