@@ -39,7 +39,7 @@ def test_a_customer_is_judged_with_their_adapter_in_place(small, released, monke
     go_offline(small.hub, monkeypatch)
     model = open_model(str(small.examples / "adapter"), LoadOptions())
     torch.manual_seed(0)
-    lora = AddedLora({"model.layers.1.mlp.down_proj": (0.2 * torch.randn(4, 128), 0.2 * torch.randn(64, 4))})
+    lora = AddedLora({"model.layers.1.mlp.down_proj": (0.5 * torch.randn(4, 128), 0.5 * torch.randn(64, 4))})
     admit(lora, model.summary.fingerprint, retrained=True)
 
     with served_model(small.examples / "adapter", keys="keys.toml", mark=released.folder / "text-mark") as url:
