@@ -16,6 +16,7 @@ from holdback.guarding.app import guarding
 from holdback.guarding.keys import Keys
 from holdback.guarding.options import GuardOptions
 from holdback.reports import report_of
+from tests.deployment.deployed import changed_copy
 from tests.guard.servers import running
 from tests.release.guide import NEXT_YEAR, exit_code_of
 
@@ -139,9 +140,14 @@ def test_two_guards_that_count_apart_give_each_key_its_quota_twice(guard, brief,
     assert vendor.result.checks[1].allowance.tokens == 6_000_000
 
 
-def test_the_server_must_run_the_model_that_is_priced(vendor, small, monkeypatch):
+def test_the_server_must_run_the_model_that_is_priced(vendor, small, monkeypatch, tmp_path):
     monkeypatch.setattr(tracing, "_SAMPLE_SIZES", (64,))
-    result = check(top=f'model = "{small.base}"', initech=url_of(vendor))
+
+    def reverse_the_head(tensors):
+        return tensors | {"lm_head.weight": tensors["lm_head.weight"].flip(0)}
+
+    other = changed_copy(small.base, tmp_path / "other", reverse_the_head)
+    result = check(top=f'model = "{other}"', initech=url_of(vendor))
     assert "other-served-model" in obstacles(result)
 
 

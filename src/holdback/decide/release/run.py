@@ -202,6 +202,6 @@ def _not_tried(deliveries: Sequence[Delivery], checks: Sequence[CheckResult]) ->
         yield "marks in copies: each mark was looked for in what the customer gets, and not in a model trained on that"
         yield "other addresses: only each customer's `url` was called, and not the server behind it"
     if deployments & {"api", "hosted"}:
-        yield "versions: a server that runs another version of this model may not be told from one that runs this"
+        yield "versions: a server that runs another version of this model, or its base, may pass for one that runs it"
     if "hosted" in deployments:
         yield "the published files: hosted was judged on this model's layers, and not on the files that you publish"
