@@ -242,6 +242,10 @@ def test_any_public_model_can_be_the_student(check_api, trained):
     assert (result.verdict, result.distillation.student_is_base) == ("leaks", False)
 
 
+def test_verify_says_where_the_full_curve_is(command):
+    assert_refused(command("verify ./absent --private 0 --attacks distil"), "--distil-tokens")
+
+
 def test_a_bad_file_of_keys_is_refused_before_any_work(command):
     assert_refused(command("check ./absent --deployment hosted --keys absent.toml"), "no file of keys")
     assert_refused(command("check ./absent --deployment hosted --usage counts"), "Add --keys")

@@ -58,6 +58,11 @@ class AttackOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "distil" in self.attacks:
+            raise InputError(
+                "The attack distil learns from answers alone, and this command attacks published layers",
+                "Run `holdback plan MODEL --data FILE --distil-tokens 32000`.",
+            )
         if self.deployment == "split" and self.outputs == "text":
             raise InputError(
                 "In a split deployment customers run the head themselves, so they always have the logits",
