@@ -49,7 +49,7 @@ def preflight(options: ServeOptions, manifest: Manifest, customers: Sequence[Cus
     """Raises `InputError` unless the split holds or the leak is accepted."""
     quotas = [customer.quota for customer in customers if customer.quota is not None]
     total = sum(quotas) if len(quotas) == len(customers) else None
-    allowed = f"Sum of all keys' quotas: {'unlimited, as there are no keys' if total is None else f'{total:,} tokens'}."
+    allowed = f"Sum of all keys' quotas: {'unlimited' if total is None else f'{total:,} tokens'}."
     equalities, layers = [manifest.base_equality] if manifest.base_equality else [], manifest.private_layers
     advice = []
     if any(equality.equal for equality in equalities) and not options.mark:
@@ -61,7 +61,7 @@ def preflight(options: ServeOptions, manifest: Manifest, customers: Sequence[Cus
     assessment = policy.assess(threat_to(manifest), [result], equalities)
     runs = [run for run in policy.unpacked([result]) if isinstance(run, VerifyResult)]
     attacks = [attack for run in runs if run.private_layers == layers for attack in run.attacks]
-    attacks = [attack for attack in attacks if attack.name.startswith("boundary") and attack.recovery is not None]
+    attacks = [attack for attack in attacks if attack.needs_boundary and attack.recovery is not None]
     notes = [*_mismatches(runs, layers), *map(_cost, attacks), allowed]
     if assessment.verdict != "holds":
         if not options.accept_leak:

@@ -16,7 +16,7 @@ from holdback.model.opening import Model
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BaseComparison:
     status: BaseStatus
     not_compared: tuple[str, ...]
     base: Base | None = None
@@ -37,7 +37,7 @@ class Comparison:
 
 def compare_with_bases(
     model: Model, stated: BaseOptions, layers: tuple[int, ...], runs: Sequence[Result], progress: Progress
-) -> Comparison:
+) -> BaseComparison:
     """`runs` are the results that were given as evidence."""
     stored = policy.equalities_in(runs)
     claims = [each for each in stored if each.equal and each.public == "yes" and {*each.private_layers} <= {*layers}]
@@ -54,8 +54,8 @@ def compare_with_bases(
     if equality is None or not (equality.equal and equality.public == "yes"):
         repeated = [_repeat(claim, list(compared)) for claim in claims]
     if equality is None:
-        return Comparison(bases.status, not_compared)
-    return Comparison(bases.status, not_compared, compared[equality], equality, tuple(repeated))
+        return BaseComparison(bases.status, not_compared)
+    return BaseComparison(bases.status, not_compared, compared[equality], equality, tuple(repeated))
 
 
 def _open(model: Model, stated: BaseOptions, claims: Sequence[BaseEquality], progress: Progress) -> Bases:
