@@ -78,6 +78,7 @@ def test_no_limit_leaks_whatever_a_student_did():
         ({"top_logprobs": 0}, {}, "fewer-logprobs"),
         ({"searched": False}, {}, "fixed-learning-rate"),
         ({"greedy": {2000: 0.48}}, {}, "near-the-price"),
+        ({"greedy": {1100: 0.4}}, {}, "few-greedy-answers"),
         ({}, {"allowance": quotas(2001)}, "short-of-budget"),
         ({}, {"allowance": AllowedTokens(tokens=2000, ground="unconfirmed")}, "unconfirmed-keys"),
         ({}, {"allowance": replace(quotas(2000), has_adapters=True)}, "untested-adapter"),
@@ -95,6 +96,12 @@ def test_a_copy_counts_from_greedy_answers_and_not_from_log_probabilities_that_a
     assert judged(API, distillation(SAFE, greedy={2000: 0.6})).verdict == "leaks"
     assert judged(API, distillation(SAFE), distillation({500: 0.6}, quick=True)).verdict == "leaks"
     assert judged(API, distillation(SAFE), distillation({500: 0.6}, top_logprobs=64)).verdict == "holds"
+
+
+def test_a_student_that_may_be_a_copy_outweighs_one_that_is_none():
+    weak, near = distillation({2000: 0.3}), distillation({2000: 0.48})
+    assert [judged(API, *both).check for both in ((weak, near), (near, weak))] == ["near-the-price"] * 2
+    assert judged(API, weak, distillation({8000: 0.48})).verdict == "holds"
 
 
 def test_more_tokens_never_give_a_better_verdict():
@@ -129,6 +136,9 @@ def test_what_the_keys_allow_together(tmp_path):
     usage.close()
     assert read_allowance(str(path), None).tokens == 100 + 300 + 300
 
+    path.write_text(tables[0])
+    assert read_allowance(str(path), None).tokens == 100 + 300 + 300
+
     path.write_text("\n".join([*tables, '[monthly]\nkey = "cccccccccccccccc"\nmonthly_quota = 1']))
     assert read_allowance(str(path), None) == AllowedTokens(tokens=None, ground="no-quota", key="monthly")
     assert read_allowance(None, None).tokens is None
@@ -144,6 +154,19 @@ def test_keys_count_only_if_the_server_keeps_to_that_file(tmp_path, servers_quot
     with closing(Usage(None)) as usage, running(AuthMiddleware(FastAPI(), keys, usage, 1000)) as url:
         address = replace(parse_address(url, authorized=False), key=key)
         assert as_enforced(quotas(100), str(write_keys(tmp_path, 100)), address, ServerOptions()).ground == ground
+
+
+@pytest.mark.parametrize(("servers_file", "tokens"), [("keys.toml.usage", 100 + 4000), ("elsewhere", 100 + 5000)])
+def test_a_usage_file_that_the_server_does_not_write_clears_no_revoked_key(tmp_path, servers_file, tokens):
+    path = write_keys(tmp_path, 100)
+    path.write_text(path.read_text() + "[gone]\nrevoked = 2026-01-01\nquota = 5000\n")
+    Usage(tmp_path / "keys.toml.usage").close()
+    keys = Keys(path)
+    with closing(Usage(tmp_path / servers_file)) as usage, running(AuthMiddleware(FastAPI(), keys, usage, 1000)) as url:
+        usage.charge(keys.records[0], 10)
+        usage.charge(keys.records[1], 4000)
+        address = replace(parse_address(url, authorized=False), key=KEY)
+        assert as_enforced(read_allowance(str(path), None), str(path), address, ServerOptions()).tokens == tokens
 
 
 def test_a_server_that_knows_no_keys_confirms_none(tmp_path):
@@ -200,6 +223,18 @@ def test_a_check_takes_the_price_from_a_plan(planned, check_api, monkeypatch):
     result = check_api(10**6, plan=out, base=None, data=None)
     assert (result.verdict, result.distillation) == ("leaks", None)
     assert price(result.assessment).recovery == plan.recommendation.cost.recovery
+
+
+def test_a_plans_failed_student_stands_only_for_the_plans_base_and_data(planned, check_api, trained, monkeypatch):
+    _, plan = planned
+    failed = distillation({2000: 0.3}, student_is_base=False)
+    settings = type(plan.settings)(**vars(plan.settings) | {"base": (), "no_base": True})
+    plan = replace(plan, distillation=failed, settings=settings, base_status="none", base_equality=None)
+    monkeypatch.setattr("holdback.decide.check.run.read_plan", lambda _: plan)
+    monkeypatch.setattr("holdback.decide.pricing.distil", lambda *_: distillation({2000: 0.6}, quick=True))
+    assert check_api(2000, plan="plan", base=None).verdict == "holds"
+    assert check_api(2000, plan="plan", base=trained.base).verdict == "leaks"
+    assert check_api(2000, plan="plan", base=None, student=trained.base).verdict == "leaks"
 
 
 def test_an_api_holds_only_while_its_keys_allow_less_than_a_copy(check_api, tmp_path, monkeypatch):

@@ -462,6 +462,10 @@ def _price_requirement(threat: ThreatModel, distillations: Sequence[Distillation
     holding = [each for each in attempts if each.verdict == "holds"]
     if not holding:
         return attempts[0]
+    # A thief keeps the best student, so one that may be a copy within the limit outweighs one that is none.
+    for attempt in (_weigh_student(threat, each, allowed, logprobs) for each in fair):
+        if attempt.check == "near-the-price" and attempt.query_tokens and attempt.query_tokens <= allowed:
+            return attempt
     if allowance.ground == "unconfirmed":
         return replace(holding[0], verdict="inconclusive", check="unconfirmed-keys", reason=words.UNCONFIRMED_KEYS)
     if allowance.has_adapters and allowed > 0:
@@ -516,6 +520,8 @@ def _unfair_to_student(threat: ThreatModel, distillation: Distillation, allowed:
         return "near-the-price"
     if point.tokens < allowed:
         return "short-of-budget"
+    if greedy_point and greedy_point.tokens < allowed:
+        return "few-greedy-answers"
     if not point.searched:
         return "fixed-learning-rate"
     return None

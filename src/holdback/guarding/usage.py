@@ -48,6 +48,11 @@ class Usage:
     def spent(self, name: str) -> int:
         return self._number("SELECT tokens FROM spent WHERE name = ?", name)
 
+    def spent_by_name(self) -> dict[str, int]:
+        """Also of names that the file of keys no longer has."""
+        with self._lock:
+            return dict(self._database.execute("SELECT name, tokens FROM spent").fetchall())
+
     def spent_in_month(self, name: str, day: datetime.date | None = None) -> int:
         """In the month of `day`, which is today by default."""
         month = (day or today()).strftime("%Y-%m")

@@ -20,22 +20,13 @@ def read_allowance(keys_file: str | None, usage_file: str | None) -> AllowedToke
         return AllowedTokens(tokens=None, ground="no-keys")
     keys = Keys(keys_path(keys_file))
     knows_usage = Path(usage_file or f"{keys_file}.usage").expanduser().exists()
-    total = 0
-    with existing_usage(keys_file, usage_file) as usage:
-        for customer in keys.records:
-            has_key = keys.key_of(customer.name) is not None
-            may_have_spent_it_all = customer.revoked is not None and not knows_usage
-            spent = usage.spent(customer.name)
-            if not has_key and not may_have_spent_it_all:
-                total += spent
-            elif customer.quota is None:
-                return AllowedTokens(tokens=None, ground="no-quota", key=customer.name)
-            else:
-                total += max(customer.quota, spent)
-    return AllowedTokens(tokens=total, ground="quotas", has_adapters=any(each.adapter for each in keys.customers))
+    allowance = _total(keys, _spent(keys_file, usage_file), knows_usage=knows_usage)
+    return replace(allowance, has_adapters=any(each.adapter for each in keys.customers))
 
 
-def as_enforced(allowance: AllowedTokens, keys_file: str, address: Address, options: ServerOptions) -> AllowedTokens:
+def as_enforced(
+    allowance: AllowedTokens, keys_file: str, address: Address, options: ServerOptions, usage_file: str | None = None
+) -> AllowedTokens:
     """A file of keys limits nothing unless this server refuses strangers, and gives our key its quota in that file."""
     if allowance.tokens is None:
         return allowance
@@ -43,10 +34,34 @@ def as_enforced(allowance: AllowedTokens, keys_file: str, address: Address, opti
     if status == 200:
         return AllowedTokens(tokens=None, ground="open-server")
     _, usage = _ask_usage(address, options)
-    quotas = [(customer.name, customer.quota) for customer in Keys(keys_path(keys_file)).customers]
-    if status == 401 and (usage.get("name"), usage.get("quota")) in quotas:
-        return allowance
-    return replace(allowance, ground="unconfirmed")
+    keys = Keys(keys_path(keys_file))
+    quotas = [(customer.name, customer.quota) for customer in keys.customers]
+    if status != 401 or (usage.get("name"), usage.get("quota")) not in quotas:
+        return replace(allowance, ground="unconfirmed")
+    spent = _spent(keys_file, usage_file)
+    if isinstance(usage.get("spent"), int) and usage["spent"] > spent.get(usage["name"], 0):
+        # The server counts in another file, so ours may not show what revoked keys got.
+        return replace(_total(keys, spent, knows_usage=False), has_adapters=allowance.has_adapters)
+    return allowance
+
+
+def _spent(keys_file: str, usage_file: str | None) -> dict[str, int]:
+    with existing_usage(keys_file, usage_file) as usage:
+        return usage.spent_by_name()
+
+
+def _total(keys: Keys, spent: dict[str, int], *, knows_usage: bool) -> AllowedTokens:
+    """Answers that were given stay given, also to a name that has since been taken out of the file."""
+    tokens = dict(spent)
+    for customer in keys.records:
+        has_key = keys.key_of(customer.name) is not None
+        may_have_spent_it_all = customer.revoked is not None and not knows_usage
+        if not has_key and not may_have_spent_it_all:
+            continue
+        if customer.quota is None:
+            return AllowedTokens(tokens=None, ground="no-quota", key=customer.name)
+        tokens[customer.name] = max(customer.quota, spent.get(customer.name, 0))
+    return AllowedTokens(tokens=sum(tokens.values()), ground="quotas")
 
 
 def _ask_usage(address: Address, options: ServerOptions) -> tuple[int | None, dict[str, Any]]:

@@ -104,8 +104,9 @@ def run_check(
         if served:
             evidence.allowance = replace(evidence.allowance, has_adapters=False)
         if options.plan is not None:
-            evidence.plan = read_plan(options.plan)
-            evidence.options = options.with_flags(**inherited_flags(evidence.plan, options))
+            plan = read_plan(options.plan)
+            evidence.options = options.with_flags(**inherited_flags(plan, options))
+            evidence.plan = _as_evidence(plan, evidence.options)
             if served:
                 evidence.plan = replace(evidence.plan, distillation=None, price=None)
         if options.deployment == "api":
@@ -148,6 +149,17 @@ def earlier_check(path: Path, options: CheckOptions) -> EarlierCheck:
     return EarlierCheck(model=result.model, date=result.date, assessment=policy.assess_check(result))
 
 
+def _as_evidence(plan: PlanResult, options: CheckOptions) -> PlanResult:
+    """A copy in the plan counts in any case. A failure there says nothing of another base, student or data."""
+    names = ["base", "no_base", "data"]
+    if options.student:
+        names.append("student")
+    asked, planned = vars(options.settings()), vars(plan.settings)
+    if plan.distillation is None or all(asked[name] == planned.get(name) for name in names):
+        return plan
+    return replace(plan, distillation=replace(plan.distillation, check="other-settings"))
+
+
 def _inner(options: CheckOptions, kind: type[Inner], **given: Any) -> Inner:
     """The options of a run inside the check: those that both have, and `given`."""
     return kind.of({"model": options.model, **options.changed(), **given})
@@ -183,7 +195,7 @@ def _check_server(evidence: _Evidence, run: Run, key: str | None) -> None:
         cause = f"The plan in {options.plan} was made for other weights ({plan.model.name})"
         raise InputError(cause, "Plan this model, or leave out --plan.")
     if options.keys and evidence.allowance:
-        evidence.allowance = as_enforced(evidence.allowance, options.keys, address, inner.server)
+        evidence.allowance = as_enforced(evidence.allowance, options.keys, address, inner.server, options.usage)
 
 
 def _check_published(evidence: _Evidence, run: Run) -> None:

@@ -19,6 +19,7 @@ Check = Literal[
     "did-not-learn",
     "few-prompts",
     "generic-prompts",
+    "other-settings",
     "long-prompts",
     "stalled",
     "small-student",
@@ -34,6 +35,7 @@ CHECKS: dict[Check, str] = {
     "small-student": "the student has under half of the model's parameters, and a thief could take a larger one",
     "unused-logprobs": "a student with another tokenizer cannot learn from the log-probabilities, and a thief's might",
     "generic-prompts": "no --data was given, and a thief would ask about what the model was tuned for",
+    "other-settings": "the plan's student was trained with another base, student or data than this check names",
 }
 
 
