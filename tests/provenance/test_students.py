@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from fastapi import FastAPI
 from scipy import stats
 
 import holdback
@@ -17,7 +18,7 @@ from holdback.trace.marks.patterns import Secret
 from holdback.trace.marks.text_evidence import Expectation
 from holdback.trace.marks.text_tokens import Answers
 from holdback.trace.options import SECRET_VARIABLE
-from tests.guard.servers import key_of, keyed
+from tests.guard.servers import key_of, keyed, running
 from tests.provenance.conftest import SECRET
 from tests.support import removal, suspects, wordy
 from tests.support.gguf_files import tiny_llama, write_gguf
@@ -120,6 +121,31 @@ def test_a_file_of_answers_or_of_plain_text_names_its_key(world, tmp_path):
     plain.write_text("\r\n\r\n".join(TOKENIZER.batch_decode(world.rows["bob"][:80])), encoding="utf-16")
     assert named(world.match(plain).marks) == ["bob"]
     assert named(world.match(write_answers(tmp_path / "answers.jsonl", world.rows["ann"][:80])).marks) == ["ann"]
+
+
+def test_marked_prompts_in_a_file_name_nobody_however_long(world, tmp_path):
+    pasted = ("".join(TOKENIZER.batch_decode(world.rows["ann"][at : at + 20])) for at in range(0, ROWS, 20))
+    path = tmp_path / "pasted.jsonl"
+    path.write_text("\n".join(json.dumps({"prompt": prompt, "completion": " ba be"}) for prompt in pasted))
+    result = world.match(path, customer=CUSTOMERS[:2])
+    assert (named(result.marks), result.mark_tokens) == ([], 0)
+    assert "20 rows" in " ".join(result.reasons)
+
+
+def test_a_server_that_repeats_marked_data_is_not_accused(world, tmp_path):
+    parrot = FastAPI()
+
+    @parrot.get("/v1/models")
+    def models():
+        return {"object": "list", "data": [{"id": "parrot"}]}
+
+    @parrot.post("/v1/completions")
+    def complete(body: dict):
+        return {"choices": [{"index": 0, "text": f" {body['prompt']}", "finish_reason": "stop"}]}
+
+    log = write_answers(tmp_path / "log.jsonl", world.rows["ann"])
+    with running(parrot) as url, pytest.raises(holdback.InputError, match="--data carries the mark of ann"):
+        world.match(f"{url}/v1", data=log, customer=CUSTOMERS[:2], tokens=4096, rate=1000, vectors=1)
 
 
 def test_a_file_with_no_mark_is_inconclusive(world, tmp_path):

@@ -46,6 +46,9 @@ def report_text_mark(result: TextMarkResult) -> Report:
         ("Marked tokens", f"{result.marked_tokens:,}"),
         ("Limit on each bias", f"±{result.cap:g}"),
     ]
+    settings = result.settings
+    base = [word for name in settings.base for word in ("--base", name)]
+    data = [word for name in settings.data for word in ("--data", name)]
     return Report(
         title="Text mark",
         subject=result.model.name,
@@ -55,7 +58,7 @@ def report_text_mark(result: TextMarkResult) -> Report:
             "The file holds no secret, and serves all customers.",
             "Keep the model, your secret and each customer's name: finding a mark takes all three.",
         ],
-        command=shlex.join(["holdback", "match", result.settings.model, "SUSPECT", "--keys", "keys.toml"]),
+        command=shlex.join(["holdback", "match", settings.model, "SUSPECT", *base, *data, "--keys", "keys.toml"]),
         caveat="A mark traces a copy and does not prevent one. Someone who knows the method can weaken or remove it; "
         "docs/figures.md says what that cost them on another model.",
         model=result.model,

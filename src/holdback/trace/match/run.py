@@ -12,6 +12,7 @@ from holdback.auditing.server.vocabulary import Vocabulary
 from holdback.core.errors import HoldbackError, InputError
 from holdback.core.progress import Progress
 from holdback.core.results import ModelSummary, Versions
+from holdback.core.words import counted
 from holdback.data import check_sources
 from holdback.dialects.base import HARMLESS_CAP
 from holdback.dialects.replies import Stopped
@@ -35,7 +36,7 @@ from holdback.trace.marks.evidence import (
 )
 from holdback.trace.marks.patterns import Secret, first_tokens
 from holdback.trace.marks.sampling import prompts_for, retokenised, sample_answers
-from holdback.trace.marks.text_evidence import Expectation
+from holdback.trace.marks.text_evidence import Expectation, evidence_in_text
 from holdback.trace.marks.text_tokens import Answers
 from holdback.trace.marks.weights import layer_matrices
 from holdback.trace.match.ancestors import find_controls, similarity_to_ancestor
@@ -63,6 +64,9 @@ _FILE_ROW_TOKENS = 1024
 _TEXT_LOOKS = 2
 _WORTH_MORE_TEXT = 2.0
 """Four times the text doubles z, so a mark that is fainter than this would hardly be found then either."""
+_CONTROL_TOKENS = 4096
+_MARKED_DATA = 3.5
+"""The z from which --data itself is taken to carry a mark. Unmarked text passes it once in 4,000."""
 
 
 @dataclass
@@ -252,6 +256,7 @@ class _Case:
             found.not_tried.append("states, outputs and the text mark: the weights already name a customer")
             return
         self._test_student(suspect, count)
+        self._refuse_marked_data()
         if self._is_named:
             found.not_tried.append("the other marks in states and outputs: the text mark already names a customer")
             return
@@ -265,7 +270,14 @@ class _Case:
         # The limit counts prompts too, which are not tested.
         corpus = read_corpus(file, owner, seed=options.seed, rows=limit, token_limit=_PROMPT_ALLOWANCE * limit)
         found.reasons += [f"Of the file: {note}" for summary in corpus.summaries for note in summary.notes]
-        answers, count = Answers.of(corpus.examples, limit), 2 + len(self._layers)
+        examples = corpus.examples
+        if any(summary.shape != "text" for summary in corpus.summaries):
+            # A row that was cut before its answer is all prompt, which the suspect did not write.
+            longest = owner.row_limit(file.max_tokens)
+            examples = tuple(each for each in examples if each.answer_start or len(each.ids) < longest)
+        if left_out := len(corpus.examples) - len(examples):
+            found.reasons.append(f"Of the file: {counted(left_out, 'row')} left out, with too long a prompt")
+        answers, count = Answers.of(examples, limit), 2 + len(self._layers)
         self._test_text_mark(answers, count)
         self._test_other_marks(answers, count)
 
@@ -285,7 +297,9 @@ class _Case:
         if self._secret:
             found.not_tried.remove(untested)
             count = 1 + _TEXT_LOOKS + len(self._layers)
-            self._test_other_marks(self._test_writer(functools.partial(self._ask_for_text, probe), count), count)
+            answers = self._test_writer(functools.partial(self._ask_for_text, probe), count)
+            self._refuse_marked_data()
+            self._test_other_marks(answers, count)
         return generator
 
     def _ask_for_text(self, probe: TextProbe, tokens: int) -> Answers:
@@ -317,6 +331,22 @@ class _Case:
         expectation = Expectation(self.owner, answers, [base.weights for base in self._ancestors.usable])
         evidence = expectation.against_weights(suspect) if suspect else expectation.against_text()
         self._keep_strongest(evidence.finding, count)
+
+    def _refuse_marked_data(self) -> None:
+        """The evidence is free of a customer's pattern only if the text that the suspect was given is."""
+        named = [mark.customer for mark in self._found.marks if mark.found and mark.in_text]
+        if not named:
+            return
+        assert self._secret
+        rows = first_tokens(self._rows, _CONTROL_TOKENS)
+        control = evidence_in_text(self.owner, rows, [0] * len(rows))
+        for customer in named:
+            if control.z(self._secret, customer) >= _MARKED_DATA:
+                raise InputError(
+                    f"The text in --data carries the mark of {customer}, so any suspect that repeats its prompts "
+                    "would seem to carry it too",
+                    "Give --data with no marked answers in it, such as the rows that you tuned on.",
+                )
 
     def _test_other_marks(self, answers: Answers, count: int) -> None:
         """Text shows them only faintly, and their tests cost most."""
