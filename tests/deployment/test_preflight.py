@@ -11,14 +11,12 @@ from holdback.core.codec import to_json
 from holdback.decide.check.options import CheckOptions
 from holdback.decide.check.result import CheckResult
 from holdback.decide.policy import ThreatModel
-from holdback.guarding.keys import ANYONE, Customer
 from holdback.ship.bundles import read_manifest
 from holdback.ship.serve.options import ServeOptions
 from holdback.ship.serve.preflight import preflight
 from tests.deployment import deployed
 from tests.support import made_up
 
-CUSTOMERS = [Customer("acme", 300, None), Customer("bolt", 200, None)]
 WITHOUT_BASE = ThreatModel(deployment="split").required_attacks
 
 
@@ -45,9 +43,9 @@ def verification(manifest):
 
 @pytest.fixture
 def start(manifest, tmp_path):
-    def run(result, customers=CUSTOMERS, manifest=manifest, **flags):
+    def run(result, total=500, manifest=manifest, **flags):
         (tmp_path / "result.json").write_text(to_json(result))
-        return preflight(ServeOptions.of(dict(private="unused", verified=str(tmp_path), **flags)), manifest, customers)
+        return preflight(ServeOptions.of(dict(private="unused", verified=str(tmp_path), **flags)), manifest, total)
 
     return run
 
@@ -58,7 +56,7 @@ def test_a_result_that_holds_lets_it_start(start, verification):
     assert "(boundary attack): over 600 tokens, which recovered 40%." in " ".join(checked.notes)
     assert checked.notes[-2:] == ["Sum of all keys' quotas: 500 tokens.", verification().assessment.reason]
     assert checked.warning is None
-    for generous in ([ANYONE], [*CUSTOMERS, Customer("third", 101, None)]):
+    for generous in (None, 601):
         assert "hold for 600 query tokens only" in start(verification(), generous).warning
 
 

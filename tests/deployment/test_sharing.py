@@ -411,9 +411,13 @@ def test_a_released_split_can_be_marked(tmp_path, monkeypatch):
     monkeypatch.setattr(patterns, "CALIBRATION_TOKENS", 128)
     with served(deployed.RELEASED, keys=write_keys(tmp_path), mark=True) as url:
         first, again, other = (states_of(deployed.RELEASED, url, key, drawn(1, 5)) for key in (ACME, ACME, BOLT))
+        with (tmp_path / "keys.toml").open("a") as keys:
+            keys.write(f'[late]\nkey = "late-{ACME}"\n')
+        late = states_of(deployed.RELEASED, url, f"late-{ACME}", drawn(1, 5))
 
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
+    assert not torch.equal(first, late)
 
 
 def cache_of(mib):

@@ -1,6 +1,7 @@
 """From the flags of `serve` to an ASGI app. What can be refused cheaply is refused before weights are loaded."""
 
 import contextlib
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -92,20 +93,20 @@ def _server(
 def _split(
     options: ServeOptions, private: Bundle, keys: Keys | None, usage: Usage, progress: Progress
 ) -> Iterator[_Server]:
-    checked = preflight(options, private.manifest, keys.customers if keys else [ANYONE])
+    checked = preflight(options, private.manifest, keys.tokens_allowed if keys else None)
     for line in checked.notes:
         progress.note(line)
     if checked.warning and progress.shown:
         progress.note(f"Warning: {checked.warning}")
     elif checked.warning:
         warnings.warn(checked.warning, stacklevel=1)
-    by_key = _marks(options, private, keys, progress) if keys and options.mark else None
+    mark_of = _marks(options, private, progress) if keys and options.mark else None
     half = load_private(private, options.loading)
     if not half.batches:
         progress.note("Requests are not batched: these layers would give other states beside another request.")
     limits = _limits(options, half.architecture)
     conversations = Conversations(options.cache_mib * 2**20, options.expiry)
-    with contextlib.closing(StateService(half, conversations, usage, by_key)) as service:
+    with contextlib.closing(StateService(half, conversations, usage, mark_of)) as service:
         yield _Server(
             states_app(service, private.manifest.split_id, limits),
             (wire.STATES_ROUTE, wire.ABOUT_ROUTE),
@@ -114,7 +115,7 @@ def _split(
         )
 
 
-def _marks(options: ServeOptions, private: Bundle, keys: Keys, progress: Progress) -> dict[str, Mark]:
+def _marks(options: ServeOptions, private: Bundle, progress: Progress) -> Callable[[str], Mark]:
     """The strength is measured on the whole model, a layer at a time."""
     secret, loading = patterns.Secret.from_environment(options.keys), options.loading
     weights = _joined(private, _public_half(options, private), loading)
@@ -127,8 +128,13 @@ def _marks(options: ServeOptions, private: Bundle, keys: Keys, progress: Progres
     found = patterns.calibrate_boundary(weights, PartCache(0), weights.cut - 1, rows, options.mark_kl)
     progress.note(f"Each key's hidden states carry its mark, which costs a KL of {found.divergence:.2g} nats a token.")
     features = patterns.token_features(secret, weights.shell().get_input_embeddings().weight)
-    names = (customer.name for customer in keys.customers)
-    return {name: patterns.BoundaryMark(patterns.Pattern(secret, name), features, found.strength) for name in names}
+
+    # Drawn at first use, since a key may be added while the server runs.
+    @functools.cache
+    def mark_of(name: str) -> Mark:
+        return patterns.BoundaryMark(patterns.Pattern(secret, name), features, found.strength)
+
+    return mark_of
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from holdback.decide import policy
 from holdback.decide.attack_results import COPIED, AttackResult
 from holdback.decide.check.result import CheckResult
 from holdback.decide.verify.result import VerifyResult
-from holdback.guarding.keys import Customer
 from holdback.ship.bundles import Manifest
 from holdback.ship.serve.options import ServeOptions
 
@@ -45,10 +44,8 @@ def read_verified(folder: str, model: ModelSummary, layers: Sequence[int]) -> Ve
     raise InputError(f"The run in {folder} {fault}", fix)
 
 
-def preflight(options: ServeOptions, manifest: Manifest, customers: Sequence[Customer]) -> Preflight:
-    """Raises `InputError` unless the split holds or the leak is accepted."""
-    quotas = [customer.quota for customer in customers if customer.quota is not None]
-    total = sum(quotas) if len(quotas) == len(customers) else None
+def preflight(options: ServeOptions, manifest: Manifest, total: int | None) -> Preflight:
+    """Raises `InputError` unless the split holds or the leak is accepted. `total` is the tokens that all keys allow."""
     allowed = f"Sum of all keys' quotas: {'unlimited' if total is None else f'{total:,} tokens'}."
     equalities, layers = [manifest.base_equality] if manifest.base_equality else [], manifest.private_layers
     advice = []

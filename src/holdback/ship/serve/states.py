@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import NamedTuple
 
 import torch
@@ -107,10 +107,14 @@ class StateService:
     """Small requests are batched on one thread. Large ones run on two others, so no small one waits for a large one."""
 
     def __init__(
-        self, half: PrivateHalf, conversations: Conversations, usage: Usage, marks: Mapping[str, Mark] | None = None
+        self,
+        half: PrivateHalf,
+        conversations: Conversations,
+        usage: Usage,
+        mark_of: Callable[[str], Mark] | None = None,
     ) -> None:
         self.conversations, self.usage = conversations, usage
-        self._half, self._marks = half, marks
+        self._half, self._mark_of = half, mark_of
         self._small = Scheduler(self._run_turn, batch_weight=_MAX_BATCH_WEIGHT if half.batches else 0)
         self._large = Scheduler(self._run_turn, threads=2)
 
@@ -151,8 +155,8 @@ class StateService:
                 self._answer(job, step, states)
 
     def _answer(self, job: _StatesJob, step: Step, states: torch.Tensor) -> None:
-        if self._marks is not None:
-            states = self._marks[job.customer.name](states, step.tokens[..., ID])
+        if self._mark_of is not None:
+            states = self._mark_of(job.customer.name)(states, step.tokens[..., ID])
         body = wire.encode_states(states)
         if job.ended:
             return
