@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import errno
 import json
 import sqlite3
 import threading
@@ -126,6 +127,20 @@ def test_a_damaged_file_leaves_the_old_keys_until_it_is_mended(start, add, keys,
         keys.write_bytes(whole)
         assert ask(client, add("bob")).status_code == 200
         assert "holdback_keys_damaged 0.0" in client.get("/metrics").text
+
+
+def test_a_revocation_is_not_lost_if_the_file_cannot_be_opened_at_first(start, add, keys, monkeypatch):
+    def out_of_descriptors(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    ann = add("ann")
+    with start() as client:
+        holdback.customer_revoke("ann", keys=keys)
+        with monkeypatch.context() as patch:
+            patch.setattr(type(keys), "read_text", out_of_descriptors)
+            assert [ask(client, ann).status_code for _ in range(2)] == [200, 200]
+        assert ask(client, ann).status_code == 401
+        assert len(events(client, "keys_damaged")) == 1
 
 
 def test_an_adapter_is_closed_to_others_once_assigned_and_stays_so_after_a_revocation(start, add, keys):

@@ -77,6 +77,7 @@ class Keys:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._stamp = _stamp(path)
+        self._is_unread = False
         self._load()
 
     @property
@@ -105,13 +106,22 @@ class Keys:
     def refresh(self) -> bool:
         """Reads the file again if it has changed, and says whether it had.
 
-        A damaged file raises `InputError`, once for each change, and leaves the keys as they were.
+        A damaged file raises `InputError`, once for each change, and leaves the keys as they were. One that cannot be
+        opened is tried again at each call, or a revocation would be lost whenever a server is out of file descriptors.
         """
         stamp = _stamp(self.path)
-        if stamp == self._stamp:
+        is_changed = stamp != self._stamp
+        if not is_changed and not self._is_unread:
             return False
         self._stamp = stamp
-        self._load()
+        try:
+            self._load()
+        except InputError as error:
+            self._is_unread = isinstance(error.__cause__, OSError)
+            if is_changed or not self._is_unread:
+                raise
+            return False
+        self._is_unread = False
         return True
 
     def _load(self) -> None:
