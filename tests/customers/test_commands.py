@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import sqlite3
 import stat
+import subprocess
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,11 +57,12 @@ def test_the_keys_and_the_secrets_are_for_their_owner_alone(keys, tmp_path):
 
 
 @pytest.mark.parametrize(("before", "after"), [(0o644, 0o600), (0o640, 0o640)])
-def test_only_a_group_that_was_chosen_keeps_reading_the_keys(keys, before, after):
+def test_only_a_group_that_was_chosen_keeps_reading_the_keys(keys, before, after, caplog):
     keys.write_text(BY_HAND)
     keys.chmod(before)
     holdback.customer_revoke("acme", keys=keys)
     assert mode(keys) == after
+    assert ("keeps the old keys" in caplog.text) == (before != after)
 
 
 def test_a_secret_is_never_overwritten_and_the_environment_comes_first(keys, tmp_path, monkeypatch):
@@ -91,7 +93,34 @@ def test_a_missing_or_damaged_secret_is_refused_and_not_replaced(keys, tmp_path)
         mark_secret(keys)
 
 
-def test_every_change_keeps_the_comments_beside_their_tables(keys, tmp_path):
+def test_keys_that_came_without_their_secrets_get_no_new_ones(keys, tmp_path, monkeypatch):
+    record_copy(keys, "acme", tmp_path / "for-acme", SECRET)
+    with pytest.raises(InputError, match="Restore that folder"):
+        holdback.customer_add("beta", keys=keys)
+    assert not (tmp_path / "keys.toml.secrets").exists()
+    monkeypatch.setenv("HOLDBACK_MARK_KEY", SECRET)
+    holdback.customer_add("beta", keys=keys)
+    monkeypatch.delenv("HOLDBACK_MARK_KEY")
+    assert names_to_trace(keys, mark_secret(keys)) == ["acme", "beta"]
+
+
+@pytest.mark.parametrize("name", ["keys.toml", "our keys [1].toml"])
+def test_git_does_not_see_the_keys_beside_holdback_toml(tmp_path, name):
+    def git(*words):
+        return subprocess.run(["git", *words], cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+
+    git("init")
+    (tmp_path / ".gitignore").write_text("*.log")
+    for other in ("holdback.toml", "run.log", f"{name}.usage"):
+        (tmp_path / other).touch()
+    for customer in ("acme", "beta"):
+        holdback.customer_add(customer, keys=tmp_path / name)
+    assert git("ls-files", "--others", "--exclude-standard").split() == [".gitignore", "holdback.toml"]
+    assert (tmp_path / ".gitignore").read_text().count("lock") == 1
+
+
+def test_every_change_keeps_the_comments_beside_their_tables(keys, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOLDBACK_MARK_KEY", SECRET)
     keys.write_text(BY_HAND)
     changes = [
         lambda: holdback.customer_rotate("acme", keys=keys),

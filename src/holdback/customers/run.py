@@ -22,7 +22,7 @@ from holdback.customers.result import CustomerStatus
 from holdback.guarding.keys import Keys, keys_path, read_keys_text, shown
 from holdback.guarding.keys_editing import KeysDocument, editing
 from holdback.guarding.sealed import adapters_folder, seal
-from holdback.guarding.secret_files import VARIABLES, make_secrets, secrets_folder
+from holdback.guarding.secret_files import VARIABLES, find_secret, make_secrets, secrets_folder
 from holdback.guarding.usage import existing_usage, today
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ def add_customer(options: AddOptions, run: Run) -> str:
     had_file = path.exists()
     # Admission takes minutes, so a mistake is found before it, and the file is not locked during it.
     if had_file:
-        _refuse_second_key(KeysDocument(path, read_keys_text(path)), options)
+        existing = KeysDocument(path, read_keys_text(path))
+        _refuse_second_key(existing, options)
+        _refuse_second_secret(existing)
     _refuse_quota_below_spent(options)
     admitted = _admit(options.tuned, run)
     with editing(path, create=True) as document:
@@ -151,6 +153,16 @@ def _refuse_second_key(document: KeysDocument, options: AddOptions) -> None:
         if options.tuned.adapter is not None:
             fix = "Give the same options to `holdback customer set`."
         raise InputError(f"{shown(options.name)} has a key in {document.path} already", fix)
+
+
+def _refuse_second_secret(document: KeysDocument) -> None:
+    """A new one would stand where the backup belongs, and later marks would be drawn from it."""
+    marked = [name for name, entry in document.entries.items() if entry.get("copies")]
+    if marked and not find_secret("mark", document.path):
+        raise InputError(
+            f"The secret of the marked copy of {shown(marked[0])} is not in {secrets_folder(document.path)}",
+            f"Restore that folder, or set {VARIABLES['mark']} to that secret or, if it is lost, to a long new one.",
+        )
 
 
 def _refuse_quota_below_spent(options: AddOptions | SetOptions) -> None:

@@ -3,8 +3,12 @@
 import contextlib
 import copy
 import datetime
+import logging
 import os
+import re
+import shutil
 import stat
+import subprocess
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +30,8 @@ _NEW_FILE = f"""\
 format_version = {FORMAT_VERSION}
 """
 _LOCK_SECONDS = 60
+_NOT_IGNORED = 1
+"""The exit code of `git check-ignore`. Outside a repository it is 128."""
 
 
 class KeysDocument:
@@ -129,6 +135,8 @@ def editing(path: Path, *, create: bool = False) -> Iterator[KeysDocument]:
             document = KeysDocument(path, text)
             yield document
             document.check()
+            if not target.exists():
+                _hide_from_git(target)
             _save(target, document.text())
     except filelock.Timeout:
         raise RunError(f"Another command is changing {path}", "Try again when it has ended.") from None
@@ -154,6 +162,33 @@ def _save(path: Path, text: str) -> None:
                 os.chown(partial, before.st_uid, before.st_gid)
                 if not before.st_mode & stat.S_IRWXO:
                     partial.chmod(0o600 | stat.S_IMODE(before.st_mode))
+    if before and _has_lost_readers(before, path.stat()):
+        logging.getLogger("holdback").warning(
+            "%s is now for its owner alone. A server under another account cannot read it, and keeps the old keys, "
+            "revoked ones too. Give the file that server's group and mode 640.",
+            path,
+        )
+
+
+def _has_lost_readers(before: os.stat_result, after: os.stat_result) -> bool:
+    lost_permissions = before.st_mode & ~after.st_mode & (stat.S_IRGRP | stat.S_IROTH)
+    return bool(lost_permissions) or before.st_uid != after.st_uid
+
+
+def _hide_from_git(path: Path) -> None:
+    """The keys lie beside holdback.toml, which is committed. So `git add .` must not take them, nor the usage."""
+    if not shutil.which("git"):
+        return
+    asked = subprocess.run(
+        ["git", "check-ignore", "--no-index", "--quiet", "--", f"./{path.name}"],
+        cwd=path.parent,
+        capture_output=True,
+        check=False,
+    )
+    if asked.returncode == _NOT_IGNORED:
+        name = re.sub(r"[\[\]*?\\]", r"\\\g<0>", path.name)
+        with (path.parent / ".gitignore").open("a", encoding="utf-8") as file:
+            file.write(f"\n# Customers' API keys\n/{name}\n/{name}.usage*\n/.{name}.lock\n")
 
 
 def record_copy(keys: str | Path | None, name: str, folder: Path, secret: str) -> None:
