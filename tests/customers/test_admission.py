@@ -196,6 +196,26 @@ def test_an_adapter_out_of_bounds_is_not_admitted(rank, value, message, command,
     assert not list(tmp_path.glob("keys*"))
 
 
+def test_a_strangers_config_is_bounded_and_its_patterns_are_never_compiled(home, tmp_path):
+    architecture = open_model(str(home.root / "owner"), LoadOptions()).architecture
+    home.honest.save(tmp_path, "base")
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+
+    def read(content):
+        (tmp_path / "adapter_config.json").write_text(json.dumps(content))
+        return admission.read_untrusted(tmp_path, architecture)
+
+    # Compiling any of these would fail.
+    patterns = {"target_modules": "(?a)(?u)", "exclude_modules": "(", "rank_pattern": {"[": 1}}
+    assert read(config | patterns).rank == home.honest.rank
+    with pytest.raises(admission.NotAdmittedError, match="over 1,048,576 bytes"):
+        read(config | {"note": "a" * 2**20})
+    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapters.safetensors")
+    for settings in ({"rank": 10**400, "scale": 2.0}, {"rank": 8, "scale": 10**400}):
+        with pytest.raises(admission.NotAdmittedError, match="do not give its scale"):
+            read({"lora_parameters": settings, "num_layers": 2})
+
+
 def test_the_base_that_an_adapter_names_is_never_opened(command, home, tmp_path):
     home.honest.save(tmp_path / "theirs", str(home.root / "base"))
     done = add(command, home, "theirs", base=None)

@@ -28,8 +28,9 @@ from holdback.trace.marks.text_tokens import markable_tokens
 from holdback.trace.options import MarkOptions
 
 LARGEST_RANK = 128
+_LARGEST_CONFIG_BYTES = 2**20
 _SPARE_BYTES = 2**22
-"""For the config, and for the names of the tensors."""
+"""For the names of the tensors."""
 _LARGEST_CHANGE = 1000
 """A bound on what is added to any one weight. Trained weights are seldom above 10."""
 _MOST_TEST_TOKENS = 8000
@@ -113,8 +114,9 @@ def read_untrusted(folder: Path, architecture: Architecture) -> AddedLora:
     largest = 4 * LARGEST_RANK * sum(sides) + _SPARE_BYTES
     fix = f"Ask for a plain LoRA with a rank of at most {LARGEST_RANK}."
     for path in folder.glob("adapter*"):
-        if path.is_file() and path.stat().st_size > largest:
-            raise NotAdmittedError(f"{path} is over {largest:,} bytes", fix)
+        limit = _LARGEST_CONFIG_BYTES if path.name == ADAPTER_CONFIG else largest
+        if path.is_file() and path.stat().st_size > limit:
+            raise NotAdmittedError(f"{path} is over {limit:,} bytes", fix)
     try:
         lora = read_added_lora(folder, architecture)
     except InputError as error:

@@ -26,6 +26,7 @@ _PLAIN_OPTIONS = {"use_rslora", "eva_config", "loftq_config", "runtime_config"}
 _PLAIN_STARTS = {"gaussian", "eva", "orthogonal", "nora", "mica"}
 """The other initialisations, such as PiSSA's, also change the base."""
 _VARIANT_OPTIONS = {"lora_bias", "target_parameters", "trainable_token_indices", "token_indices"}
+_LARGEST_SETTING = 2**32
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|npz|npy|pkl)", re.IGNORECASE)
 _NOT_THE_MODELS = re.compile(
     r"(adapter_model|(\d+_)?adapters|pytorch_model_fsdp|v(alue)?_head|custom_checkpoint"
@@ -62,13 +63,16 @@ class Adapter:
         return InputError(f"The adapter {self.name} does not fit its base: {why}", fix)
 
 
-def read_adapter(source: Source, *, allow_pickle: bool) -> Adapter:
-    """Refuses what the config alone rules out, before any base is downloaded."""
+def read_adapter(source: Source, *, allow_pickle: bool, uses_patterns: bool = True) -> Adapter:
+    """Refuses what the config alone rules out, before any base is downloaded.
+
+    Without `uses_patterns` its regular expressions are not even compiled, which for a stranger's could take hours.
+    """
     config = source.read_json(ADAPTER_CONFIG)
     if source.has_mlx_adapter:
         return _read_mlx_adapter(source, config)
     _refuse_other_kinds(source.name, config)
-    if not _is_well_formed(config):
+    if not _is_well_formed(config, uses_patterns):
         raise InputError(f"{ADAPTER_CONFIG} of {source.name} is not valid", "Restore the file that PEFT wrote.")
     tensors = _read_tensors(source, allow_pickle)
     return Adapter(source.name, config, tensors, _dtypes_of(tensors))
@@ -120,19 +124,21 @@ def _refuse_other_kinds(name: str, config: Mapping[str, Any]) -> None:
             raise InputError(f"{name} is {what} ({key}), which holdback does not read", MERGE_FIX)
 
 
-def _is_well_formed(config: Mapping[str, Any]) -> bool:
+def _is_well_formed(config: Mapping[str, Any], uses_patterns: bool) -> bool:
     try:
         patterns = {**(config.get("rank_pattern") or {}), **(config.get("alpha_pattern") or {})}
-        for key in ("target_modules", "exclude_modules"):
-            if isinstance(config.get(key), str):
-                re.compile(config[key])
+        if uses_patterns:
+            for key in ("target_modules", "exclude_modules"):
+                if isinstance(config.get(key), str):
+                    re.compile(config[key])
+            for pattern in patterns:
+                re.compile(f"({pattern})")
         return (
             isinstance(config.get("exclude_modules") or [], list | str)
-            and all(re.compile(f"({pattern})") for pattern in patterns)
             and all(map(math.isfinite, (config.get("lora_alpha", 8), *patterns.values())))
             and isinstance(config.get("modules_to_save") or [], list)
         )
-    except (TypeError, OverflowError, RecursionError, re.error):
+    except (TypeError, ValueError, OverflowError, RecursionError, re.error):
         return False
 
 
@@ -143,10 +149,12 @@ def _read_mlx_adapter(source: Source, config: Mapping[str, Any]) -> Adapter:
         raise InputError(f"{source.name} is an MLX fine-tune of the type {kind!s:.40}, not a plain LoRA", _MLX_FIX)
     settings = config.get("lora_parameters")
     settings = settings if isinstance(settings, dict) else {}
-    rank, scale = settings.get("rank"), settings.get("scale")
+    rank: Any = settings.get("rank")
+    scale: Any = settings.get("scale")
     # Early releases, which wrote `lora_layers`, differ in whether alpha counts.
     is_early = "lora_layers" in config and settings.get("alpha", rank) != rank
-    if not isinstance(rank, int) or not isinstance(scale, int | float) or not math.isfinite(scale) or is_early:
+    are_numbers = isinstance(rank, int) and isinstance(scale, int | float)
+    if not are_numbers or is_early or not all(abs(each) < _LARGEST_SETTING for each in (rank, scale)):
         raise InputError(f"{source.name} is an MLX adapter whose lora_parameters do not give its scale", _MLX_FIX)
     saved = _read_tensors(source, allow_pickle=False)
     tensors = {}

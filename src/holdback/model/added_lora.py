@@ -154,7 +154,7 @@ def _read_files(folder: Path, follow_links: bool) -> Adapter:
     if links and not follow_links:
         raise InputError(f"{min(links)!r} in {folder} is a link to another file", "Ask for the file itself.")
     try:
-        adapter = read_adapter(source, allow_pickle=False)
+        adapter = read_adapter(source, allow_pickle=False, uses_patterns=False)
     except NeedsConsentError as error:
         raise InputError(f"The adapter {folder} is a pickle, which can run code", "Ask for safetensors.") from error
     refuse_other_tensors(source)

@@ -92,7 +92,8 @@ class AnswerSource:
         """Sampling goes round the prompts again. Greedy answers would repeat, so they end with the prompts."""
         if self._missing_rows(tokens):
             kind = "greedy" if self._request.greedy else "sampled"
-            with self._progress.bar(f"Asking for {tokens:,} tokens of {kind} answers", tokens) as advance:
+            wanted = f"{tokens:,} tokens of {kind} answers" if tokens else f"{kind} answers to score on"
+            with self._progress.bar(f"Asking for {wanted}", tokens) as advance:
                 shown = 0
                 while rows := self._missing_rows(tokens):
                     self._add_batch(rows)
