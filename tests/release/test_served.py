@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,12 @@ import torch
 
 import holdback
 from holdback.core.option_groups import LoadOptions
+from holdback.core.run import Run
+from holdback.decide.check import run as checking
+from holdback.decide.check.options import CheckOptions
+from holdback.decide.release.adapters import adaptation_of
+from holdback.decide.release.run import refuse_crossed_layers
+from holdback.guarding.keys import Keys
 from holdback.guarding.keys_editing import editing
 from holdback.guarding.sealed import seal
 from holdback.model.added_lora import AddedLora
@@ -16,6 +23,8 @@ from holdback.model.opening import open_model
 from tests.deployment.deployed import served, served_model
 from tests.project.conftest import go_offline
 from tests.release.guide import NEXT_YEAR
+from tests.release.made_up import assessment
+from tests.support.made_up import distillation
 
 ACCEPT = f'accept = {{ by = "Security", until = {NEXT_YEAR} }}'
 
@@ -60,6 +69,35 @@ def test_an_adapter_that_was_admitted_for_another_model_is_not_judged(trained):
         (acme,) = holdback.check(trained.victim, rate=1000, max_requests=1).customers
     assert {"open", "unjudged-adapter"} <= set(acme.obstacles)
     assert "another model" in acme.adapter.problem
+
+
+def test_naming_an_adapter_as_the_served_model_does_not_get_it_past_admission(trained):
+    holdback.customer_set("acme", adapters="acme-lora")
+    keys = Keys(Path("keys.toml"))
+    found = adaptation_of(keys.records[0], keys, open_model(str(trained.victim), LoadOptions()), "acme-lora")
+    assert (found.evidence.name, found.evidence.standing) == ("acme-lora", "unjudged")
+
+
+@pytest.mark.parametrize(("plain", "verdict"), [(0.3, "holds"), (0.7, "leaks")])
+def test_an_adapter_that_makes_copying_harder_earns_no_holds(plain, verdict, monkeypatch):
+    def train_students(evidence, _run, served):
+        evidence.distillation = distillation({500: 0.15, 2000: 0.25 if served else plain})
+
+    holdback.customer_set("acme", quota=2000)
+    monkeypatch.setattr(checking, "_check_server", lambda *_: None)
+    monkeypatch.setattr(checking, "_check_price", train_students)
+    options = CheckOptions.of({"model": "model", "deployment": "api", "url": "http://127.0.0.1:1", "keys": "keys.toml"})
+    result = checking.run_check(options, Run(), served=lambda model: model)
+    assert [each.verdict for each in result.assessment.requirements if each.kind == "answers"] == [verdict]
+
+
+def test_layers_that_two_customers_could_put_together_are_refused():
+    def hosted(*layers):
+        return replace(assessment("hosted", base_equality="holds"), private_layers=layers)
+
+    refuse_crossed_layers({"ann": hosted(0), "bob": hosted(0, 1), "cy": assessment("whole", weights="leaks")})
+    with pytest.raises(holdback.InputError, match="ann, bob"):
+        refuse_crossed_layers({"ann": hosted(0, 1), "bob": hosted(1, 2), "cy": None})
 
 
 def test_a_split_is_traced_in_its_hidden_states_and_its_published_layers_are_judged_apart(trained):

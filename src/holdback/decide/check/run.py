@@ -116,6 +116,8 @@ def run_check(
         # Under torchrun the first process writes the result, and trains the students alone.
         if is_main_process():
             _check_price(evidence, run, served)
+            if served and evidence.price().verdict == "holds":
+                _check_price_without_adapter(evidence, run)
     assessment = evidence.assess()
     return CheckResult(
         command=options.command("check"),
@@ -282,6 +284,14 @@ def _check_price(evidence: _Evidence, run: Run, served: Callable[[Model], Model]
         if evidence.assess().verdict == "leaks":
             return
     evidence.distillation = pricing.full(tokens, logprobs, enough=GOOD_COPY if options.keep_going else HALF)
+
+
+def _check_price_without_adapter(evidence: _Evidence, run: Run) -> None:
+    """An adapter can make a model harder to copy. Its customer knows it, and on some servers can leave it out."""
+    with_adapter, evidence.distillation = evidence.distillation, None
+    _check_price(evidence, run, None)
+    if evidence.price().verdict == "holds":
+        evidence.distillation = with_adapter
 
 
 def _equality(victim: Model, bases: BaseModels, layers: tuple[int, ...] | None) -> BaseEquality | None:

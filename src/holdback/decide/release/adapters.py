@@ -19,11 +19,15 @@ class Adaptation:
 
 
 def adaptation_of(customer: Customer, keys: Keys, owner: Model, served_model: str | None) -> Adaptation:
-    """The adapter that a server knows as `served_model` may be the very model that is being released."""
     admitted = customer.adapter
-    others = set(customer.adapters or ()) - {admitted.name if admitted else served_model}
+    others = set(customer.adapters or ())
+    if admitted:
+        others.discard(admitted.name)
+    elif served_model and owner.source.has_adapter:
+        # The adapter that the server knows by this name may be the very one that is being released.
+        others.discard(served_model)
     if others:
-        problem = f"Their key may use {', '.join(sorted(others))}, which was not admitted"
+        problem = f"Their key may use {', '.join(sorted(others))}, which is in their adapters and was not admitted"
         return Adaptation(AdapterEvidence(name=min(others), standing="unjudged", problem=problem))
     if admitted is None:
         return Adaptation()

@@ -19,10 +19,10 @@ _WAYS = {"weights": "Keeping the weights", "server-audit": "A shortcut in the se
 _GUARD = "Give them the address of `holdback guard` with `--keys`, and keep your server's own out of their reach."
 _SAME_KEYS = "Their `url` must be that of a `holdback guard` or `holdback serve` which reads this check's keys file."
 _MARK_A_COPY = "Run `holdback mark` as above, and set their `copy` to the folder `model` that it writes."
-_READMIT = "Admit their adapter for this model with `holdback customer add`, without `--as-is`."
+_READMIT = "Admit their adapter with `holdback customer set NAME --model MODEL --adapter DIR`, without `--as-is`."
 _FIXES: dict[Obstacle, str] = {
     "unreachable": "Start the server, or correct their `url`.",
-    "no-key": "Give them one with `holdback customer add`, as above.",
+    "no-key": "Give them one with `holdback customer add`, as above. If you revoked them, take their table out.",
     "refused": _SAME_KEYS,
     "another-key": _SAME_KEYS,
     "open": _GUARD,
@@ -34,7 +34,7 @@ _FIXES: dict[Obstacle, str] = {
     "unreadable-copy": "Correct their `copy`.",
     "other-model": "Make their copy again from this model.",
     "other-served-model": "Serve this model, or name the one that is served in `model`.",
-    "unjudged-adapter": _READMIT,
+    "unjudged-adapter": f"{_READMIT} Take any other out of their `adapters` in the keys file.",
     "as-is-adapter": _READMIT,
     "other-weights": "Take those files out of the folder.",
     "other-mark": "Give each customer the copy, or the key, that has their own name.",

@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from holdback.core.options import command_line
 from holdback.core.results import ModelSummary, Versions, read_result, worst
 from holdback.core.run import Run, latest_result
 from holdback.core.words import layer_ranges
+from holdback.decide.assessment import Assessment
 from holdback.decide.check.options import CONFIG_FILE, CheckOptions
 from holdback.decide.check.result import CheckResult
 from holdback.decide.check.run import run_check
@@ -57,6 +58,7 @@ def run_release(options: CheckOptions, run: Run, deliveries: Sequence[Delivery],
                 assessment=checks.results[place].assessment,
                 published=None if published is None else checks.results[published].assessment,
             )
+    refuse_crossed_layers({name: each.assessment for name, each in evidence.items()})
     for visit in visits:
         name = visit.delivery.name
         evidence[name] = replace(
@@ -94,6 +96,21 @@ def _refuse_unusable(options: CheckOptions) -> None:
     options.refuse(("outputs",), "would take your word for what a server gives out")
     if options.adversary_budget < CheckOptions.offered()["adversary_budget"].default:
         options.refuse(("adversary_budget",), "is below its default, and would let an open shortcut pass")
+
+
+def refuse_crossed_layers(assessments: Mapping[str, Assessment | None]) -> None:
+    """Anyone can put two sets of published layers together, and neither's check covers that."""
+    private = {
+        name: set(each.private_layers)
+        for name, each in assessments.items()
+        if each and each.deployment in ("hosted", "split")
+    }
+    if private and set.intersection(*private.values()) not in private.values():
+        raise InputError(
+            f"Layers that are private for one of {', '.join(private)} are published for another, so together they "
+            "give away more than was judged",
+            "Keep the same layers private for all of them.",
+        )
 
 
 def _earlier_outcomes(folder: str) -> tuple[EarlierOutcome, ...]:
