@@ -66,6 +66,21 @@ def command(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.fixture
+def module_cache(monkeypatch, tmp_path):
+    """A model's own code is imported from this test's folder, whatever earlier tests imported."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if not Path(path, "transformers_modules").exists()])
+    forget()
+    yield
+    forget()
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A tiny trained model, its public relative and their data."""

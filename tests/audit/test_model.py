@@ -69,7 +69,7 @@ def test_the_saved_layer_is_the_models_own(tiny_folder, tmp_path, logits):
     holdback.audit(tiny_folder(), full=True, save_layer=True, logits=logits, out=tmp_path)
     network, (recovered, metadata) = plain.load(tiny_folder()), stored_layer(tmp_path)
     truth = (network.lm_head.weight * network.model.norm.weight).detach().numpy()
-    assert metadata == {"format_version": "1", "up_to": "rotation"}
+    assert metadata == {"format_version": "2", "up_to": "rotation"}
     assert error_after_rotation(recovered / 32**0.5, truth if logits else truth - truth.mean(0)) < 1e-3
     assert {path.name for path in tmp_path.glob("[!.]*")} == {"last-layer.safetensors", "report.html", "result.json"}
 

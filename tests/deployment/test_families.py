@@ -109,8 +109,8 @@ def test_the_text_side_of_a_model_that_also_sees(tmp_path):
             model(**deployed.prompts(), pixel_values=torch.zeros(1, 3, 8, 8))
 
 
-def test_a_models_own_code_travels_with_it_and_runs_only_if_trusted(tiny_folder, whole, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+@pytest.mark.usefixtures("module_cache")
+def test_a_models_own_code_travels_with_it_and_runs_only_if_trusted(tiny_folder, whole, tmp_path):
     folder = shutil.copytree(tiny_folder(), tmp_path / "own")
     (folder / "settings.py").write_text("import transformers as t\nclass Config(t.LlamaConfig): model_type = 'own'\n")
     (folder / "network.py").write_text(

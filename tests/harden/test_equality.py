@@ -107,8 +107,8 @@ def test_an_adapter_passes_only_if_it_stays_in_the_private_layers(tiny_folder, t
     assert hardened_prefix(base, base) is None
 
 
-def test_changed_code_fails(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+@pytest.mark.usefixtures("module_cache")
+def test_changed_code_fails(tiny_folder, tmp_path):
     base = edited(tiny_folder(), tmp_path / "base", tuned=False, auto_map={"AutoModel": "network.Own"})
     (base / "network.py").write_text("class Own: pass\n")
     folder = edited(base, tmp_path / "victim")

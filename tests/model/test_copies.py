@@ -266,8 +266,8 @@ def test_secrets_and_private_places_in_the_config_are_not_copied(mistral, tmp_pa
     assert json.loads(contents(copy_of(opened(folder), tmp_path / "copy"))["config.json"]) == settings
 
 
-def test_a_trusted_tokenizers_own_code_is_copied_with_what_it_imports(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+@pytest.mark.usefixtures("module_cache")
+def test_a_trusted_tokenizers_own_code_is_copied_with_what_it_imports(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder(), tmp_path / "model")
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}, "eos_token": "<end>"}
     code = {

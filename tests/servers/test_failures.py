@@ -174,9 +174,9 @@ def test_a_journal_does_not_outlive_a_change_of_settings(tmp_path, before, after
 def test_a_damaged_or_newer_journal_is_refused(audit, tmp_path):
     audit(Compatible(), budget=8, out=tmp_path)
     (path,) = tmp_path.rglob("journal.sqlite")
-    (database := sqlite3.connect(path)).execute("PRAGMA user_version = 2")
+    (database := sqlite3.connect(path)).execute("PRAGMA user_version = 99")
     database.close()
-    with pytest.raises(holdback.InputError, match="has format 2"):
+    with pytest.raises(holdback.InputError, match="has format 99"):
         audit(Compatible(), out=tmp_path)
     path.write_bytes(bytes(itertools.islice(itertools.cycle(b"junk"), 8192)))
     with pytest.raises(holdback.InputError, match="is damaged"):
