@@ -36,7 +36,8 @@ def edited(source, target, change=lambda tensors: None, *, tuned=True, **config)
 
 
 def passes(victim, base, private=(0,)):
-    threat = ThreatModel(deployment="hosted", fingerprint=victim.summary.fingerprint, private_layers=private)
+    fingerprint = victim.summary.fingerprint
+    threat = ThreatModel(deployment="hosted", fingerprint=fingerprint, private_layers=private, beyond_answers=True)
     return assess(threat, [], [compare_with_base(victim, base, private)]).verdict == "holds"
 
 
