@@ -36,7 +36,7 @@ _CONNECT_SECONDS = 15
 _SERVERS_THAT_CAN = "llama.cpp, vLLM without speculative decoding, SGLang, `transformers serve` or `holdback serve`"
 
 
-class BiasOutcome(enum.Enum):
+class ProofOutcome(enum.Enum):
     APPLIED = enum.auto()
     NOT_APPLIED = enum.auto()
     OTHER_TOKENIZER = enum.auto()
@@ -56,7 +56,7 @@ class BiasProof:
         """
         route = asgi.route_of(scope)
         outcome = await self._findings.get((route, model, server), lambda: self._try_route(scope, route, model))
-        if outcome is BiasOutcome.APPLIED:
+        if outcome is ProofOutcome.APPLIED:
             return
         fix = "Check the model's name, or tell the server's owner."
         if self._open_route not in (None, route):
@@ -67,18 +67,18 @@ class BiasProof:
         """Tells the owner which routes are marked, and raises an error if none is."""
         scope = {"type": "http", "path": "/", "headers": []}
         routes = [path for path, route in ROUTES.items() if route.length_fields and path not in closed]
-        seen: set[BiasOutcome] = set()
+        seen: set[ProofOutcome] = set()
         # A server with one model needs no name, and may list others that it could load.
         for model in [None, *(await self._models_once_ready(scope, address, progress))[:_MODELS_TRIED]]:
             outcomes = {route: await self._try_at_start(scope, route, model, address) for route in _TRIED_ROUTES}
             outcomes[MESSAGES] = outcomes[CHAT]
             seen.update(outcomes.values())
-            if marked := [route for route in routes if outcomes.get(route) is BiasOutcome.APPLIED]:
+            if marked := [route for route in routes if outcomes.get(route) is ProofOutcome.APPLIED]:
                 self._open_route = marked[0]
                 progress.note(f"Each key's answers carry its mark on {', '.join(marked)}.")
                 progress.note("The other routes that write text are closed, and no log-probabilities are given.")
                 return
-        if BiasOutcome.OTHER_TOKENIZER in seen:
+        if ProofOutcome.OTHER_TOKENIZER in seen:
             raise InputError(
                 f"The server at {address} has another tokenizer than {self._mark.model}, for which the mark was made",
                 "Run `holdback mark --text` on the model that it serves.",
@@ -108,29 +108,29 @@ class BiasProof:
                 announced = True
             await asyncio.sleep(0.25)
 
-    async def _try_at_start(self, scope: Scope, route: str, model: str | None, address: str) -> BiasOutcome:
+    async def _try_at_start(self, scope: Scope, route: str, model: str | None, address: str) -> ProofOutcome:
         try:
             async with asyncio.timeout(self._timeout):
                 return await self._try_route(scope, route, model)
         except UpstreamError:
-            return BiasOutcome.NOT_APPLIED
+            return ProofOutcome.NOT_APPLIED
         except TimeoutError:
             raise _not_answering(address, "It took too long.") from None
         except Refusal as refusal:
             raise _not_answering(address, str(refusal)) from None
 
-    async def _try_route(self, scope: Scope, route: str, model: str | None) -> BiasOutcome:
+    async def _try_route(self, scope: Scope, route: str, model: str | None) -> ProofOutcome:
         if route not in _TRIED_ROUTES:
-            return BiasOutcome.NOT_APPLIED
+            return ProofOutcome.NOT_APPLIED
         for token, (temperature, stream) in zip(self._forced, _SETTINGS, strict=True):
             text = await self._forced_text(scope, route, model, token, temperature, stream)
             if text is None:
-                return BiasOutcome.NOT_APPLIED
+                return ProofOutcome.NOT_APPLIED
             if _without_spaces(token.text) * _REPEATS not in _without_spaces(text):
                 return await self._cause_of_failure(scope, route, model)
-        return BiasOutcome.APPLIED
+        return ProofOutcome.APPLIED
 
-    async def _cause_of_failure(self, scope: Scope, route: str, model: str | None) -> BiasOutcome:
+    async def _cause_of_failure(self, scope: Scope, route: str, model: str | None) -> ProofOutcome:
         """With another tokenizer the bias still works: each forced id gives a text of its own, repeated."""
         wrong = set()
         for token in self._forced:
@@ -138,7 +138,7 @@ class BiasProof:
             piece = text[: len(text) // _REPEATS]
             if piece and text == piece * _REPEATS and piece != _without_spaces(token.text):
                 wrong.add(piece)
-        return BiasOutcome.OTHER_TOKENIZER if len(wrong) > 1 else BiasOutcome.NOT_APPLIED
+        return ProofOutcome.OTHER_TOKENIZER if len(wrong) > 1 else ProofOutcome.NOT_APPLIED
 
     async def _forced_text(
         self, scope: Scope, path: str, model: str | None, token: MarkedToken, temperature: float, stream: bool
