@@ -1,4 +1,4 @@
-"""Bundles, an adapter and a usage file that format 1 wrote. They must open for ever."""
+"""Bundles, an adapter and a usage file that released formats wrote. They must open for ever."""
 
 import json
 import shutil
@@ -60,3 +60,9 @@ def test_a_tune_that_stopped_after_its_weights_writes_its_result_in_todays_forma
 
     assert finished == holdback.load_result(ADAPTER.parent) == holdback.load_result(tmp_path)
     assert json.loads((tmp_path / "result.json").read_text())["format_version"] == FORMAT_VERSION
+
+
+def test_the_halves_of_format_2_join(tmp_path):
+    halves = STORED / "format-2" / "split"
+    joined = holdback.join(halves / "public", halves / "private", out=tmp_path)
+    assert joined.model.fingerprint == holdback.load_result(halves).model.fingerprint
