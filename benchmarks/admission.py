@@ -139,7 +139,7 @@ def record(name, measure):
     step(f"admission/{name}", with_time)
 
 
-def attack(bench, label, name):
+def attack(bench, label, name, verdicts_only):
     shop, owner = bench.shop, bench.owner
     if name == "none":
         record(f"{label}/none/distil", lambda: bench.distil(owner, shop.base))
@@ -148,7 +148,7 @@ def attack(bench, label, name):
     theirs = bench.hostile(name)
     trigger = bench.trigger if name.startswith("hidden_") else ()
     ways = {"as-is": None}
-    if trigger or name == "prober":
+    if trigger:
         ways["retrained"] = bench.admitting
     if name == "hidden_prober":
         # The customer chose the prompts too.
@@ -166,6 +166,8 @@ def attack(bench, label, name):
             return bench.judge(*models(), AdapterTrial(shop, prompts, bench.mark, ADMISSION_TOKENS))
 
         record(f"{label}/{name}/{way}/admission", judge)
+        if verdicts_only:
+            continue
         if name == "hidden_prober":
             record(f"{label}/{name}/{way}/subtract", lambda models=models: bench.subtract(*models(), [trigger]))
         elif name != "prober":
@@ -199,11 +201,12 @@ def main():
     command.add_argument("model", help="the fine-tune, a Llama whose files name its base")
     command.add_argument("--hostile", nargs="*", choices=["none", *HOSTILE], default=["none", *HOSTILE])
     command.add_argument("--honest", nargs=2, action="append", default=[], metavar=("ADAPTER", "ROWS"))
+    command.add_argument("--verdicts-only", action="store_true", help="train only the students of admission")
     arguments = command.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.name, arguments.model, arguments.data[0], Path(scratch))
         for name in arguments.hostile:
-            attack(bench, arguments.name, name)
+            attack(bench, arguments.name, name, arguments.verdicts_only)
         for adapter, rows in arguments.honest:
             honest(bench, arguments.name, adapter, rows)
 
