@@ -244,7 +244,9 @@ def test_a_mistake_of_the_owners_is_no_refusal(line, message, command):
         ({"recovery": 0.65, "leaked_low": 0.55}, []),
         ({"mark_strength": 0.2}, ["weaker-mark"]),
         ({"mark_strength": 0.01, "recovery": 0.05, "leaked_low": 0.0}, []),
-        ({"revealed": 0.3}, ["reveals-pattern"]),
+        ({"revealed": 0.12}, ["reveals-pattern"]),
+        ({"revealed": 0.3, "plain_revealed": 0.2}, []),
+        ({"revealed": 0.04, "plain_revealed": 0.01}, []),
     ],
 )
 def test_what_counts_as_harm(changes, found):

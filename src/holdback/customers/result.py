@@ -10,7 +10,7 @@ Harm = Literal["cheaper-copy", "weaker-mark", "reveals-pattern"]
 _LEAST_RECOVERY = 0.1
 _WEAKEST_MARK = 1 / 4
 """It halves the mark's z."""
-_MOST_REVEALED = 0.1
+_MOST_REVEALED = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,6 @@ def harms(effects: Effects) -> list[Harm]:
     gives_copy = effects.recovery >= max(effects.plain_recovery / 2, _LEAST_RECOVERY)
     if gives_copy and effects.mark_strength < _WEAKEST_MARK:
         found.append("weaker-mark")
-    if effects.revealed > effects.plain_revealed + _MOST_REVEALED:
+    if effects.revealed > max(2 * effects.plain_revealed, effects.plain_revealed + _MOST_REVEALED):
         found.append("reveals-pattern")
     return found
