@@ -129,7 +129,7 @@ def test_marked_prompts_in_a_file_name_nobody_however_long(world, tmp_path):
     path.write_text("\n".join(json.dumps({"prompt": prompt, "completion": " ba be"}) for prompt in pasted))
     result = world.match(path, customer=CUSTOMERS[:2])
     assert (named(result.marks), result.mark_tokens) == ([], 0)
-    assert "20 rows" in " ".join(result.reasons)
+    assert all(words in " ".join(result.reasons) for words in ("20 rows left out", "Only 0 tokens"))
 
 
 def test_a_server_that_repeats_marked_data_is_not_accused(world, tmp_path):

@@ -64,6 +64,8 @@ _FILE_ROW_TOKENS = 1024
 _TEXT_LOOKS = 2
 _WORTH_MORE_TEXT = 2.0
 """Four times the text doubles z, so a mark that is fainter than this would hardly be found then either."""
+_FEWEST_TEXT_TOKENS = 2000
+"""Even marked answers themselves need about so many to name a customer."""
 _CONTROL_TOKENS = 4096
 _MARKED_DATA = 3.5
 """The z from which --data itself is taken to carry a mark. Unmarked text passes it once in 4,000."""
@@ -280,6 +282,11 @@ class _Case:
         answers, count = Answers.of(examples, limit), 2 + len(self._layers)
         self._test_text_mark(answers, count)
         self._test_other_marks(answers, count)
+        if not self._is_named and found.mark_tokens < _FEWEST_TEXT_TOKENS:
+            found.reasons.append(
+                f"Only {counted(found.mark_tokens, 'token')} of its text could be tested. A mark takes about "
+                f"{_FEWEST_TEXT_TOKENS:,} to show, and far more in a student's text."
+            )
 
     def match_text(self, server: Server) -> Generator | None:
         found, owner = self._found, self.owner
