@@ -30,7 +30,7 @@ from tests.support import plain_student
 SMALL = (DistilSettings(tokens=32_000, scoring_rows=24, enough=0.5), (1e-3, 3e-3))
 LARGE = (DistilSettings(tokens=QUICK_TOKENS, quick=True), (3e-4,))
 CASES = {
-    "small-light": (replace(SMALL[0], tokens=2000), SMALL[1]),
+    "small-light": (replace(SMALL[0], enough=0.75), SMALL[1]),
     "small-heavy": SMALL,
     "example": LARGE,
     "distilgpt2-full": LARGE,
