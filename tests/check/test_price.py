@@ -98,6 +98,16 @@ def test_a_copy_counts_from_greedy_answers_and_not_from_log_probabilities_that_a
     assert judged(API, distillation(SAFE), distillation({500: 0.6}, top_logprobs=64)).verdict == "holds"
 
 
+def test_a_student_that_paid_for_each_prompt_earns_no_holds():
+    def half_on_prompts(recoveries):
+        student = distillation(recoveries)
+        return replace(student, curve=tuple(replace(each, prompt_tokens=each.tokens // 2) for each in student.curve))
+
+    assert judged(API, half_on_prompts({2000: 0.3})).check == "paid-prompts"
+    assert judged(API, half_on_prompts({2000: 0.3, 4000: 0.6})).check == "near-the-price"
+    assert judged(API, half_on_prompts({2000: 0.3, 4000: 0.4})).verdict == "holds"
+
+
 def test_a_student_that_may_be_a_copy_outweighs_one_that_is_none():
     weak, near = distillation({2000: 0.3}), distillation({2000: 0.48})
     assert [judged(API, *both).check for both in ((weak, near), (near, weak))] == ["near-the-price"] * 2
@@ -243,6 +253,7 @@ def test_an_api_holds_only_while_its_keys_allow_less_than_a_copy(check_api, tmp_
 
     assert (unlimited.verdict, generous.verdict, tight.verdict) == ("leaks", "leaks", "holds")
     assert (generous.distillation.quick, tight.distillation.quick) == (True, False)
+    assert any(point.prompt_tokens and point.answer_tokens >= 40 for point in tight.distillation.curve)
     assert holdback.load_result(tmp_path / "run") == tight
     assert assess_check(tight) == tight.assessment
     report = report_of(generous)

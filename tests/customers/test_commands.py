@@ -65,12 +65,13 @@ def test_only_a_group_that_was_chosen_keeps_reading_the_keys(keys, before, after
     assert ("keeps the old keys" in caplog.text) == (before != after)
 
 
-def test_a_secret_is_never_overwritten_and_the_environment_comes_first(keys, tmp_path, monkeypatch):
+def test_a_secret_is_never_overwritten_and_another_in_the_environment_is_refused(keys, tmp_path, monkeypatch):
     holdback.customer_add("acme", keys=keys)
     made = mark_secret(keys)
     monkeypatch.setenv("HOLDBACK_MARK_KEY", SECRET)
     holdback.customer_add("beta", keys=keys)
-    assert mark_secret(keys) == SECRET
+    with pytest.raises(InputError, match="is not the secret in"):
+        mark_secret(keys)
     monkeypatch.delenv("HOLDBACK_MARK_KEY")
     monkeypatch.chdir(tmp_path)
     assert mark_secret(keys) == mark_secret(None) == made

@@ -488,7 +488,7 @@ def first_copy(distillation: Distillation) -> PricePoint:
 
 def _weigh_student(threat: ThreatModel, distillation: Distillation, allowed: int, logprobs: int) -> Requirement:
     """A student that made no copy within the allowed tokens holds, unless it had no fair chance."""
-    point = _point_at(distillation.curve, allowed)
+    point = _sampled_point_at(distillation.curve, allowed)
     check = _unfair_to_student(threat, distillation, allowed, logprobs)
     if check is None and point is not None:
         return _of_answers("holds", words.no_copy_from_answers(distillation, point, allowed), point=point)
@@ -498,7 +498,7 @@ def _weigh_student(threat: ThreatModel, distillation: Distillation, allowed: int
 
 
 def _unfair_to_student(threat: ThreatModel, distillation: Distillation, allowed: int, logprobs: int) -> str | None:
-    point = _point_at(distillation.curve, allowed)
+    point = _sampled_point_at(distillation.curve, allowed)
     greedy_point = _point_at(distillation.greedy_curve, allowed)
     if point is None:
         return "nothing-to-copy"
@@ -520,6 +520,8 @@ def _unfair_to_student(threat: ThreatModel, distillation: Distillation, allowed:
         return "near-the-price"
     if point.tokens < allowed:
         return "short-of-budget"
+    if point.answer_tokens < allowed:
+        return "paid-prompts"
     if greedy_point and greedy_point.tokens < allowed:
         return "few-greedy-answers"
     if not point.searched:
@@ -533,6 +535,11 @@ def _point_at(curve: Sequence[PricePoint], tokens: int) -> PricePoint | None:
         if point.tokens >= tokens and point.searched:
             return point
     return curve[-1] if curve else None
+
+
+def _sampled_point_at(curve: Sequence[PricePoint], tokens: int) -> PricePoint | None:
+    """A prompt is paid for once, however many answers it gets, so a thief can spend nearly all tokens on answers."""
+    return _point_at([point for point in curve if point.answer_tokens >= tokens] or curve, tokens)
 
 
 def _is_clearly_no_copy(point: PricePoint) -> bool:

@@ -139,6 +139,8 @@ def unfair_to_student(
         "near-the-price": f"{bought(distillation, point)}, so half cannot be ruled out with the {allowed:,} tokens "
         "that the keys allow",
         "short-of-budget": f"{bought(distillation, point)}, and the keys allow {allowed:,} tokens together",
+        "paid-prompts": f"the student had {point.answer_tokens:,} tokens of answers, and a thief who asks for many "
+        f"answers to each prompt gets nearly {allowed:,}",
         "few-greedy-answers": f"each prompt has one greedy answer, and the data has too few for the {allowed:,} tokens "
         "that the keys allow. Give more --data",
         "fixed-learning-rate": f"the best way to train a student on {point.tokens:,} tokens was not searched for",

@@ -74,9 +74,9 @@ class Pricing:
                 result = self._run(replace(settings, tokens=more))
         return result
 
-    def full(self, tokens: int, top_logprobs: int, enough: float) -> Distillation:
+    def full(self, tokens: int, top_logprobs: int, enough: float, *, free_prompts: bool = False) -> Distillation:
         """The curve has a point at `tokens`, unless the recovery is clearly above `enough` before that."""
-        settings = DistilSettings(tokens=tokens, top_logprobs=top_logprobs, enough=enough)
+        settings = DistilSettings(tokens=tokens, top_logprobs=top_logprobs, enough=enough, free_prompts=free_prompts)
         minutes = forecast_seconds(self._victim, self._student, settings) / 60
         self._progress.note(f"Training students on up to {tokens:,} tokens of answers: up to about {minutes:,.0f} min")
         result = self._run(settings)

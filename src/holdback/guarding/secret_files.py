@@ -59,6 +59,11 @@ def mark_secret(keys: str | Path | None) -> str:
         raise InputError(f"{origin} is too short: under {_SHORTEST_MARK_SECRET} characters", fix)
     if not _is_plain(secret):
         raise InputError(f"{origin} has characters beyond ASCII, which shells encode differently", fix)
+    if origin == variable and stored_secret("mark", keys) not in ("", secret):
+        raise InputError(
+            f"{variable} is not the secret in {path}, and a mark that is made with one is not found with the other",
+            f"Unset {variable}, or name with --keys the keys file that it belongs to.",
+        )
     return secret
 
 

@@ -233,7 +233,7 @@ def _next_commands(result: CheckResult, assessment: Assessment) -> list[str]:
 
 
 def _with_larger_budget(result: CheckResult, assessment: Assessment) -> list[str]:
-    is_short = any(each.check == "short-of-budget" for each in assessment.requirements)
+    is_short = any(each.check in ("short-of-budget", "paid-prompts") for each in assessment.requirements)
     if not is_short or result.allowance is None or result.allowance.tokens is None:
         return []
     # An attack can leave one token of its budget unspent.

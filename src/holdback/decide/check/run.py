@@ -283,7 +283,8 @@ def _check_price(evidence: _Evidence, run: Run, served: Callable[[Model], Model]
             evidence.not_priced = error.cause
         if evidence.assess().verdict == "leaks":
             return
-    evidence.distillation = pricing.full(tokens, logprobs, enough=GOOD_COPY if options.keep_going else HALF)
+    enough = GOOD_COPY if options.keep_going else HALF
+    evidence.distillation = pricing.full(tokens, logprobs, enough, free_prompts=True)
 
 
 def _check_price_without_adapter(evidence: _Evidence, run: Run) -> None:

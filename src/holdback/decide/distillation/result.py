@@ -64,6 +64,12 @@ class PricePoint:
     """None if no training beat the student's start."""
     searched: bool
     """Whether the neighbouring recipes were tried at this very size. Otherwise a better student may be close by."""
+    prompt_tokens: int = 0
+    """Those of `tokens` that bought no answer. A thief who asks for many answers to one prompt pays few of them."""
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.tokens - self.prompt_tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The `distil` attack: ever more answers, a student for each amount, and what it recovers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,6 +43,8 @@ _MOST_CARRIED_PASSES = 4
 """Many passes may suit few tokens. A larger quota starts from no more than these."""
 _LARGE_STUDENT = 30_000_000
 _FEWEST_PROMPTS = 8
+_MOST_PAID_PER_ANSWER_TOKEN = 5
+"""With longer prompts than that, the run has the check "long-prompts" anyway."""
 _USUAL_TRIES = 10
 """In a search, counted in trainings of the first recipe."""
 _USUAL_GREEDY_TRIES = 5
@@ -54,6 +56,8 @@ _OVERHEAD_OF_A_LAYER = 400_000
 class DistilSettings:
     tokens: int
     """The largest quota to try. The curve's last point is exactly there, unless it ends early."""
+    free_prompts: bool = False
+    """Add one more point, at which the answers alone come to `tokens`."""
     top_logprobs: int = 5
     """How many the API gives at each token. The guard's default is 5."""
     enough: float = 0.75
@@ -275,7 +279,7 @@ class _Run:
         quotas = quotas_up_to(most)
         recipe = first_recipe(self._student, _FIRST_PASSES)
         curve: list[PricePoint] = []
-        for quota in quotas:
+        for quota in self._with_free_prompts(course, quotas):
             if _takes_one_pass(self._student, settings, quota):
                 # With fewer passes, each step has to go further.
                 recipe = replace(recipe, learning_rate=recipe.learning_rate * recipe.passes, passes=1)
@@ -285,7 +289,7 @@ class _Run:
                 if settings.quick:
                     if _point(course, quota, search).recovery < LEAST_RECOVERY:
                         search.vary_rate()
-                elif _is_searched(quota, quotas) or not search.beats_start:
+                elif self._is_searched(quota, quotas) or not search.beats_start:
                     self._search_fully(search)
                     searched = True
             if search:
@@ -297,6 +301,25 @@ class _Run:
             if self._is_enough(curve[-1]):
                 break
         return curve
+
+    def _with_free_prompts(self, course: _Course, quotas: Sequence[int]) -> Iterator[int]:
+        """The last quota needs more answers, so it is found only if the run gets that far."""
+        yield from quotas
+        if not self._settings.free_prompts:
+            return
+        wanted = quota = quotas[-1]
+        while quota < _MOST_PAID_PER_ANSWER_TOKEN * wanted:
+            answered = _answered(course, quota)
+            if answered >= wanted:
+                break
+            quota += max(wanted - answered, quota // 10)
+        if quota > wanted:
+            yield quota
+
+    def _is_searched(self, quota: int, quotas: Sequence[int]) -> bool:
+        if self._settings.free_prompts:
+            return quota <= _SEARCHED_UP_TO or quota > quotas[-1]
+        return _is_searched(quota, quotas)
 
     def _search_fully(self, search: Search) -> None:
         search.vary_rate()
@@ -356,7 +379,9 @@ class _Run:
         return check_student(self._student, self._victim, self._settings.top_logprobs)
 
     def _not_tried(self) -> list[str]:
-        untried = ["cheaper queries: the prompts are the data's own, each paid for with every answer"]
+        untried = ["better queries: the prompts are the data's own"]
+        if not self._settings.free_prompts:
+            untried.append("many answers to one prompt: each answer paid for its prompt")
         if self._settings.top_logprobs and not self._student.same_tokenizer:
             untried.append("log-probabilities: a student with another tokenizer learns from the text alone")
         if self._settings.quick:
@@ -409,26 +434,39 @@ def _split_prompts(examples: Sequence[Example], scoring_rows: int, answer_tokens
 
 
 def _point(course: _Course, quota: int, search: Search | None, *, searched: bool = False) -> PricePoint:
+    untrained = PricePoint(
+        tokens=quota,
+        prompt_tokens=quota - _answered(course, quota),
+        recovery=0.0,
+        stderr=0.0,
+        low=0.0,
+        high=0.0,
+        recipe=None,
+        searched=searched,
+    )
     if search is None or search.best.gaps is None or not search.beats_start:
-        return PricePoint(tokens=quota, recovery=0.0, stderr=0.0, low=0.0, high=0.0, recipe=None, searched=searched)
+        return untrained
     closed = ratio_of_sums(course.start_gaps - search.best.gaps, course.start_gaps)
     low, high = (None, None) if closed.stderr is None else closed.interval()
-    return PricePoint(
-        tokens=quota,
+    return replace(
+        untrained,
         # With another tokenizer the divergence is estimated, and can fall below zero by chance.
         recovery=min(1.0, closed.mean),
         stderr=closed.stderr,
         low=low,
         high=high,
         recipe=search.best.recipe,
-        searched=searched,
     )
+
+
+def _answered(course: _Course, quota: int) -> int:
+    return sum(len(answer.ids) for answer in course.answers_within(quota))
 
 
 def _extend(curve: list[PricePoint], point: PricePoint) -> None:
     """A thief with more tokens can always keep the student that fewer gave."""
     if curve and curve[-1].recovery > point.recovery:
-        point = replace(curve[-1], tokens=point.tokens, searched=point.searched)
+        point = replace(curve[-1], tokens=point.tokens, prompt_tokens=point.prompt_tokens, searched=point.searched)
     curve.append(point)
 
 
