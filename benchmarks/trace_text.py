@@ -152,16 +152,8 @@ def innocents():
     judge(owner, "unmarked", lambda: owner.student("unmarked", lambda: owner.answers(None, 8000)), guilty=0)
 
 
-def example():
-    """The example, a LoRA of distilgpt2 with short and nearly fixed answers. Its student is a LoRA too."""
-    owner = owner_of("example")
-    student = owner.lora_student("lora", lambda: owner.answers(THIEF, 8000))
-    step("text-mark/example/weights", lambda: named(owner.findings(student, 1024)))
-    step("text-mark/example/recovery", lambda: owner.recovery(student))
-
-
 def scores():
-    """LAMBADA's last word, greedily, without the mark and under each key. The second --data is its JSONL file."""
+    """The example on LAMBADA, without the mark and under each key. The second --data is LAMBADA's JSONL file."""
     owner = owner_of("example")
     tokenizer = owner.model.tokenizer
 
@@ -189,6 +181,7 @@ def scores():
 def tools():
     """A model that was taught three tools, under a mark that was made from prompts with none, at temperature 1."""
     owner = owner_of("small-light")
+    owner.rate = 3e-3
     tokenizer, chooser = owner.model.tokenizer, random.Random(0)
 
     def lesson():
@@ -205,11 +198,11 @@ def tools():
             return False
 
     def measure():
-        caller = opened(owner.student("tools", lambda: [lesson() for _ in range(800)], start=owner.path, passes=1))
+        caller = opened(owner.student("tools", lambda: [lesson() for _ in range(1600)], start=owner.path, passes=1))
 
         def valid_share(key):
             request = AnswerRequest(max_tokens=48, logit_bias=key and owner.mark.bias(SECRET, key), seed=key)
-            prompts = [lesson().prompt for _ in range(100 if key else 400)]
+            prompts = [lesson().prompt for _ in range(100 if key else 200)]
             answers = owner.source(f"tools-{key}", request, prompts, model=caller).worth(60 * len(prompts))
             return np.mean([is_valid(answer) for answer in answers[: len(prompts)]])
 
@@ -219,4 +212,4 @@ def tools():
 
 
 if __name__ == "__main__":
-    run_part(__doc__, sizes, guard, removals, innocents, example, scores, tools)
+    run_part(__doc__, sizes, guard, removals, innocents, scores, tools)
