@@ -33,7 +33,7 @@ from holdback.training.fidelity import FidelityScorer
 from holdback.training.trainee import Hardware
 
 MODEL_FOLDER = "model"
-_REVISION = 1
+_REVISION = 2
 _SHAPES_TRAINING = ("from_base", "seed", "epochs", "learning_rate", "batch_tokens", "scoring_rows", "max_tokens")
 
 
