@@ -152,8 +152,8 @@ def _run_report(flags: dict[str, Any]) -> None:
     if options.json:
         sys.stdout.write(to_json(decision))
     else:
-        for assessment in decision.deployments:
-            print(printable(assessment.reason))
+        for line in decision.release or [each.reason for each in decision.deployments]:
+            print(printable(line))
         print(printable(f"Wrote {decision.page}"))
     if options.exit_code:
         raise typer.Exit(decision.exit_code)

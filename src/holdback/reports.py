@@ -23,6 +23,7 @@ from holdback.decide.check.result import CheckResult, Decision
 from holdback.decide.joining import assess_release, assess_run
 from holdback.decide.plan.report import report_plan
 from holdback.decide.plan.result import PlanResult
+from holdback.decide.release import words
 from holdback.decide.release.report import report_customers
 from holdback.decide.release.result import ReleaseResult
 from holdback.decide.release.rule import as_of
@@ -149,4 +150,5 @@ def _report_customers(stored: ReleaseResult, page: Path) -> Decision:
         deployments=tuple(dict.fromkeys(each.assessment for each in result.customers if each.assessment)),
         page=str(page),
         exit_code=result.exit_code,
+        release=words.summary(result),
     )

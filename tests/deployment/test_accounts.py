@@ -36,7 +36,7 @@ def test_keys_in_another_encoding_are_refused_with_the_fix(encoding, tmp_path):
         ("", "holds no key"),
         (f"{ACME}\n", "not valid TOML at line 1"),
         (f'{ACME} = "acme"\n', "outside any named table"),
-        (KEYS.replace("quota", "qouta"), "must have a key and a quota"),
+        (KEYS.replace("quota", "qouta"), "unknown field"),
         (KEYS.replace("200_000", "-1"), "not a whole number"),
         (KEYS.replace("200_000", "200.000"), "not a whole number"),
         (KEYS.replace("200_000", "200,000"), "not valid TOML at line 4"),
@@ -44,6 +44,7 @@ def test_keys_in_another_encoding_are_refused_with_the_fix(encoding, tmp_path):
         (KEYS.replace('["support"]', '"support"'), "not a list of names"),
         (KEYS + KEYS.replace("Müller", "Meier"), "have the same key"),
         ("format_version = 99\n" + KEYS, "Upgrade holdback"),
+        ('format_version = "2"\n' + KEYS, "without quotes"),
         pytest.param("#" * 5 * 2**20, "too large", id="large"),
     ],
 )

@@ -70,7 +70,7 @@ def release(*customers, today=TODAY, model=MODEL):
     judged = tuple(rule.judge(each, today) for each in customers)
     return ReleaseResult(
         command="holdback check",
-        settings=Settings(model="./adapter", keys="keys.toml"),
+        settings=Settings(model="./adapter", base=[], keys="keys.toml"),
         versions=PLAN.versions,
         not_tried=(),
         date=today.isoformat(),

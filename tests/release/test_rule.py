@@ -6,10 +6,12 @@ from typing import get_args
 
 import pytest
 
+from holdback.core.codec import to_json
 from holdback.decide.release import rule
 from holdback.decide.release.controls import controls_of
 from holdback.decide.release.options import Acceptance
-from holdback.decide.release.result import Access, AdapterEvidence, Limit
+from holdback.decide.release.result import Access, AdapterEvidence, CopyEvidence, Limit
+from holdback.reports import report_of
 from tests.release.made_up import ACCEPTED, TODAY, assessment, release, served, with_weights
 
 EXPIRED = Acceptance(by="Security", until="2027-01-14")
@@ -122,3 +124,22 @@ def test_a_control_is_met_only_where_it_was_tested(customers, limits, raw_output
         "11.3.3": marks,
         "11.3.4": "not tested",
     }
+
+
+def test_report_says_whose_acceptance_has_expired_since(command, tmp_path):
+    lapsed = with_weights(accept=Acceptance(by="Security", until="2020-06-30"))
+    stored = release(lapsed, served(), today=datetime.date(2020, 1, 1))
+    assert stored.passes
+    (tmp_path / "result.json").write_text(to_json(stored))
+    done = command("report result.json --exit-code")
+    assert done.code == 1
+    assert done.out.splitlines()[:2] == [
+        "Do not release: 1 of 2 customers does not pass.",
+        "acme: The acceptance has expired.",
+    ]
+
+
+def test_a_copy_that_was_not_read_is_not_said_to_lack_its_mark():
+    unread = CopyEvidence(likeness="unreadable", problem="There is nothing at for-acme")
+    (finding,) = report_of(release(with_weights(copy_evidence=unread))).findings
+    assert "nothing at for-acme" in finding.fix

@@ -64,3 +64,5 @@ class Decision:
     page: str
     exit_code: int
     """That of `--exit-code`. A release whose leaks are all accepted has 0."""
+    release: tuple[str, ...] = ()
+    """For a check with customers: whether it passes today, and what stops each who does not."""

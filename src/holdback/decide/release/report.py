@@ -120,12 +120,12 @@ def _plain(text: str) -> str:
 
 
 def _findings(result: ReleaseResult, customer: CustomerResult) -> list[Finding]:
-    """What follows from a server that could not be called is left out."""
+    """What follows from a server that could not be called, or a copy that could not be read, is left out."""
     server = customer.server_evidence
     shown: Sequence[Obstacle] = customer.obstacles
     if server and server.access != "keyed":
         shown = [each for each in shown if each not in ("inconclusive", "untraced")]
-    if "other-mark" in shown and customer.deployment != "whole":
+    if "unreadable-copy" in shown or ("other-mark" in shown and customer.deployment != "whole"):
         shown = [each for each in shown if each != "untraced"]
     return [
         Finding(
@@ -178,6 +178,8 @@ def _fix(result: ReleaseResult, customer: CustomerResult, obstacle: Obstacle) ->
         return f"Settle this, which no acceptance covers: {_plain(missing)}" if missing else _FIXES[obstacle]
     if customer.deployment == "whole" and obstacle in ("untraced", "other-model"):
         return _MARK_A_COPY
+    if obstacle == "unreadable-copy" and customer.copy_evidence and customer.copy_evidence.problem:
+        return f"{_FIXES[obstacle]} {_plain(customer.copy_evidence.problem)}."
     if obstacle != "untraced":
         return _FIXES[obstacle]
     if not result.has_secret:

@@ -59,6 +59,11 @@ def headline(result: ReleaseResult) -> str:
     return f"{passes}. No attack that was tried copied the model."
 
 
+def summary(result: ReleaseResult) -> tuple[str, ...]:
+    failing = [f"{each.name}: {problem(each.obstacles[0])}" for each in result.customers if not each.passes]
+    return tuple(line for line in (headline(result), *failing, unlisted(result)) if line)
+
+
 def tone(result: ReleaseResult) -> Tone:
     if not result.passes:
         return "bad"
