@@ -30,7 +30,7 @@ def test_a_benchmark_and_each_of_its_parts_show_their_help(name, monkeypatch, ca
 
 def test_the_manual_names_benchmarks_that_exist():
     text = "".join(page.read_text() for page in CHECKOUT.glob("docs/*.md"))
-    named = re.findall(r"\bbenchmarks\.([a-z_]+) ?([a-z]*)", text)
+    named = re.findall(r"\bbenchmarks\.([a-z_]+) ?([a-z_]*)", text)
     assert named
     for name, part in named:
         assert name in SCRIPTS
