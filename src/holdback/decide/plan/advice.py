@@ -36,7 +36,7 @@ def _for_answers(plan: PlanResult, customer: str = EXAMPLE_CUSTOMERS["answers"])
     ]
     reason = "They get no file to copy. The guard closes the server's shortcuts, and limits each key."
     if plan.can_mark_answers:
-        reason += " It also marks each key's answers, so that a model trained on them names that key."
+        reason += " It also marks each key's answers, so that a model trained on enough of them may name that key."
     return Recommendation(
         need="answers",
         ground="needs-no-weights",

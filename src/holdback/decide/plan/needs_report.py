@@ -30,7 +30,7 @@ _SPLIT = (
     "rest from what your server sends. Hardening loses part of the fine-tune. The second plan prints the next steps."
 )
 _REMARKS: dict[Deployment, str] = {
-    "api": "`customer add` prints the customer's key. The server stays running.",
+    "api": "`customer add` prints the customer's key. The command that serves runs until you stop it.",
     "split": "Hand over the split's `public/` folder alone, and the key that `customer add` prints. `--accept-leak` "
     "states that you know a customer can copy the rest.",
     "whole": "`customer add` makes the secret that marks are drawn from. Hand over the `model/` folder alone.",
@@ -74,7 +74,7 @@ def _remark(advice: Recommendation) -> str:
     if advice.ground == "tune-at-home":
         return (
             "The first command is the customer's, with their own rows in place of yours. `customer add` tests their "
-            "adapter and prints their key. The server stays running."
+            "adapter and prints their key. `serve` runs until you stop it."
         )
     return _REMARKS[advice.deployment]
 
@@ -93,14 +93,14 @@ def _cost(cost: CopyCost | None) -> str:
     share = percent(max(0, cost.recovery))
     money = "" if cost.dollars is None else f" ({dollars(cost.dollars)})"
     bought = f"{cost.tokens:,} tokens of requests{money} gave a {share} copy"
-    return bought if cost.recovery >= COPIED else f"{bought}, and more would give a better one"
+    return bought if cost.recovery >= COPIED else f"{bought}, and more may give a better one"
 
 
 def _trace(advice: Recommendation) -> str:
     if advice.traced_by == "weight-mark":
-        return "Yes, by the mark in the files. Not a new model that they train on its answers"
+        return "Yes, by the mark in the files, but not a new model that they train on its answers"
     if advice.traced_by == "boundary-mark":
         return "Yes, if it is made from what your server sends, which is marked. A poor copy may lose the mark"
     if advice.traced_by == "text-mark":
-        return "Yes, by the mark in their answers, unless the copy is made from few tokens or the thief removes it"
+        return "Sometimes, by the mark in their answers. A small or cheap copy can escape it, and a thief can remove it"
     return "No: this model has too few different tokens to carry a mark in its answers"

@@ -281,7 +281,7 @@ def _attack_table(result: PlanResult, attacks: Sequence[PlanAttack]) -> Table:
         note += " There is no recovery where the start already matches the model."
     return Table(
         title="The copies that were tried",
-        header=("Attack", "Query tokens", *_MEASURES),
+        header=("Attack", "Tokens", *_MEASURES),
         rows=[(_attack_name(result, each), f"{each.query_tokens:,}", *_measures(each)) for each in attacks],
         note=note,
     )
