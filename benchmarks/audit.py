@@ -40,7 +40,7 @@ def widths():
         step(f"audit-width-{name}-{given.dtype}", lambda name=name: audit(name, given.dtype))
 
 
-GOAL = 1e-2
+LARGEST_ERROR = 1e-2
 
 
 def folder_of(name):
@@ -64,8 +64,8 @@ def error_of(axes, truth):
 
 
 def solve(samples, truth, device="cpu"):
-    """Whitening included, and stopped by the solver's own estimate, at half the goal."""
-    method = SolverOptions(tolerance=GOAL / 2, largest_direct_rank=0, device=device)
+    """Whitening included, and stopped by the solver's own estimate, at half of `LARGEST_ERROR`."""
+    method = SolverOptions(tolerance=LARGEST_ERROR / 2, largest_direct_rank=0, device=device)
     start = time.monotonic()
     seconds, fit = timed(lambda: fit_ellipsoid(samples, method, progress=Progress(shown=True)))
     return {
