@@ -6,7 +6,7 @@ from fastapi.responses import JSONResponse
 
 from tests.guard.marks import PAIRS, SECRET, mark_of, marked
 from tests.guard.models import FIRST_PAIR, GO_TEMPLATE, write_adapter
-from tests.guard.servers import key_of, keyed
+from tests.guard.servers import key_of, keyed, write_keys
 from tests.support.gguf_files import tiny_llama, write_gguf
 from tests.support.llama_server import llama_server, needs_llama_cpp
 from tests.support.ollama_server import OLLAMA_MODEL, needs_ollama, ollama_server
@@ -67,6 +67,42 @@ def test_nothing_is_sampled_while_llama_cpps_adapters_are_unknown(upstream, tmp_
     upstream.pages = {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}, "/lora-adapters": {}}
     with keyed(upstream.url, tmp_path, KEYS) as client:
         assert (client.post(CHAT, json={}, headers=ANN).status_code, upstream.got) == (502, [])
+
+
+@pytest.mark.parametrize("server", ["llamacpp", "vllm", "library"])
+def test_deleting_the_last_table_with_an_adapter_gives_it_to_nobody(upstream, tmp_path, server):
+    upstream.pages["/v1/models"] = {"data": [{"id": name, "owned_by": server} for name in ("m", "acme")]}
+    if server == "llamacpp":
+        upstream.pages["/lora-adapters"] = [{"id": 0, "path": "loras/acme.gguf", "scale": 1}]
+    only_eve = {"eve": KEYS["eve"]}
+
+    def assert_closed(client):
+        assert client.post(CHAT, json={"model": "acme"}, headers=key_of("eve")).status_code == 404
+        assert listed(client, "eve") == ["m"]
+        assert client.post(CHAT, json={"model": "m"}, headers=key_of("eve")).status_code == 200
+        assert upstream.got[-1].body.get("lora") == ([{"id": 0, "scale": 0}] if server == "llamacpp" else None)
+
+    with keyed(upstream.url, tmp_path, only_eve) as client:
+        keys = write_keys(tmp_path, only_eve | {"ann": KEYS["ann"]})
+        assert client.post(CHAT, json={"model": "acme"}, headers=ANN).status_code == 200
+        write_keys(tmp_path, only_eve)
+        assert_closed(client)
+    with keyed(upstream.url, tmp_path, only_eve) as restarted:
+        assert_closed(restarted)
+
+    # An admitted adapter is known by its folder, even to a guard that never saw its table.
+    (tmp_path / f"{keys.name}.adapters" / "acme").mkdir(parents=True)
+    with keyed(upstream.url, tmp_path, only_eve, usage=str(tmp_path / "new.usage")) as elsewhere:
+        assert_closed(elsewhere)
+
+
+def test_a_key_keeps_an_adapter_that_is_renamed_and_loses_one_that_is_taken_away(upstream, tmp_path):
+    upstream.pages["/lora-adapters"] = [{"id": 0, "path": "loras/acme.gguf", "scale": 1}]
+    with keyed(upstream.url, tmp_path, {"ann": 'adapters = ["acme.gguf", "Acme", "old"]'}) as client:
+        write_keys(tmp_path, {"ann": 'adapters = ["acme"]'})
+        assert client.post(CHAT, json={"model": "old"}, headers=ANN).status_code == 404
+        assert client.post(CHAT, json={"model": "acme:latest"}, headers=ANN).status_code == 200
+        assert upstream.got[-1].body["lora"] == [{"id": 0, "scale": 1}]
 
 
 @pytest.fixture(scope="module")

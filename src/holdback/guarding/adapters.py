@@ -25,12 +25,19 @@ def no_such_model(field: str = "model") -> Refusal:
 
 
 class AdapterAccess:
-    """What one key may use of a server. `assigned` is the adapters of all keys together."""
+    """What one key may use of a server.
 
-    def __init__(self, own: Collection[str], assigned: Collection[str], listing: Listing) -> None:
+    `assigned` is its own adapters, and all that others have or ever had. `lost` is those that only this key once had.
+    """
+
+    def __init__(
+        self, own: Collection[str], assigned: Collection[str], lost: Collection[str], listing: Listing
+    ) -> None:
         self._own, self._assigned, self._listing = own, assigned, listing
         listed = {model["id"] for model in listing.models if model.get("parent")}
-        self._foreign = {*assigned, *listed} - set(own)
+        # The owner may only have changed the spelling of a name.
+        taken_away = {name for name in lost if _words(name) not in map(_words, own)}
+        self._foreign = {*assigned, *listed, *taken_away} - set(own)
 
     @property
     def may_apply_adapters_unasked(self) -> bool:

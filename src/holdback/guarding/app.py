@@ -49,7 +49,7 @@ def guarding(options: GuardOptions, progress: Progress) -> Iterator[App]:
             marker = _proved_marker(options.mark, options, forwarder, progress) if options.mark is not None else None
             usage = Usage(Path(options.usage or f"{options.keys}.usage").expanduser())
             accounts = Accounts(stack.enter_context(contextlib.closing(usage)), options.slots)
-            app = KeyedGuard(forwarder, policy, accounts, keys, marker)
+            app = KeyedGuard(forwarder, policy, accounts, keys, usage, marker)
             body_bytes = policy.max_body_mib * 2**20
             rate, price = options.requests_per_minute, options.alerts.alert_tokens
             app = AuthMiddleware(app, keys, usage, body_bytes, rate=rate, is_public=_is_public, price=price)

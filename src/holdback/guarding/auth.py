@@ -47,6 +47,8 @@ class AuthMiddleware:
         self._buckets: dict[str, tuple[float, float]] = {}
         self._watch = Watch(usage, price) if keys else None
         self._refreshed = 0.0
+        if keys:
+            usage.note_grants(keys.grants)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -103,6 +105,7 @@ class AuthMiddleware:
         active = {customer.name for customer in self._keys.customers}
         self._usage.stopped = set(self._in_flight) - active
         monitoring.announce(scope, {"event": monitoring.KEYS_RELOADED, "keys": len(active)})
+        self._usage.note_grants(self._keys.grants)
 
     def _count_request(self, customer: Customer) -> None:
         """A token bucket that holds one minute's requests."""

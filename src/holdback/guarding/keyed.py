@@ -17,7 +17,9 @@ from holdback.guarding.options import GuardPolicy
 from holdback.guarding.replies import GuardedReply, ReplyReader
 from holdback.guarding.requests import Admitted
 from holdback.guarding.routes import MODELS, ROUTES, GuardedRoute
+from holdback.guarding.sealed import sealed_names
 from holdback.guarding.secret_files import find_secret
+from holdback.guarding.usage import Usage
 
 _WORTH_COUNTING = 1024
 """A prompt with a higher bound is counted by the server if its answer ended without a count."""
@@ -26,20 +28,29 @@ _WORTH_COUNTING = 1024
 class KeyedGuard(GuardMiddleware):
     """Sits inside `AuthMiddleware`, and holds each key to its quota, its adapters and its share of the server."""
 
-    def __init__(self, app: App, policy: GuardPolicy, accounts: Accounts, keys: Keys, marker: Marker | None) -> None:
+    def __init__(
+        self, app: App, policy: GuardPolicy, accounts: Accounts, keys: Keys, usage: Usage, marker: Marker | None
+    ) -> None:
         super().__init__(app, policy, secret=find_secret("noise", keys.path), marker=marker)
         self._accounts = accounts
         self._keys = keys
+        self._earlier_grants = usage.grants()
 
-    async def _access(self, scope: Scope) -> AdapterAccess:
-        # A revoked customer's adapter stays closed to the others.
-        assigned = {name for customer in self._keys.records for name in customer.adapters or ()}
-        return AdapterAccess(scope[CUSTOMER].adapters, assigned, await self._upstream.listing(scope))
+    async def _access(self, scope: Scope) -> AdapterAccess | None:
+        """None if no customer has ever had an adapter. One stays closed after its table is revoked or deleted."""
+        grants = self._earlier_grants | self._keys.grants
+        sealed = sealed_names(self._keys.path)
+        if not (grants or sealed or self._keys.assigns_adapters):
+            return None
+        customer = scope[CUSTOMER]
+        assigned = {*customer.adapters, *sealed, *(adapter for name, adapter in grants if name != customer.name)}
+        lost = {adapter for _, adapter in grants} - assigned
+        return AdapterAccess(customer.adapters, assigned, lost, await self._upstream.listing(scope))
 
     async def _model_filter(self, scope: Scope, route: GuardedRoute) -> Callable[[list[Json]], list[Json]]:
-        if not self._keys.assigns_adapters:
-            return list
         access = await self._access(scope)
+        if access is None:
+            return list
         loaded = None
         if route is ROUTES[MODELS] and access.may_apply_adapters_unasked:
             loaded = await self._upstream.loaded_adapters(scope, None)
@@ -47,7 +58,7 @@ class KeyedGuard(GuardMiddleware):
 
     async def _serve(self, scope: Scope, listen: Receive, reply: GuardedReply, request: Admitted) -> None:
         route, body = request.route, request.body
-        access = await self._access(scope) if self._keys.assigns_adapters else None
+        access = await self._access(scope)
         if access:
             access.check(request)
             reply.reword = access.concealed

@@ -72,12 +72,15 @@ class Keys:
 
     records: list[Customer]
     """Everyone in the file, also the revoked and those who only got a copy."""
-    assigns_adapters: bool
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._stamp = _stamp(path)
         self._is_unread = False
+        self.assigns_adapters = False
+        """Whether the file has, at any time since it was first read."""
+        self.grants: set[tuple[str, str]] = set()
+        """Each customer's name with that of an adapter that they have had in that time."""
         self._load()
 
     @property
@@ -135,7 +138,8 @@ class Keys:
                 by_name[customer.name] = key
                 by_digest[hashlib.sha256(key.encode()).digest()] = customer
         self.records = records
-        self.assigns_adapters = any("adapters" in entry or "adapter" in entry for entry in entries.values())
+        self.assigns_adapters |= any("adapters" in entry or "adapter" in entry for entry in entries.values())
+        self.grants |= {(customer.name, name) for customer in records for name in customer.adapters or ()}
         self._by_name: dict[str, str] = by_name
         self._by_digest: dict[bytes, Customer] = by_digest
 

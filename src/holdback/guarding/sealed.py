@@ -20,6 +20,11 @@ def adapters_folder(keys: Path) -> Path:
     return Path(f"{keys}.adapters")
 
 
+def sealed_names(keys: Path) -> set[str]:
+    """Of every adapter that was ever admitted, unless its folder was deleted."""
+    return {path.name for path in adapters_folder(keys).glob("[!.]*")}
+
+
 def seal(
     keys: Path, customer: str, write: Callable[[Path], object], fingerprint: str, retrained: bool
 ) -> SealedAdapter:

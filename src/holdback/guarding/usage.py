@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from holdback.core.errors import InputError, first_line
@@ -18,6 +18,7 @@ _TABLES = (
     "spent (name TEXT PRIMARY KEY, tokens INTEGER NOT NULL)",
     "daily (name TEXT, day TEXT, tokens INTEGER NOT NULL, PRIMARY KEY (name, day)) WITHOUT ROWID",
     "alerts (name TEXT, code TEXT, occasion TEXT, day TEXT NOT NULL, PRIMARY KEY (name, code, occasion))",
+    "grants (name TEXT, adapter TEXT, PRIMARY KEY (name, adapter))",
 )
 
 
@@ -113,6 +114,16 @@ class Usage:
         with self._lock:
             rows = self._database.execute("SELECT code, max(day) FROM alerts WHERE name = ? GROUP BY code", (name,))
             return {code: datetime.date.fromisoformat(day) for code, day in rows}
+
+    def note_grants(self, grants: Iterable[tuple[str, str]]) -> None:
+        """Who has had which adapter. A server may still have it loaded when the file of keys no longer names it."""
+        if new := set(grants) - self.grants():
+            with self._transaction():
+                self._database.executemany("INSERT OR IGNORE INTO grants VALUES (?, ?)", new)
+
+    def grants(self) -> set[tuple[str, str]]:
+        with self._lock:
+            return set(self._database.execute("SELECT name, adapter FROM grants"))
 
     def _add(self, name: str, tokens: int, day: datetime.date) -> None:
         values = {"name": name, "tokens": tokens, "day": day.isoformat()}
