@@ -37,6 +37,7 @@ from holdback.version import __version__
 _INTERRUPTED = 130
 _MORE = "More options"
 _LAST_PANELS = ("Data", "Server", "Training", "Benchmarks", "Network", "Model", "Output")
+_RUNS = Path("holdback-runs")
 _MEMORY_FLAGS = ("micro_batch_tokens", "recompute")
 """They do not change a result, so a run may resume with others."""
 
@@ -107,10 +108,17 @@ def _explain(error: Exception) -> HoldbackError:
 
 def _run_job(command: Command, given: dict[str, Any]) -> None:
     """Print the result, and exit as its verdict says."""
-    # The file may name the model and the run folder, so it is read before the folder is chosen.
-    flags = command.read_file(given) if command.read_file else given
+    flags = given
+    if command.read_file:
+        given = {name: value for name, value in given.items() if value is not None}
+        if "out" not in given:
+            # The file may be broken, or name another model than it did.
+            folders = list(_RUNS.glob(f"{command.name}-*-{_digest_of(command, given)}"))
+            withdraw_old_passes(command.name, {**given, "out": folders})
+        # The file may name the model and the run folder, so it is read before the folder is chosen.
+        flags = command.read_file(given)
     output = OutputOptions.of(flags)
-    out = Path(output.out or _default_folder(command, flags))
+    out = Path(output.out or _RUNS / f"{command.name}-{_subject(command, flags)}-{_digest_of(command, given)}")
     try:
         # Libraries and a model's own code may print, and stdout is for the result.
         with contextlib.redirect_stdout(sys.stderr):
@@ -133,17 +141,22 @@ def _run_job(command: Command, given: dict[str, Any]) -> None:
         raise typer.Exit(EXIT_CODES[verdict])
 
 
-def _default_folder(command: Command, flags: dict[str, Any]) -> Path:
-    """The same command gets the same folder, so that it resumes, and another gets its own."""
+def _subject(command: Command, flags: dict[str, Any]) -> str:
+    first = next(each.name for each in command.options.offered().values() if each.positional)
+    return re.sub(r"[^\w.-]+", "-", Path(flags.get(first, "")).name)[:60]
+
+
+def _digest_of(command: Command, given: dict[str, Any]) -> str:
+    """The same command line gets the same folder, whatever its file holds, so that it resumes. Another gets its own."""
     options = command.options.offered()
-    first = next(each.name for each in options.values() if each.positional)
-    subject = re.sub(r"[^\w.-]+", "-", Path(flags.get(first, "")).name)[:60]
     deciding = {
         name: value
-        for name, value in sorted(flags.items())
+        for name, value in sorted(given.items())
         if name in options and options[name].stored and name not in _MEMORY_FLAGS and value != options[name].default
     }
-    return Path("holdback-runs") / f"{command.name}-{subject}-{digest(deciding)[:6]}"
+    if given.get("config"):
+        deciding["config"] = str(Path(given["config"]))
+    return digest(deciding)[:6]
 
 
 def _run_report(flags: dict[str, Any]) -> None:

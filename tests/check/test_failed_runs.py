@@ -3,6 +3,7 @@
 import pytest
 
 import holdback
+from tests.release.made_up import release, with_weights
 from tests.support import made_up
 from tests.support.refusals import assert_refused
 from tests.support.students import write_keys
@@ -51,6 +52,31 @@ def test_nor_does_a_mistake_in_the_word_that_names_the_outputs(line, command, tm
     assert command(f"check model {outputs}".replace(right, wrong)).code == 2
 
     assert left(tmp_path) == []
+
+
+@pytest.mark.parametrize("broken", [FILE.encode("utf-16"), FILE.replace('"', "").encode()], ids=["utf-16", "unquoted"])
+def test_nor_does_a_mistake_in_the_lines_that_name_the_outputs(line, command, tmp_path, broken):
+    (tmp_path / "holdback.toml").write_bytes(broken)
+    assert (command(line).code, left(tmp_path)) == (2, [])
+
+
+@pytest.mark.parametrize("edit", [("]", ""), ("./one", "./absent"), ("\n", "\nepsilon = 7\n"), ("model", "modle")])
+def test_without_out_an_edit_that_breaks_the_file_leaves_no_sign_off(command, monkeypatch, tmp_path, edit):
+    text = 'model = "./one"\n[customers.acme]\ndeployment = "whole"'
+    with monkeypatch.context() as patch:
+        patch.setattr("holdback.decide.release.run.run_release", lambda *_, **__: release(with_weights()))
+        for name, flags in (("holdback.toml", ""), ("other.toml", "--config other.toml")):
+            (tmp_path / name).write_text(text)
+            assert command(f"check {flags}").code == 0
+            if not flags:
+                (folder,) = (tmp_path / "holdback-runs").glob("check-one-*")
+    (tmp_path / "holdback.toml").write_text(text.replace(*edit, 1))
+
+    assert command("check").code == 2
+
+    assert [name for name in ("sign-off.html", "report.html", "result.json") if (folder / name).exists()] == []
+    # That of the other file stays.
+    assert len(list(tmp_path.glob("holdback-runs/*/sign-off.html"))) == 1
 
 
 def test_nor_does_a_mistyped_keyword(line, tmp_path):

@@ -1,6 +1,8 @@
 """`holdback.toml`, which may hold the options of `check` and the customers of a release."""
 
+import codecs
 import difflib
+import re
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -23,6 +25,8 @@ _CONSENTS = ("trust_remote_code", "allow_pickle", "authorized")
 _ALTERNATIVES = {"private": "plan", "plan": "private", "base": "no_base", "no_base": "base"}
 """A flag also replaces the file's other way of saying the same thing."""
 _OF_ONE_DEPLOYMENT = ("deployment", "url")
+_OUTPUT_LINE = re.compile(r"""\s*(out|junit|sarif)\s*[=:]\s*["'“‘]?([^"'”’#\0]+)""")
+"""Also matches one whose quotes are missing or curly."""
 _WANTED = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -57,7 +61,11 @@ def outputs_in_file(config: Any) -> dict[str, str]:
     if not path.is_file() or path.stat().st_size > _LARGEST_BYTES:
         return {}
     outputs = {}
-    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+    content = path.read_bytes()
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    for line in content.decode(encoding, errors="replace").splitlines():
+        if (loose := _OUTPUT_LINE.match(line)) and loose[2].strip():
+            outputs[loose[1]] = _beside(path, _KEYS[loose[1]], loose[2].strip())
         with suppress(ValueError, RecursionError):
             for name, value in tomllib.loads(line).items():
                 if name in ("out", "junit", "sarif", "plan") and isinstance(value, str):
