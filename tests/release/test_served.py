@@ -7,20 +7,21 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from fastapi import FastAPI
 
 import holdback
 from holdback.core.option_groups import LoadOptions
 from holdback.core.run import Run
 from holdback.decide.check import run as checking
 from holdback.decide.check.options import CheckOptions
-from holdback.decide.release.adapters import adaptation_of
 from holdback.decide.release.run import refuse_crossed_layers
-from holdback.guarding.keys import Keys
 from holdback.guarding.keys_editing import editing
 from holdback.guarding.sealed import seal
 from holdback.model.added_lora import AddedLora
 from holdback.model.opening import open_model
 from tests.deployment.deployed import served, served_model
+from tests.guard.servers import running
 from tests.project.conftest import go_offline
 from tests.release.guide import NEXT_YEAR
 from tests.release.made_up import assessment
@@ -71,11 +72,24 @@ def test_an_adapter_that_was_admitted_for_another_model_is_not_judged(trained):
     assert "another model" in acme.adapter.problem
 
 
-def test_naming_an_adapter_as_the_served_model_does_not_get_it_past_admission(trained):
-    holdback.customer_set("acme", adapters="acme-lora")
-    keys = Keys(Path("keys.toml"))
-    found = adaptation_of(keys.records[0], keys, open_model(str(trained.victim), LoadOptions()), "acme-lora")
-    assert (found.evidence.name, found.evidence.standing) == ("acme-lora", "unjudged")
+@pytest.mark.parametrize("known_from", ["keys", "server"])
+def test_naming_an_adapter_as_the_served_model_does_not_get_it_past_admission(trained, known_from):
+    peft = pytest.importorskip("peft")
+    base = transformers.AutoModelForCausalLM.from_pretrained(trained.base)
+    peft.get_peft_model(base, peft.LoraConfig(r=1, target_modules="all-linear")).save_pretrained("released")
+    models = [{"id": "base", "parent": None}]
+    if known_from == "keys":
+        holdback.customer_set("acme", adapters="other-lora")
+    else:
+        models.append({"id": "other-lora", "parent": "base"})
+    server = FastAPI()
+    server.get("/v1/models")(lambda: {"data": models})
+
+    with running(server) as url:
+        table = f'[customers.acme]\ndeployment = "api"\nurl = "{url}/v1"\nserved_model = "other-lora"'
+        Path("holdback.toml").write_text(table)
+        (acme,) = holdback.check("./released", rate=1000).customers
+    assert (acme.adapter.name, "unjudged-adapter" in acme.obstacles) == ("other-lora", True)
 
 
 @pytest.mark.parametrize(("plain", "verdict"), [(0.3, "holds"), (0.7, "leaks")])

@@ -1,6 +1,6 @@
 """The model that one customer's key gets: the owner's, with their admitted adapter if they have one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from holdback.core.errors import InputError
@@ -18,18 +18,20 @@ class Adaptation:
     """From the owner's model to this customer's. None if they get the owner's."""
 
 
-def adaptation_of(customer: Customer, keys: Keys, owner: Model, served_model: str | None) -> Adaptation:
-    admitted = customer.adapter
-    others = set(customer.adapters or ())
+def adaptation_of(customer: Customer | None, keys: Keys | None, owner: Model, offered: Collection[str]) -> Adaptation:
+    """`offered` is the adapters that the server lists to their key.
+
+    None is taken for the model that is being released, even if that is an adapter: a server gives only a name, and two
+    adapters of one base can answer too much alike to be told apart.
+    """
+    admitted = customer.adapter if customer else None
+    others = {*offered, *(customer.adapters or () if customer else ())}
     if admitted:
         others.discard(admitted.name)
-    elif served_model and owner.source.has_adapter:
-        # The adapter that the server knows by this name may be the very one that is being released.
-        others.discard(served_model)
     if others:
-        problem = f"Their key may use {', '.join(sorted(others))}, which is in their adapters and was not admitted"
+        problem = f"Their key may use {', '.join(sorted(others))}, which was not admitted"
         return Adaptation(AdapterEvidence(name=min(others), standing="unjudged", problem=problem))
-    if admitted is None:
+    if not (customer and keys and admitted):
         return Adaptation()
     try:
         lora = read_added_lora(sealed_folder(keys, customer, owner.summary.fingerprint), owner.architecture)

@@ -66,6 +66,20 @@ def usage_now(address: Address, options: ServerOptions) -> StatedUsage | None:
     return _usage_in(body) if status == 200 else None
 
 
+def offered_adapters(address: Address, options: ServerOptions) -> list[str]:
+    """Those in this key's list of models. vLLM and SGLang give an adapter a `parent`."""
+    try:
+        with _transport(address, options) as transport:
+            status, body = transport.exchange(f"{address.api}/models", None)
+        listing = read_json(body) if status == 200 else None
+    except (Stopped, Unanswered):
+        return []
+    models = listing.get("data") if isinstance(listing, dict) else None
+    if not isinstance(models, list):
+        return []
+    return [str(each.get("id")) for each in models if isinstance(each, dict) and each.get("parent")]
+
+
 def limit_of(before: StatedUsage | None, spent: int | None, received: int, filed_quota: int | None) -> Limit:
     """A stated quota is a limit only if the `received` tokens were among those `spent` since.
 

@@ -16,7 +16,7 @@ from holdback.decide.release.copies import untested_files
 from holdback.decide.release.options import Delivery
 from holdback.decide.release.result import CopyEvidence, Resemblance, ServerEvidence
 from holdback.decide.release.served_model import compare_with_server
-from holdback.decide.release.servers import StatedUsage, limit_of, try_access, usage_now
+from holdback.decide.release.servers import StatedUsage, limit_of, offered_adapters, try_access, usage_now
 from holdback.decide.release.tracing import Sample, Tracer
 from holdback.dialects.credentials import CALLER_KEY, read_key
 from holdback.dialects.transport import Address
@@ -99,8 +99,9 @@ class Visitor:
         record = next((each for each in self.keys.records if each.name == delivery.name), None) if self.keys else None
         served_model = delivery.served_model or self.options.server.served_model
         adaptation = Adaptation()
-        if record and self.keys and delivery.deployment != "split":
-            adaptation = adaptation_of(record, self.keys, self.owner, served_model)
+        if delivery.deployment != "split":
+            offered = offered_adapters(address, self.options.server) if key else []
+            adaptation = adaptation_of(record, self.keys, self.owner, offered)
         if adaptation.apply and adaptation.evidence:
             served_model = adaptation.evidence.name
         server = replace(self.options.server, served_model=served_model)
