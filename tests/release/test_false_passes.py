@@ -194,7 +194,7 @@ def test_the_printed_commands_run_and_clear_what_they_are_for(vendor, brief):
     Path("holdback.toml").write_text(text.replace('copy = "for-acme/model"', ""))
     report = report_of(holdback.check(out="release", rate=1000, max_requests=1))
     commands = [shlex.split(line) for line in (report.command, *report.then)]
-    assert [exit_code_of(words) for words in commands] == [0, 0, 0]
+    assert {exit_code_of(words) for words in commands} == {0}
 
     Path("holdback.toml").write_text(text.replace("for-acme", commands[0][-1]))
     result = holdback.check(out="release", rate=1000, max_requests=1, previous="release")

@@ -16,6 +16,7 @@ from tests.release.made_up import ACCEPTED, TODAY, assessment, release, served, 
 
 EXPIRED = Acceptance(by="Security", until="2027-01-14")
 VERDICTS = ("holds", "inconclusive", "leaks")
+PARTLY = "partly tested"
 HOLDS = assessment("api", server_audit="holds", distil="holds")
 
 
@@ -106,13 +107,13 @@ def test_a_release_with_no_customer_does_not_pass():
     ("customers", "limits", "raw_outputs", "marks"),
     [
         ([with_weights()], "not tested", "not tested", "met"),
-        ([with_weights(), served()], "not met", "met", "met"),
+        ([with_weights(), served()], "not met", "met", PARTLY),
         ([served(assessment=HOLDS, found=[])], "met", "met", "not met"),
-        ([served(assessment=HOLDS, limit="uncounted")], "not met", "met", "met"),
-        ([served(assessment=assessment("api", server_audit="leaks", distil="holds"))], "not tested", "not met", "met"),
+        ([served(assessment=HOLDS, limit="uncounted")], "not met", "met", PARTLY),
+        ([served(assessment=assessment("api", server_audit="leaks", distil="holds"))], "not tested", "not met", PARTLY),
         ([served(assessment=None, access="unreachable", server_evidence=None)], *["not tested"] * 3),
-        ([served(), served("b", "hosted")], "not met", "not tested", "met"),
-        ([served(), served("b", "split")], "not met", "not met", "met"),
+        ([served(), served("b", "hosted")], "not met", "not tested", PARTLY),
+        ([served(), served("b", "split")], "not met", "not met", PARTLY),
     ],
 )
 def test_a_control_is_met_only_where_it_was_tested(customers, limits, raw_outputs, marks):

@@ -45,6 +45,7 @@ def test_six_customers_with_long_names_print_on_one_sheet_and_fit_a_phone(show):
     text = page.locator("main").inner_text()
     for wanted in (*names, MODEL.fingerprint, "2027-01-15", LONG.by, "until 2999-06-30", "Signature", "11.3.3"):
         assert wanted in text
+    assert (text.count("not tested in a copy"), "traceable" in text.lower()) == (5, False)
     for width in (1100, 360):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

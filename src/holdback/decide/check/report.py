@@ -37,8 +37,9 @@ _LIMITS = {
 }
 _ANSWERS_LEAK = (
     "Most useful APIs leak in this way, since a copy takes fewer tokens than an honest customer needs. If your answers "
-    "carry no mark yet, make one and give it to the guard as `--mark`, so that a copy can name the key that made it. "
-    "With customers in `holdback.toml`, `check` tests that mark, and passes a traceable leak that someone has accepted."
+    "carry no mark yet, make one and give it to the guard as `--mark`. A copy may then name the key that made it, "
+    "though one from few tokens may not. With customers in `holdback.toml`, `check` passes a leak that someone has "
+    "accepted, if it finds the mark in the answers."
 )
 _TITLES = {
     "whole": "Shipping the weights",
@@ -65,6 +66,8 @@ def report_check(result: CheckResult, report_of: Reporter) -> Report:
     details = list(report.details)
     if result.is_marked:
         details.append(f"This copy was marked for {result.marked_for or 'a customer'}. Give it to nobody else.")
+    elif command and assessment.deployment == "whole":
+        details.append(f"Put your customer's name in place of {EXAMPLE_CUSTOMERS['premises']}.")
     if result.not_priced and any(each.check == "missing-student" for each in assessment.requirements):
         details.insert(0, f"No student was trained: {result.not_priced}.")
     if earlier:
@@ -220,7 +223,7 @@ def _next_commands(result: CheckResult, assessment: Assessment) -> list[str]:
         keys = flags.get("keys")
         mark = command_line("mark", model, **opening, **data, customer=customer, keys=keys)
         # The first customer brings the secret that marks are drawn from.
-        return [mark] if keys else [command_line("customer", "add", customer, quota=0), mark]
+        return [mark] if result.has_secret else [command_line("customer", "add", customer, quota=0, keys=keys), mark]
     if _leaks_by_answers_alone(assessment) and assessment.deployment != "split" and "data" in data:
         return [command_line("mark", model, text=True, **opening, **data, out=_TEXT_MARK_FOLDER)]
     if any(each.kind == "audit" and each.verdict == "leaks" for each in assessment.requirements):

@@ -44,6 +44,8 @@ class CheckResult(Result):
     """For `whole`: whether the model is known to be a copy that `mark` made."""
     marked_for: str | None = None
     """Its customer, if the result of `mark` lies beside it."""
+    has_secret: bool = False
+    """For an unmarked `whole`: whether the owner has a secret to draw a mark from."""
     previous: EarlierCheck | None = None
 
     @property

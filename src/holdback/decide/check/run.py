@@ -57,6 +57,7 @@ class _Evidence:
     not_priced: str | None = None
     is_marked: bool = False
     marked_for: str | None = None
+    has_secret: bool = False
 
     @property
     def runs(self) -> list[PlanResult | VerifyResult | AuditResult]:
@@ -139,6 +140,7 @@ def run_check(
         not_priced=evidence.not_priced,
         is_marked=evidence.is_marked,
         marked_for=evidence.marked_for,
+        has_secret=evidence.has_secret,
         previous=earlier,
     )
 
@@ -180,6 +182,7 @@ def _check_weights(evidence: _Evidence, run: Run) -> None:
         evidence.is_marked = True
         evidence.marked_for = marking.customer
     elif secret := find_secret("mark", evidence.options.keys):
+        evidence.has_secret = True
         evidence.is_marked = is_stamped(model, Secret(secret.encode()))
 
 

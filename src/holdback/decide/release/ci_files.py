@@ -62,7 +62,7 @@ def _junit_tag(customer: CustomerResult) -> str | None:
 
 def _message(customer: CustomerResult) -> str:
     if customer.is_accepted_leak:
-        standing = f"leaks, accepted by {words.acceptance(customer)}. {words.tracing(customer)}."
+        standing = f"leaks, accepted by {words.acceptance(customer)}. Their mark: {words.their_mark(customer).lower()}."
     elif customer.passes:
         standing = "holds."
     else:
@@ -75,7 +75,9 @@ def release_sarif(result: ReleaseResult, config: str) -> dict[str, Any]:
     findings = []
     for customer in result.customers:
         if customer.is_accepted_leak:
-            rules[_ACCEPTED] = _rule(_ACCEPTED, "A customer can copy the model, traceably, and that is accepted.")
+            rules[_ACCEPTED] = _rule(
+                _ACCEPTED, "A customer can copy the model, and that is accepted. What they get is marked."
+            )
             finding = _finding(_ACCEPTED, "note", customer.name, _message(customer), config)
             justification = printable(f"Accepted by {words.acceptance(customer)}")
             finding["suppressions"] = [{"kind": "external", "status": "accepted", "justification": justification}]
@@ -102,7 +104,7 @@ def _rule(name: str, description: str) -> dict[str, Any]:
         "id": f"release/{name}",
         "shortDescription": {"text": description},
         "fullDescription": {
-            "text": f"{description} A release passes if each deployment holds, or leaks traceably under an acceptance."
+            "text": f"{description} A release passes if each deployment holds, or is marked and has its leak accepted."
         },
         "help": {"text": _HELP},
         "properties": {"tags": ["security"]},

@@ -8,7 +8,11 @@ from holdback.core.results import worst
 from holdback.decide.release import rule
 from holdback.decide.release.result import CustomerResult
 
-Standing = Literal["met", "not met", "not tested"]
+Standing = Literal["met", "not met", "partly tested", "not tested"]
+
+_NO_SERVER = "No customer calls a server."
+_ALERTS = "With keys, holdback's guard logs alerts on harvesting. None was tested."
+_RESPONSE = "An alert stops no key. Acting on one is your own procedure."
 
 
 @dataclass(frozen=True)
@@ -23,21 +27,18 @@ def controls_of(customers: Sequence[CustomerResult]) -> list[AisvsControl]:
     served = [each for each in customers if each.deployment != "whole"]
     return [
         AisvsControl("11.2.2", "Limits are sized to what a copy takes", *_limits(served)),
-        AisvsControl(
-            "11.3.1",
-            "Queries are watched for extraction",
-            "not tested",
-            "holdback's servers log alerts. Nothing here tested them.",
-        ),
+        AisvsControl("11.3.1", "Queries are watched for extraction", "not tested", _ALERTS if served else _NO_SERVER),
         AisvsControl("11.3.2", "The model's raw outputs are not given out", *_raw_outputs(served)),
         AisvsControl("11.3.3", "Marks can identify a copy", *_marks(customers)),
-        AisvsControl("11.3.4", "Suspected extraction gets a response", "not tested", "That is your own procedure."),
+        AisvsControl(
+            "11.3.4", "Suspected extraction gets a response", "not tested", _RESPONSE if served else _NO_SERVER
+        ),
     ]
 
 
 def _limits(served: Sequence[CustomerResult]) -> tuple[Standing, str]:
     if not served:
-        return "not tested", "No customer calls a server."
+        return "not tested", _NO_SERVER
     if any({"open", "no-limit", "uncounted", "above-file"} & set(each.obstacles) for each in served):
         return "not met", "A caller is not held to their quota."
     if any(each.verdict == "leaks" and _price_verdict(each) == "leaks" for each in served):
@@ -55,7 +56,7 @@ def _price_verdict(customer: CustomerResult) -> str:
 
 def _raw_outputs(served: Sequence[CustomerResult]) -> tuple[Standing, str]:
     if not served:
-        return "not tested", "No customer calls a server."
+        return "not tested", _NO_SERVER
     if any(each.deployment == "split" for each in served):
         return "not met", "A split gives out hidden states."
     if any("shortcut" in each.obstacles for each in served):
@@ -67,8 +68,12 @@ def _raw_outputs(served: Sequence[CustomerResult]) -> tuple[Standing, str]:
 
 
 def _marks(customers: Sequence[CustomerResult]) -> tuple[Standing, str]:
+    if all(each.traceable and each.deployment == "whole" for each in customers):
+        return "met", "Each mark was found in the weights as shipped. No altered copy was tested."
     if all(each.traceable for each in customers):
-        return "met", "Each customer's own mark was found in what they get."
+        return "partly tested", (
+            "Each mark was found in what is given out. No copy was tested, and one from few tokens may not show it."
+        )
     if any(each.marks and not each.traceable for each in customers):
         return "not met", "What a customer gets does not name them."
     return "not tested", "Not every customer's mark could be looked for."

@@ -1,60 +1,32 @@
 """The evidence behind a sign-off: each customer, what to change, and each deployment with its one verdict."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from holdback.core.options import command_line
 from holdback.core.report import Finding, Report, Table
 from holdback.core.results import Result
 from holdback.core.words import name_layers
 from holdback.decide.check.result import CheckResult
-from holdback.decide.release import rule, words
+from holdback.decide.release import next_steps, rule, words
 from holdback.decide.release.controls import controls_of
 from holdback.decide.release.result import CustomerResult, Obstacle, ReleaseResult
+from holdback.decide.release.words import plain
 from holdback.dialects.credentials import CALLER_KEY
 
-_QUOTA = 1_000_000
 _WAYS = {"weights": "Keeping the weights", "server-audit": "A shortcut in the server", "distil": "Training on answers"}
-_GUARD = "Give them the address of `holdback guard` with `--keys`, and keep your server's own out of their reach."
-_SAME_KEYS = "Their `url` must be that of a `holdback guard` or `holdback serve` which reads this check's keys file."
-_MARK_A_COPY = "Run `holdback mark` as above, and set their `copy` to the folder `model` that it writes."
-_READMIT = "Admit their adapter with `holdback customer set NAME --model MODEL --adapter DIR`, without `--as-is`."
-_FIXES: dict[Obstacle, str] = {
-    "unreachable": "Start the server, or correct their `url`.",
-    "no-key": "Give them one with `holdback customer add`, as above. If you revoked them, take their table out.",
-    "refused": _SAME_KEYS,
-    "another-key": _SAME_KEYS,
-    "open": _GUARD,
-    "shortcut": "No acceptance covers this. Put `holdback guard`, with its defaults, in front of the server.",
-    "published-layers": "No acceptance covers this. Run `holdback harden` first, or give them only answers.",
-    "no-limit": "Give their key one with `holdback customer set`, behind `holdback guard` or `holdback serve`.",
-    "uncounted": _GUARD,
-    "above-file": _SAME_KEYS,
-    "unreadable-copy": "Correct their `copy`.",
-    "other-model": "Make their copy again from this model.",
-    "other-served-model": "Serve this model, or name the one that is served in `model`.",
-    "unjudged-adapter": f"{_READMIT} Take any other out of their `adapters` in the keys file.",
-    "as-is-adapter": _READMIT,
-    "other-weights": "Take those files out of the folder.",
-    "other-mark": "Give each customer the copy, or the key, that has their own name.",
-    "inconclusive": "The evidence says what is missing. No acceptance covers it.",
-    "unaccepted": 'If the risk is worth it, add `accept = { by = "NAME", until = YYYY-MM-DD }` to their table.',
-    "expired": "Have the risk accepted again, and write the new day in `until`.",
-}
 
 
 def report_customers(result: ReleaseResult, report_of: Callable[[Result], Report]) -> Report:
     audits = [report_of(check.audit) for check in result.checks if check.audit]
     of_checks = [report_of(check) for check in result.checks]
     charts = {chart.title: chart for report in reversed(of_checks) for chart in report.charts[:1]}
-    first, *then = [command for each in result.customers for command in _commands(result, each)] or [""]
+    first, *then = next_steps.commands(result) or [""]
     return Report(
         title="Release",
         subject=result.model.name,
         tone=words.tone(result),
         headline=words.headline(result),
-        details=[_plain(line) for line in (words.unlisted(result), words.since(result)) if line],
+        details=[plain(line) for line in (words.unlisted(result), words.since(result)) if line],
         command=first,
         then=then,
         lead_table=_customers(result),
@@ -75,36 +47,18 @@ def report_customers(result: ReleaseResult, report_of: Callable[[Result], Report
     )
 
 
-def _commands(result: ReleaseResult, customer: CustomerResult) -> list[str]:
-    """Those that clear this customer's obstacles and need nothing filled in."""
-    settings, obstacles, server = result.settings, set(customer.obstacles), customer.server_evidence
-    keys = settings.keys
-    commands = []
-    needs_copy = customer.deployment == "whole" and obstacles & {"untraced", "other-model"}
-    if "no-key" in obstacles or (needs_copy and not result.has_secret):
-        commands.append(command_line("customer", "add", customer.name, keys=keys))
-    if "no-limit" in obstacles and server and server.spent_in_all is not None:
-        commands.append(command_line("customer", "set", customer.name, quota=server.spent_in_all + _QUOTA, keys=keys))
-    if needs_copy:
-        # A folder is never overwritten, so each version of the model gets its own.
-        folder = re.sub(r"[^\w-]+", "-", f"for-{customer.name}-{result.model.fingerprint[:6]}")
-        flags = {"customer": customer.name, "base": tuple(settings.base), "keys": keys, "out": folder}
-        commands.append(command_line("mark", settings.model, **flags))
-    return commands
-
-
 def _customers(result: ReleaseResult) -> Table:
     return Table(
         title="Customers",
-        header=("Customer", "They get", "Verdict", "A copy costs them", "Traceable", "Accepted by", "Gate"),
+        header=("Customer", "They get", "Verdict", "A copy costs them", "Their mark", "Accepted by", "Gate"),
         rows=[
             (
-                _plain(each.name),
+                plain(each.name),
                 words.what_they_get(each),
                 each.verdict,
                 words.cost_of_a_copy(each),
-                words.tracing(each).partition(":")[0],
-                _plain(words.acceptance(each)),
+                words.their_mark(each),
+                plain(words.acceptance(each)),
                 "passes" if each.passes else "fails",
             )
             for each in result.customers
@@ -112,11 +66,6 @@ def _customers(result: ReleaseResult) -> Table:
         note=words.TERMS,
         prose=True,
     )
-
-
-def _plain(text: str) -> str:
-    """A report shows what stands between backticks as code."""
-    return text.replace("`", "ˋ")
 
 
 def _findings(result: ReleaseResult, customer: CustomerResult) -> list[Finding]:
@@ -129,9 +78,9 @@ def _findings(result: ReleaseResult, customer: CustomerResult) -> list[Finding]:
         shown = [each for each in shown if each != "untraced"]
     return [
         Finding(
-            title=f"{_plain(customer.name)}: {words.problem(obstacle)}",
+            title=f"{plain(customer.name)}: {words.problem(obstacle)}",
             tone="unsure" if obstacle == "inconclusive" else "bad",
-            evidence=[_plain(line) for line in _evidence(customer, obstacle) if line],
+            evidence=[plain(line) for line in _evidence(customer, obstacle) if line],
             fix=_fix(result, customer, obstacle),
         )
         for obstacle in shown
@@ -170,30 +119,19 @@ def _unmet(customer: CustomerResult, verdict: str) -> list[str]:
 
 
 def _fix(result: ReleaseResult, customer: CustomerResult, obstacle: Obstacle) -> str:
-    if obstacle == "inconclusive":
-        # The terminal shows no evidence, and here that is the advice.
-        missing = " ".join(_unmet(customer, "inconclusive")[:2])
-        if customer.check is not None and customer.check in result.short_audits:
-            return f"The audit stopped, to spare their quota. Put a key of your own in {CALLER_KEY}."
-        return f"Settle this, which no acceptance covers: {_plain(missing)}" if missing else _FIXES[obstacle]
-    if customer.deployment == "whole" and obstacle in ("untraced", "other-model"):
-        return _MARK_A_COPY
-    if obstacle == "unreadable-copy" and customer.copy_evidence and customer.copy_evidence.problem:
-        return f"{_FIXES[obstacle]} {_plain(customer.copy_evidence.problem)}."
-    if obstacle != "untraced":
-        return _FIXES[obstacle]
-    if not result.has_secret:
-        return "No mark was looked for: the secret is neither beside the keys file nor in HOLDBACK_MARK_KEY."
-    if customer.server_evidence and customer.server_evidence.problem:
-        return f"{_plain(customer.server_evidence.problem)}."
-    if customer.deployment == "split":
-        return "Start `holdback serve` with `--mark` and this check's keys file."
-    return "Make a mark with `holdback mark --text`, and start the guard with `--mark` and this check's keys file."
+    if obstacle != "inconclusive":
+        return next_steps.fix(result, customer, obstacle)
+    if customer.check is not None and customer.check in result.short_audits:
+        return f"The audit stopped, to spare their quota. Put a key of your own in {CALLER_KEY}."
+    # The terminal shows no evidence, and here that is the advice.
+    if missing := " ".join(_unmet(customer, "inconclusive")[:2]):
+        return f"Settle this, which no acceptance covers: {plain(missing)}"
+    return "The evidence says what is missing. No acceptance covers it."
 
 
 def _deployment(result: ReleaseResult, index: int) -> Table:
     check = result.checks[index]
-    names = [_plain(each.name) for each in result.customers if each.check == index]
+    names = [plain(each.name) for each in result.customers if each.check == index]
     title = f"{_subject(check)}: {check.verdict}" if names else f"What a split publishes, {_layers(check)}"
     # For a split, the check of its published layers is no deployment of its own, and its answers are nobody's.
     requirements = [each for each in check.assessment.requirements if names or each.kind != "answers"]
@@ -235,7 +173,7 @@ def _tests(customers: Sequence[CustomerResult]) -> Table:
     return Table(
         title="What each customer really gets",
         header=("Customer", "Tested", "Their mark", "Taken from their quota"),
-        rows=[(_plain(each.name), _plain(_tested(each)), _mark(each), _taken(each)) for each in customers],
+        rows=[(plain(each.name), plain(_tested(each)), _mark(each), _taken(each)) for each in customers],
         note="p is the chance of so strong a sign where there is no mark, corrected for all names and tests.",
         prose=True,
     )

@@ -11,7 +11,7 @@ TERMS = (
     "“Leaks” means that the customer can copy the model, and “holds” that no attack tried could. The weights are the "
     "model's own files. A token is about three quarters of a word, and a quota limits how many a customer may use. A "
     "60% copy has closed 60% of the gap between a public model and this one. A mark is a faint secret pattern, "
-    "different for each customer, that shows whose copy was taken."
+    "different for each customer, that may show whose copy was taken."
 )
 
 _MOST_NAMED = 4
@@ -39,6 +39,11 @@ _PROBLEMS: dict[Obstacle, str] = {
     "unaccepted": "Nobody has accepted that they can copy the model.",
     "expired": "The acceptance has expired.",
 }
+
+
+def plain(text: str) -> str:
+    """A report shows what stands between backticks as code."""
+    return text.replace("`", "ˋ")
 
 
 def problem(obstacle: Obstacle) -> str:
@@ -153,15 +158,18 @@ def _cheapest_copy(customer: CustomerResult) -> Requirement | None:
     return min(copies, key=lambda each: each.query_tokens or 0, default=None)
 
 
-def tracing(customer: CustomerResult) -> str:
+def their_mark(customer: CustomerResult) -> str:
+    """Only where it was found. Whether a model trained on that would show it is not tested."""
     mark, place = customer.own_mark, _MARKS[customer.deployment]
     if customer.other_marks:
-        return "No: it would name another customer"
+        return "Another customer's was found"
     if "as-is-adapter" in customer.obstacles:
-        return "No: their adapter could take the mark off"
+        return "Their adapter could take it off"
     if mark is None:
         return "Not tested"
-    return f"Yes: their mark is in {place}" if mark.found else f"No: their mark was not found in {place}"
+    if not mark.found:
+        return f"Not found in {place}"
+    return f"Found in {place}" if customer.deployment == "whole" else f"Found in {place}; not tested in a copy"
 
 
 def remaining_risk(customer: CustomerResult) -> str:
@@ -170,7 +178,7 @@ def remaining_risk(customer: CustomerResult) -> str:
     if customer.verdict == "holds":
         return "A stronger attack than those tried may copy the model."
     if customer.deployment == "whole":
-        return "They can pass it on. The mark names them only if you obtain the copy or can query it."
+        return "They can pass it on. The mark can name them only if you obtain the copy or can query it."
     copy, server = _cheapest_copy(customer), customer.server_evidence
     if copy and server and (copy.query_tokens or 0) < server.mark_tokens:
         return "They can train a copy. The cheapest takes too few tokens to be likely to show the mark."
