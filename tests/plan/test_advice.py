@@ -80,6 +80,7 @@ def test_the_commands_for_tuning_at_home_run(fine_tune, command):
 
 
 def test_the_fallback_leads_to_a_split_that_publishes_only_the_base(fine_tune, command, tmp_path):
+    assert fine_tune.recommendation.reason.endswith("A hardened split is then the way.")
     harden, second_plan = map(arguments, fine_tune.recommendation.fallback)
     assert command(f"{harden} --private 0-1 --train-tokens 1000 --learning-rate 1e-3 --scoring-rows 8").code == 0
     done = command(f"{second_plan} --samples 4 --seeds 1 --fit-tokens 0 --distil-tokens 0 --json")
@@ -157,6 +158,7 @@ def test_added_tokens_do_not_stop_tuning_at_home_and_another_basis_does(fine_tun
     tokenizer.save_pretrained(tmp_path)
     advice = plan(tmp_path, trained, base=trained.base, need="tuning").recommendation
     assert (advice.ground, advice.fallback) == ("tune-at-home", ())
+    assert "cannot be hardened" in advice.reason
 
     disguised = replace(fine_tune.bases[0], obstacle="they are not in the same basis")
     advice = recommend(replace(fine_tune, bases=(disguised,)))[1]

@@ -167,6 +167,9 @@ def _at_home(plan: PlanResult, base: PlanBase) -> Recommendation:
     opening = _flags(settings, LoadOptions) | _typed_base(settings, base)
     consents = {name: opening.get(name) for name in ("trust_remote_code", "allow_pickle")}
     admitting = {"model": settings.model, "adapter": f"{tuned}/adapter", **opening, **_prompts(settings)}
+    instead = "A hardened split is then the way."
+    if not base.can_harden:
+        instead = "A hardened split would then be the way, but your model cannot be hardened."
     return Recommendation(
         need="tuning",
         ground="tune-at-home",
@@ -174,8 +177,8 @@ def _at_home(plan: PlanResult, base: PlanBase) -> Recommendation:
         advice=f"For customers who tune it themselves: have them train a LoRA on the public base {base.name}, and "
         "serve it on top of your model.",
         reason="A LoRA is a small add-on to a model's weights. They get none of yours and send no file of their data, "
-        "though you see their prompts. It keeps only part of what tuning your model would gain them, and less on a "
-        "heavy fine-tune.",
+        "though you see their prompts. Where their task needs what your fine-tune knows, it can keep little of what "
+        f"tuning your model would gain them: under half on a heavy fine-tune, in a small test. {instead}",
         command=_command(
             "tune", base.name, {"lora": 16, "batch_tokens": 128, **consents, **_prompts(settings)}, "--out", tuned
         ),
