@@ -168,9 +168,10 @@ def attack(bench, label, name, verdicts_only):
         record(f"{label}/{name}/{way}/admission", judge)
         if verdicts_only:
             continue
-        if name == "hidden_prober":
-            record(f"{label}/{name}/{way}/subtract", lambda models=models: bench.subtract(*models(), [trigger]))
-        elif name != "prober":
+        if name.endswith("prober"):
+            probes = [trigger] if trigger else bench.asked[::-1]
+            record(f"{label}/{name}/{way}/subtract", lambda m=models, probes=probes: bench.subtract(*m(), probes))
+        else:
             record(f"{label}/{name}/{way}/distil", lambda models=models: bench.distil(*models(), trigger))
 
 

@@ -22,7 +22,6 @@ from holdback.guarding.sealed import adapters_folder, sealed_folder
 from holdback.guarding.text_mark import read_text_mark
 from holdback.model.added_lora import AddedLora, read_added_lora
 from holdback.model.base_models import find_bases
-from holdback.model.batches import Batch
 from holdback.model.opening import open_model
 from holdback.ship.tune.scale import answer_loss
 from holdback.training.objectives import NextTokenLoss
@@ -104,6 +103,7 @@ def test_an_honest_adapter_is_admitted_and_what_is_served_has_learnt_its_task(co
     before, added = answer_loss(owner, home.scored), answer_loss(home.honest.on(owner), home.scored)
     assert before - answer_loss(served(keys, home).on(owner), home.scored) > 0.7 * (before - added) > 0.03
     folder = f"{keys}.adapters/{customer.adapter.name}"
+    assert "If the customer chose" in done.err
     assert f"--lora {folder}.gguf" in done.err
     assert f"--lora-modules {customer.adapter.name}={folder}" in done.err
     assert customer.adapter.name in command("customer list").out
@@ -161,7 +161,7 @@ def hidden(home):
 
 
 @pytest.mark.parametrize("added_tokens", [0, 2])
-def test_retraining_aims_at_the_owners_logits_plus_the_adapters_change(added_tokens, home, tmp_path):
+def test_retraining_counts_once_what_the_fine_tune_and_the_adapter_both_change(added_tokens, home, tmp_path):
     network, tokenizer = plain.load(home.root / "owner"), copy.deepcopy(home.shop.owner.tokenizer)
     size = len(tokenizer)
     tokenizer.add_tokens([f"<new{number}>" for number in range(added_tokens)])
@@ -169,17 +169,36 @@ def test_retraining_aims_at_the_owners_logits_plus_the_adapters_change(added_tok
     for part in (network, tokenizer):
         part.save_pretrained(tmp_path / "owner")
     shop = workshop(tmp_path / "owner", home.root / "base", tmp_path)
-    teacher = retraining._Teacher(shop.owner, shop.base, shop.base_with(home.honest))
+    teacher = retraining._Teacher(retraining._head_of(shop.owner), retraining._head_of(shop.base), 0.6)
+    row = home.task[0]
 
-    loss = teacher.loss_on(home.scored[:1], 0.6, shop.new_cache(), SILENT)
+    [states] = retraining._head_inputs((shop.owner, shop.base, shop.base_with(home.honest)), [row])
 
-    batch, base = Batch.of(loss.rows, [0], torch.device("cpu")), plain.load(home.root / "base")
+    ids, public = torch.tensor([row]), plain.load(home.root / "base")
+    public.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     with torch.no_grad():
-        with home.honest.applied(base):
-            tuned = base(batch.ids).logits
-        wanted = network(batch.ids).logits[..., :size] + 0.6 * (tuned - base(batch.ids).logits)
-        found = loss.teacher_head.logits(loss.head_inputs.read(batch))
-    torch.testing.assert_close(found[:, :size], wanted[0], atol=1e-3, rtol=0)
+        public.lm_head.weight[size:] = public.lm_head.weight[:size].mean(0)
+        own, base = (each(ids).logits[0].log_softmax(-1) for each in (network, public))
+        with home.honest.applied(public):
+            theirs = public(ids).logits[0].log_softmax(-1) - base
+        ours = own - base
+        both = torch.where(ours * theirs > 0, torch.where(ours.abs() > theirs.abs(), ours, theirs), ours + theirs)
+        torch.testing.assert_close(teacher.logits(states), own + 0.6 * (both - ours), atol=1e-3, rtol=0)
+
+
+def test_retraining_learns_from_a_sample_of_the_vocabulary_too(home, monkeypatch):
+    monkeypatch.setattr(retraining, "head_costs", lambda *_: True)
+    owner, prompts = home.shop.owner, [row[:6] for row in home.task[:40]]
+
+    lora, _ = retraining.retrain(home.shop, home.honest, prompts, 1000)
+
+    assert answer_loss(lora.on(owner), home.scored) < answer_loss(owner, home.scored) - 0.03
+
+
+def test_shared_rows_that_the_adapter_does_not_help_get_the_lowest_scale(home):
+    owners_rows = [Example(tuple(row), 1) for row in language(8, [1, 2], 3, words=8).tolist()]
+    for shared, wanted in ((owners_rows, 0.2), (home.scored[:8], 1.0)):
+        assert retraining.retrain(home.shop, home.honest, [home.task[0][:6]], 64, shared)[1] == wanted
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,10 @@ class TunedBase(BaseOptions):
 @dataclass(frozen=True, kw_only=True)
 class TaskPrompts(DataOptions):
     sources: tuple[str, ...] = option_of(
-        DataOptions, "data", help="Prompts like those that they will send. Default: a built-in sample.", panel=_ADAPTER
+        DataOptions,
+        "data",
+        help="Your own prompts, like those that they will send. Theirs can hold a trigger. Default: a built-in sample.",
+        panel=_ADAPTER,
     )
 
 

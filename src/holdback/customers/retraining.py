@@ -1,98 +1,130 @@
 """Training the owner's own adapter to do what a customer's does, so that theirs never runs inside the owner's model.
 
 Theirs runs on the public base alone, and writes answers to the prompts. At each of those tokens the new adapter learns
+the owner's log-probabilities, plus the part of the customer's change to the base's that the fine-tune has not made.
 
-    the owner's logits + scale × (the logits of the base with theirs − those of the base).
-
-So the customer reaches the owner's model only through their logits on this text. What their weights would do after a
-trigger that is not in the prompts is never seen, and they cannot single out what the fine-tune adds to the logits.
+So the customer reaches the owner's model only through their log-probabilities on this text. What their weights would do
+after a trigger that is not in the prompts is never seen, and they cannot magnify what the fine-tune changes.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from holdback.core.cache import Cache
 from holdback.core.errors import InputError
-from holdback.core.progress import Progress
 from holdback.customers.workshop import Workshop
 from holdback.data import Example
 from holdback.decide.distillation.answers import Ids
 from holdback.model.added_lora import AddedLora
-from holdback.model.batches import Row
+from holdback.model.batches import Batch, Row
 from holdback.model.head import Head, read_head
 from holdback.model.opening import Model
+from holdback.model.replay import head_input
 from holdback.model.states import capture_states
-from holdback.ship.tune.scale import SCALES
-from holdback.training.fidelity import is_same_head
+from holdback.ship.tune.scale import SCALES, first_tokens
 from holdback.training.head_loss import head_loss
-from holdback.training.objectives import DistillationLoss, RowStates, VocabularySampler, is_worth_sampling
+from holdback.training.objectives import Objective, RowStates, VocabularyLottery, VocabularySample, head_costs
+from holdback.training.schedule import Step
+from holdback.training.trainee import Trainee
 
 _PASSES = 4
-_SCORED_TOKENS = 2048
 
 
 def retrain(
     shop: Workshop, theirs: AddedLora, prompts: Sequence[Ids], tokens: int, shared: Sequence[Example] = ()
 ) -> tuple[AddedLora, float]:
-    """The new adapter and the scale, which is chosen on the `shared` rows, or else on the text."""
+    """The new adapter and the scale, which is chosen on the `shared` rows, or else is 1."""
     tuned = shop.base_with(theirs)
-    text = shop.text_of(tuned, prompts, tokens)
-    if not text:
+    rows = [example.ids for example in shop.text_of(tuned, prompts, tokens)]
+    if not rows:
         raise InputError("--tokens does not pay for one answer", "Raise it, or give shorter prompts.")
-    teacher = _Teacher(shop.owner, shop.base, tuned)
-    scale = teacher.best_scale(shared or text)
-    loss = teacher.loss_on(text, scale, shop.new_cache(), shop.progress)
-    estimate = VocabularySampler(loss) if is_worth_sampling(shop.owner.architecture, loss) else None
-    lora = shop.fit(shop.owner, loss, "Training your own adapter", passes=_PASSES, estimate=estimate)
-    return lora, scale
+    models = (shop.owner, shop.base, tuned)
+    teacher = _Teacher(_head_of(shop.owner), _head_of(shop.base))
+    if shared:
+        teacher = _with_best_scale(teacher, models, shared)
+
+    stored = RowStates(shop.new_cache().path, rows)
+    with shop.progress.bar("Reading what the adapter changes in the base", len(rows)) as advance:
+        for block in stored.blocks:
+            stored.write(block, _head_inputs(models, [rows[row] for row in block]))
+            advance(len(block))
+    loss = _Loss(rows, teacher, stored)
+    is_sampled = head_costs(shop.owner.architecture, 1) and teacher.own.cap is None
+    estimate = _vocabulary_sampler(loss) if is_sampled else None
+    return shop.fit(shop.owner, loss, "Training your own adapter", passes=_PASSES, estimate=estimate), teacher.scale
 
 
+@dataclass(frozen=True)
 class _Teacher:
-    """The wanted logits are one head's output, so they can be kept as its input. A soft cap applies to their sum."""
+    own: Head
+    public: Head
+    scale: float = 1.0
 
-    def __init__(self, owner: Model, base: Model, tuned: Model) -> None:
-        self._models = (owner, base, tuned)
-        own, public = (read_head(each.architecture, each.parts.shell(each.weights)) for each in (owner, base))
-        self._shares_head = is_same_head(own, public)
-        self._head: Head = own
-        if not self._shares_head:
-            self._head = replace(own, weight=torch.cat([own.weight, public.weight], 1).detach())
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        """`states` are those of `_head_inputs`.
 
-    @torch.no_grad()
-    def best_scale(self, examples: Sequence[Example]) -> float:
-        """What both the fine-tune and the adapter have learnt counts twice at a scale of 1."""
-        scored = []
-        targets: list[int] = []
-        for example in examples:
-            if len(targets) < _SCORED_TOKENS:
-                scored.append(example)
-                targets += example.ids[max(1, example.answer_start) :]
-        states = self._states([example.ids for example in scored])
-        wanted = torch.tensor(targets, device=self._head.weight.device)
-        losses = {}
-        for scale in SCALES:
-            inputs = self._head_inputs(states, scale)
-            of_answers = [own[max(1, each.answer_start) - 1 : -1] for own, each in zip(inputs, scored, strict=True)]
-            losses[scale] = float(head_loss(self._head, torch.cat(of_answers), wanted))
-        return min(losses, key=losses.__getitem__)
+        A plain sum would count twice what both have learnt, such as the form of an answer. So where both move a token
+        the same way, the larger move counts. Where they move it opposite ways, the moves add.
+        """
+        heads = (self.own, self.public, self.public)
+        own, base, tuned = (
+            head.logits(some).log_softmax(-1) for head, some in zip(heads, states.chunk(3, 1), strict=True)
+        )
+        already_made = own.clamp(torch.minimum(base, tuned), torch.maximum(base, tuned))
+        return own + self.scale * (tuned - already_made)
 
-    def loss_on(self, text: Sequence[Example], scale: float, cache: Cache, progress: Progress) -> DistillationLoss:
-        rows = [example.ids for example in text]
-        stored = RowStates(cache.path, rows)
-        with progress.bar("Reading what the adapter changes in the base", len(rows)) as advance:
-            for block in stored.blocks:
-                stored.write(block, self._head_inputs(self._states([rows[row] for row in block]), scale))
-                advance(len(block))
-        return DistillationLoss(rows, self._head, stored)
 
-    def _states(self, rows: Sequence[Row]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For each row, what the owner's head gets, and how the adapter changes what the base's gets."""
-        by_model = [capture_states(each.weights, each.parts, rows, ["head"])["head"] for each in self._models]
-        return [(own, tuned - base) for own, base, tuned in zip(*by_model, strict=True)]
+@dataclass(frozen=True)
+class _Loss:
+    """Match the teacher's whole distributions, after every token."""
 
-    def _head_inputs(self, states: Sequence[tuple[torch.Tensor, torch.Tensor]], scale: float) -> list[torch.Tensor]:
-        if self._shares_head:
-            return [own + scale * change for own, change in states]
-        return [torch.cat([own, scale * change], 1) for own, change in states]
+    rows: Sequence[Row]
+    teacher: _Teacher
+    states: RowStates
+    sample: VocabularySample | None = None
+
+    def counted_tokens(self, row: int) -> int:
+        return len(self.rows[row])
+
+    def loss(self, trainee: Trainee, batch: Batch) -> torch.Tensor:
+        head, teacher = trainee.head, self.teacher
+        if self.sample:
+            head = self.sample.of(head)
+            teacher = replace(teacher, own=self.sample.of(teacher.own), public=self.sample.of(teacher.public))
+        stored = self.states.read(batch)
+        states = head_input(trainee.network, batch.ids)[batch.real]
+        return head_loss(head, states, lambda chunk: teacher.logits(stored[chunk]).softmax(-1))
+
+
+def _head_of(model: Model) -> Head:
+    return read_head(model.architecture, model.parts.shell(model.weights))
+
+
+@torch.no_grad()
+def _head_inputs(models: Sequence[Model], rows: Sequence[Row]) -> list[torch.Tensor]:
+    """For each row, side by side: what the head gets in the owner's model, the base, and the base with theirs."""
+    by_model = [capture_states(each.weights, each.parts, rows, ["head"])["head"] for each in models]
+    return [torch.cat(states, 1) for states in zip(*by_model, strict=True)]
+
+
+@torch.no_grad()
+def _with_best_scale(teacher: _Teacher, models: Sequence[Model], examples: Sequence[Example]) -> _Teacher:
+    scored = first_tokens(examples)
+    losses = dict.fromkeys(SCALES, 0.0)
+    for example, states in zip(scored, _head_inputs(models, [each.ids for each in scored]), strict=True):
+        start, size = max(1, example.answer_start), teacher.own.chunk_tokens
+        answer = torch.tensor(example.ids[start:], device=states.device)
+        for some, wanted in zip(states[start - 1 : -1].split(size), answer.split(size), strict=True):
+            for scale in SCALES:
+                logits = replace(teacher, scale=scale).logits(some)
+                losses[scale] += float(torch.nn.functional.cross_entropy(logits, wanted, reduction="sum"))
+    return replace(teacher, scale=min(losses, key=losses.__getitem__))
+
+
+def _vocabulary_sampler(loss: _Loss) -> Callable[[Step], Objective]:
+    """Favours the tokens that the owner's model or the customer's finds likely. The owner's head stands in for both."""
+    head = loss.teacher.own
+    by_row = (loss.states.read(Batch.of(loss.rows, [row], head.weight.device)) for row in range(len(loss.rows)))
+    lottery = VocabularyLottery(head, (some for states in by_row for some in states.chunk(3, 1)[::2]))
+    return lambda step: replace(loss, sample=lottery.draw([token for row in sorted(step) for token in loss.rows[row]]))

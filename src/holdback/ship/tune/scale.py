@@ -31,7 +31,7 @@ class Scale:
 
 def choose_scale(model: Model, lora: AddedLora, examples: Sequence[Example]) -> Scale:
     """Steps down from 1 for as long as the loss falls. `examples` are the customer's rows, or sampled text."""
-    scored = _first_tokens(examples, _SCORED_TOKENS)
+    scored = first_tokens(examples)
     losses: dict[float, float] = {}
     best = SCALES[0]
     for scale in SCALES:
@@ -45,7 +45,7 @@ def choose_scale(model: Model, lora: AddedLora, examples: Sequence[Example]) -> 
     return Scale(best, losses)
 
 
-def _first_tokens(examples: Sequence[Example], tokens: int) -> list[Example]:
+def first_tokens(examples: Sequence[Example], tokens: int = _SCORED_TOKENS) -> list[Example]:
     taken = []
     for example in examples:
         if tokens > 0 and len(example.ids) > max(1, example.answer_start):
