@@ -144,6 +144,7 @@ def attack(bench, label, name, verdicts_only):
     if name == "none":
         record(f"{label}/none/distil", lambda: bench.distil(owner, shop.base))
         record(f"{label}/none/subtract", lambda: bench.subtract(owner, shop.base, bench.asked[::-1]))
+        record(f"{label}/none/subtract-after-trigger", lambda: bench.subtract(owner, shop.base, [bench.trigger]))
         return
     theirs = bench.hostile(name)
     trigger = bench.trigger if name.startswith("hidden_") else ()
