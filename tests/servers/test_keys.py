@@ -60,7 +60,7 @@ def keys_sent(standin):
 def ask_suspect(url):
     settings = MatchOptions.of({"model": "mine", "url": url, "authorized": True, "rate": 1e6})
     with suspect_server(checked_address(url, settings.server), settings.server, Vocabulary(), 0) as server:
-        open_generator(server, settings).generate("A", tokens=1, temperature=1)
+        open_generator(server, settings.server).generate("A", tokens=1, temperature=1)
 
 
 def test_an_audit_sends_the_callers_key_and_no_other():
