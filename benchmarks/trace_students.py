@@ -21,6 +21,8 @@ from holdback.model.decoding import AnswerRequest
 from holdback.model.opening import open_model
 from holdback.model.stitching import StitchedModel
 from holdback.trace.marks.patterns import Secret
+from holdback.trace.marks.sampling import sample_answers
+from holdback.trace.marks.text_contexts import CONTEXT_TESTS, Contexts
 from holdback.trace.marks.text_evidence import Expectation
 from holdback.trace.marks.text_tokens import Answers
 from holdback.training.queries import prompt_of
@@ -127,18 +129,29 @@ class Owner:
     def changed(self, name, source, change):
         return made(f"{self.name}-{name}", str(source), change)
 
-    def findings(self, student, tokens=EVIDENCE_TOKENS):
-        """`match`'s test of the text mark in a student's weights, with its correction, and none of its other tests."""
-        evidence = self.expectation(tokens).against_weights(opened(student).weights)
-        tests = 2 + 2 * self.model.architecture.depth
-        return [evidence.finding(Secret(SECRET.encode()), name, tests * len(CUSTOMERS)) for name in CUSTOMERS]
+    def evidence(self, student):
+        """What `match` tests for the text mark in a student's weights: counts, shift and contrast."""
+        expectation, contexts = self._expected
+        weights = opened(student).weights
+        return [expectation.against_weights(weights), *contexts.against_weights(weights)]
 
-    @functools.cache  # noqa: B019
-    def expectation(self, tokens):
+    def findings(self, student):
+        """For each key, its finding in each of those tests, with `match`'s correction."""
+        evidence, secret = self.evidence(student), Secret(SECRET.encode())
+        tests = 2 + CONTEXT_TESTS + 2 * self.model.architecture.depth
+        return [[each.finding(secret, name, tests * len(CUSTOMERS)) for each in evidence] for name in CUSTOMERS]
+
+    @functools.cached_property
+    def _expected(self):
+        tokens, bases = EVIDENCE_TOKENS, [opened(self.base).weights]
         corpus = load_corpus(
             [self.data], self.model.tokenizer, rows=tokens, max_tokens=128, seed=0, token_limit=2 * tokens
         )
-        return Expectation(self.model, Answers.of(corpus.examples, tokens), [opened(self.base).weights])
+        answers = Answers.of(corpus.examples, tokens)
+        expectation = Expectation(self.model, answers, bases)
+        if (missing := tokens - len(answers.tokens)) > 0:
+            answers += sample_answers(self.model, [prompt_of(each) for each in corpus.examples], missing, 0, SILENT)
+        return expectation, Contexts(self.model, answers, bases)
 
     def recovery(self, student, *, greedy=False):
         """The share that is closed of the base's KL, or of its disagreement on greedy answers."""

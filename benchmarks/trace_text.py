@@ -17,7 +17,7 @@ import holdback
 from benchmarks.common import parser, run_part, step
 from benchmarks.finetunes import TUNINGS, finetune
 from benchmarks.trace_models import tuned
-from benchmarks.trace_students import CUSTOMERS, EVIDENCE_TOKENS, SECRET, Owner, opened
+from benchmarks.trace_students import CUSTOMERS, SECRET, Owner, opened
 from holdback.decide.distillation.answers import Answer, within_quota
 from holdback.decide.distillation.student import rows_of
 from holdback.model.decoding import AnswerRequest
@@ -58,13 +58,19 @@ def named(findings, guilty=1):
     }
 
 
-def judge(owner, name, make, guilty=1):
+def judge(owner, name, make, guilty=1, first=0):
+    """The thief had `guilty` keys, from the one numbered `first`."""
+
     def measure():
         student = make()
         recoveries = {"recovery": owner.recovery(student)}
         if name in ("greedy", TOKENS):
             recoveries["greedy_recovery"] = owner.recovery(student, greedy=True)
-        return {**recoveries, **named(owner.findings(student), guilty)}
+        findings = owner.findings(student)
+        findings = findings[first:] + findings[:first]
+        strongest = [max(tests, key=lambda each: each.z) for tests in findings]
+        by_test = [[round(each.z, 1) for each in tests] for tests in findings[:guilty]]
+        return {**recoveries, **named(strongest, guilty), "z_by_test": by_test}
 
     step(f"text-mark/{owner.name}/{name}", measure)
 
@@ -135,15 +141,53 @@ def removals():
     trained("mixed", lambda: answers + owner.clean_rows(TOKENS), passes=1)
 
 
+def fresh():
+    """Students of another key, on which no test was chosen, and thieves who know of the contrast."""
+    owner = owner_of("small-light")
+    answers = owner.answers(PARTNER, TOKENS)
+    rows, starts = rows_of(answers[:100]), [len(each.prompt) for each in answers[:100]]
+    whole, lora = owner.student("fresh", lambda: answers), owner.lora_student("fresh-lora", lambda: answers)
+
+    def subtract(network):
+        removal.subtract_estimate(network, load(owner.base), rows, starts, owner.mark, within_mark=False)
+
+    def without_estimate(lessons):
+        bias = removal.estimate(load(whole), load(owner.base), rows, starts, owner.mark, within_mark=False)
+        return hostile.WithoutBias(lessons, -bias)
+
+    students = {
+        "fresh": lambda: whole,
+        "fresh-lora": lambda: lora,
+        "fresh-subtracted": lambda: owner.changed("fresh-subtracted", whole, subtract),
+        "fresh-lora-subtracted": lambda: owner.changed("fresh-lora-subtracted", lora, subtract),
+        "fresh-retrained": lambda: owner.student("fresh-retrained", lambda: answers, objective=without_estimate),
+    }
+    for name, make in students.items():
+        judge(owner, name, make, first=1)
+
+
+def example():
+    """LoRA students of the example. The tests were chosen on the first."""
+    owner = owner_of("example")
+
+    def student(name, key, tokens):
+        return owner.lora_student(name, lambda: owner.answers(key, tokens))
+
+    judge(owner, "lora", lambda: student("lora", THIEF, 16_000))
+    judge(owner, "fresh-lora", lambda: student("fresh-lora", PARTNER, TOKENS), first=1)
+
+
 def innocents():
     """Unused keys against a marked student, and models that never saw a marked answer."""
     owner = owner_of("small-light")
     seen = finetune(owner.name, arguments().data[0]) / "seen.jsonl"
 
-    def unused_keys():
-        evidence = owner.expectation(EVIDENCE_TOKENS).against_weights(opened(plain_student(owner)).weights)
+    def spread(evidence):
         z = np.array([evidence.z(Secret(SECRET.encode()), f"unused-{number}") for number in range(10_000)])
         return {"deviation": z.std(), "largest": z.max(), "uniform_p": stats.kstest(stats.norm.sf(z), "uniform").pvalue}
+
+    def unused_keys():
+        return [spread(each) for each in owner.evidence(plain_student(owner))]
 
     step("text-mark/unused-keys", unused_keys)
     for rate in (5e-4, 1e-3):
@@ -212,4 +256,4 @@ def tools():
 
 
 if __name__ == "__main__":
-    run_part(__doc__, sizes, guard, removals, innocents, scores, tools)
+    run_part(__doc__, sizes, guard, removals, fresh, example, innocents, scores, tools)

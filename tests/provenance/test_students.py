@@ -4,6 +4,7 @@ import copy
 import json
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 from fastapi import FastAPI
@@ -15,6 +16,7 @@ from holdback.guarding.text_mark import read_text_mark
 from holdback.model.opening import open_model
 from holdback.reports import report_of
 from holdback.trace.marks.patterns import Secret
+from holdback.trace.marks.text_contexts import Contexts, shift_and_contrast
 from holdback.trace.marks.text_evidence import Expectation
 from holdback.trace.marks.text_tokens import Answers
 from holdback.trace.options import SECRET_VARIABLE
@@ -40,12 +42,15 @@ def world(wordy_family, text_mark, tmp_path_factory):
     owner, public = (open_model(str(each), LoadOptions()) for each in (wordy_family.victim, wordy_family.base))
     held_out = wordy.answers(victim, 32, seed=10)
     expectation = Expectation(owner, Answers(held_out, [3] * 32), [public.weights])
+    contexts = Contexts(owner, Answers(held_out, [3] * 32), [public.weights])
 
     def saved(network, tokenizer=TOKENIZER):
         return wordy.save(network, tmp_path_factory.mktemp("student"), tokenizer)
 
     def evidence(network):
-        return expectation.against_weights(open_model(str(saved(network)), LoadOptions()).weights)
+        """Counts, shift and contrast."""
+        weights = open_model(str(saved(network)), LoadOptions()).weights
+        return [expectation.against_weights(weights), *contexts.against_weights(weights)]
 
     @torch.no_grad()
     def recovery(network):
@@ -75,8 +80,10 @@ def named(marks):
 
 
 def named_by(world, network):
-    evidence = world.evidence(network)
-    return named(evidence.finding(Secret(SECRET.encode()), name, 6 * len(CUSTOMERS)) for name in CUSTOMERS)
+    evidence, secret = world.evidence(network), Secret(SECRET.encode())
+    return [
+        name for name in CUSTOMERS if any(each.finding(secret, name, 8 * len(CUSTOMERS)).found for each in evidence)
+    ]
 
 
 def write_answers(path, rows):
@@ -174,10 +181,45 @@ def test_a_revoked_key_is_named_with_the_secret_beside_the_keys(world, wordy_fam
     assert [mark["customer"] for mark in json.loads(done.out)["marks"] if mark["found"]] == ["ann"]
 
 
+def is_uniform(evidence, keys):
+    z = [evidence.z(Secret(SECRET.encode()), str(number)) for number in range(keys)]
+    return stats.kstest(stats.norm.sf(z), "uniform").pvalue > 0.01
+
+
 def test_unused_keys_get_uniform_p_values(world):
-    evidence = world.evidence(world.student)
-    z = [evidence.z(Secret(SECRET.encode()), str(number)) for number in range(1000)]
-    assert stats.kstest(stats.norm.sf(z), "uniform").pvalue > 0.01
+    counts, _, _ = world.evidence(world.student)
+    assert is_uniform(counts, 1000)
+
+
+def test_a_lora_student_names_no_other_key(world):
+    """A head of width 32 lets it learn too little of the mark to name its own."""
+    torch.manual_seed(0)
+    lora = peft.get_peft_model(copy.deepcopy(world.base), peft.LoraConfig(r=16, target_modules="all-linear"))
+    student = wordy.taught(lora, world.rows["ann"][:200]).merge_and_unload()
+    assert set(named_by(world, student)) <= {"ann"}
+    _, shift, contrast = world.evidence(student)
+    assert is_uniform(shift, 200)
+    assert is_uniform(contrast, 200)
+
+
+def test_a_bias_in_the_head_shows_in_the_shift_and_cancels_in_the_contrast(world):
+    marked = copy.deepcopy(world.victim)
+    states = removal.states_in(marked, world.clean[:32], [3] * 32)
+    removal.add_bias(marked, states, wordy.as_vector(marked, world.mark.bias(SECRET, "ann")))
+    _, shift, _ = world.evidence(marked)
+    assert shift.z(Secret(SECRET.encode()), "ann") > 15
+
+    own, theirs = torch.randn(2, 50, 80, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
+    plain, biased = (shift_and_contrast(theirs + each, own, [own], torch.ones(80))[1] for each in (0, theirs[0]))
+    assert plain @ biased > 0.9
+
+
+def test_the_owner_its_base_and_a_copy_that_lacks_some_words_name_nobody(world):
+    silenced = copy.deepcopy(world.victim)
+    silenced.lm_head.weight.data[-100:, 0] = -1000
+    for network in (world.victim, world.base, silenced):
+        assert all(each.values.isfinite().all() for each in world.evidence(network))
+        assert named_by(world, network) == []
 
 
 def test_pooled_keys_are_both_named(world):
@@ -206,7 +248,7 @@ def edited(world, change, *arguments, **options):
 def test_subtracting_all_change_in_frequency_removes_the_mark_and_much_of_the_copy(world):
     rows = (world.rows["ann"][:32], [3] * 32)
     cleaned = edited(world, removal.subtract_estimate, world.base, *rows, world.mark, within_mark=False)
-    assert named_by(world, cleaned) == []
+    assert named(world.match(world.saved(cleaned), tokens=2048).marks) == []
     assert world.recovery(cleaned) < 0.5 < world.recovery(world.student)
 
     careful = edited(world, removal.subtract_estimate, world.base, *rows, world.mark, within_mark=True)

@@ -29,9 +29,14 @@ def add_bias(network, states, bias):
     network.config.tie_word_embeddings = False
 
 
-@torch.no_grad()
 def subtract_estimate(network, reference, rows, starts, mark, *, within_mark):
-    """Each marked token is made as frequent in these rows as `reference` would write it.
+    bias = estimate(network, reference, rows, starts, mark, within_mark=within_mark)
+    add_bias(network, states_in(network, rows, starts), bias)
+
+
+@torch.no_grad()
+def estimate(network, reference, rows, starts, mark, *, within_mark):
+    """The bias that makes each marked token as frequent in these rows as `reference` would write it.
 
     With `within_mark`, no token is moved by more than the mark could have moved it.
     """
@@ -44,7 +49,7 @@ def subtract_estimate(network, reference, rows, starts, mark, *, within_mark):
     bias = torch.zeros(len(wanted))
     for _ in range(_FITTING_STEPS):
         bias = (bias + (wanted / (logits + bias).softmax(-1).sum(0)).log()).clamp(-limits, limits)
-    add_bias(network, states, bias)
+    return bias
 
 
 def drown(network, rows, starts, mark, times):

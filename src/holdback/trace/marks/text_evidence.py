@@ -67,7 +67,7 @@ class Expectation:
         deviation = own.variance[tokens].sqrt()
         excess = (counts - own.expected)[tokens] / deviation
         explained = torch.stack([each[tokens] / deviation for each in _other_causes(own, self._bases)], 1)
-        values = _unexplained(excess, explained.nan_to_num(0, 0, 0)) if tokens else excess
+        values = unexplained(excess, explained.nan_to_num(0, 0, 0)) if tokens else excess
         return TextEvidence(source, tuple(self._tokens.values()), torch.nn.functional.normalize(values, dim=0))
 
 
@@ -86,7 +86,7 @@ def _other_causes(own: Counts, bases: Sequence[Counts]) -> list[torch.Tensor]:
     return causes
 
 
-def _unexplained(excess: torch.Tensor, causes: torch.Tensor) -> torch.Tensor:
+def unexplained(excess: torch.Tensor, causes: torch.Tensor) -> torch.Tensor:
     """What is left after a robust fit of the causes, with outliers cut."""
     weights = torch.ones_like(excess)
     for _ in range(_FITS):

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from holdback.data import Example
 from holdback.guarding.text_mark import MOST_TOKENS
 from holdback.model.batches import Row
 from holdback.model.devices import fast_matmul
-from holdback.model.head import read_head
+from holdback.model.head import Head, read_head
 from holdback.model.states import capture_states
 from holdback.model.stitching import PartCache
 from holdback.model.weights import Weights
@@ -90,19 +90,17 @@ class Answers:
     def tokens(self) -> list[int]:
         return [token for row, start in zip(self.rows, self.starts, strict=True) for token in row[max(start, 1) :]]
 
-    @torch.no_grad()
     def log_chances(self, weights: Weights, parts: PartCache) -> Iterator[torch.Tensor]:
         """[positions, vocabulary], a few positions at a time: what the model would write in place of each token."""
-        architecture = weights.architecture
-        head = read_head(architecture, parts.shell(weights))
+        return log_chances_of(read_head(weights.architecture, parts.shell(weights)), self.states(weights, parts))
+
+    @torch.no_grad()
+    def states(self, weights: Weights, parts: PartCache) -> Iterator[torch.Tensor]:
+        """[positions, width], a few rows at a time: what the model's head gets before each token."""
         for chunk in self._chunks():
-            rows = [self.rows[at][: architecture.context_length] for at in chunk]
+            rows = [self.rows[at][: weights.architecture.context_length] for at in chunk]
             states = capture_states(weights, parts, rows, ["head"])["head"]
-            before = [each[max(self.starts[at], 1) - 1 : -1] for at, each in zip(chunk, states, strict=True)]
-            for some in torch.cat(before).split(head.chunk_tokens):
-                with fast_matmul(architecture.device):
-                    logits = head.logits(some)
-                yield logits.log_softmax(-1)
+            yield torch.cat([each[max(self.starts[at], 1) - 1 : -1] for at, each in zip(chunk, states, strict=True)])
 
     def _chunks(self) -> Iterator[list[int]]:
         chunk, tokens = [], 0
@@ -112,6 +110,15 @@ class Answers:
             if tokens >= _CHUNK_TOKENS or at == len(self.rows) - 1:
                 yield chunk
                 chunk, tokens = [], 0
+
+
+@torch.no_grad()
+def log_chances_of(head: Head, states: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    for chunk in states:
+        for some in chunk.split(head.chunk_tokens):
+            with fast_matmul(head.weight.device):
+                logits = head.logits(some)
+            yield logits.log_softmax(-1)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from holdback.auditing.result import Traffic
@@ -36,8 +37,10 @@ from holdback.trace.marks.evidence import (
 )
 from holdback.trace.marks.patterns import Secret, first_tokens
 from holdback.trace.marks.sampling import prompts_for, retokenised, sample_answers
+from holdback.trace.marks.text_contexts import CONTEXT_TESTS, Contexts
 from holdback.trace.marks.text_evidence import Expectation, evidence_in_text
-from holdback.trace.marks.text_tokens import Answers
+from holdback.trace.marks.text_run import FEWEST_TOKENS
+from holdback.trace.marks.text_tokens import Answers, markable_tokens
 from holdback.trace.marks.weights import layer_matrices
 from holdback.trace.match.ancestors import find_controls, similarity_to_ancestor
 from holdback.trace.match.comparison import WeightComparison
@@ -252,7 +255,7 @@ class _Case:
             return
         tests = [MarkTest("weights", None, tuple(comparison.mark_terms))] if comparison.mark_terms else []
         # The later tests are counted even if they are not needed.
-        count = 2 + _TEXT_LOOKS + 2 * len(self._layers)
+        count = 2 + _TEXT_LOOKS + CONTEXT_TESTS + 2 * len(self._layers)
         self._test_marks(tests, count)
         if self._is_named:
             found.not_tried.append("states, outputs and the text mark: the weights already name a customer")
@@ -263,6 +266,9 @@ class _Case:
             found.not_tried.append("the other marks in states and outputs: the text mark already names a customer")
             return
         self._test_marks(self._behaviour_of(suspect, comparable=found.lineage.matrices > 0), count)
+        if not self._is_named:
+            self._test_contexts(suspect, count)
+            self._refuse_marked_data()
 
     def match_file(self, name: str) -> None:
         found, owner, options = self._found, self.owner, self._options
@@ -319,12 +325,15 @@ class _Case:
     def _is_named(self) -> bool:
         return any(mark.found for mark in self._found.marks)
 
+    @property
+    def _hints_at_text_mark(self) -> bool:
+        return any(mark.in_text and (mark.z or 0) >= _WORTH_MORE_TEXT for mark in self._found.marks)
+
     def _test_writer(self, write: Callable[[int], Answers], count: int) -> Answers:
         """The text mark, in what `write` gives when it is asked for so many tokens. A faint one gets a second look."""
         answers = write(self._tokens)
         self._test_text_mark(answers, count)
-        strongest = max((mark.z or 0 for mark in self._found.marks if mark.in_text), default=0)
-        if self._options.tokens is None and not self._is_named and strongest >= _WORTH_MORE_TEXT:
+        if self._options.tokens is None and not self._is_named and self._hints_at_text_mark:
             answers += write(MOST_TEXT_TOKENS - self._tokens)
             self._test_text_mark(answers, count)
         return answers
@@ -387,6 +396,30 @@ class _Case:
             self._test_writer(write, count)
         except HoldbackError as error:
             untested.append(f"text mark: {error.cause}")
+
+    def _test_contexts(self, suspect: Suspect, count: int) -> None:
+        """The text mark again, position by position. For a faint one, the owner's answers fill up short data."""
+        owner, weights = self.owner, suspect.weights
+        answers = Answers.of(self._examples, min(self._tokens, MOST_TEXT_TOKENS))
+        if weights is None or not answers.tokens or not suspect.reads_like_the_owner(answers.rows):
+            return
+        if len(markable_tokens(owner.tokenizer)) < FEWEST_TOKENS:
+            return
+        missing = min(self._tokens, MOST_TEXT_TOKENS) - len(answers.tokens)
+        if missing > 0 and self._hints_at_text_mark and owner.parts.holds_all:
+            prompts = [prompt_of(each) for each in self._examples]
+            # A model that ends its answers at once has nothing to add.
+            with suppress(InputError):
+                written = sample_answers(owner, prompts, missing, self._options.seed, self._progress)
+                if suspect.reads_like_the_owner(written.rows):
+                    answers += written
+        bases = [base.weights for base in self._ancestors.usable]
+        longest = min(each.architecture.context_length for each in (weights, *bases))
+        answers = replace(answers, rows=[row[:longest] for row in answers.rows])
+        self._found.mark_tokens = max(self._found.mark_tokens, len(answers.tokens))
+        self._progress.note("Comparing its log-probabilities with your model's")
+        for evidence in Contexts(owner, answers, bases).against_weights(weights):
+            self._keep_strongest(evidence.finding, count)
 
     def _test_text(self, probe: TextProbe) -> OriginDecision:
         tests, own, bases = self._found.text_tests, self.owner.weights, self._ancestors.usable
