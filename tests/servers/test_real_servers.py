@@ -123,6 +123,6 @@ def test_serve_holds_even_with_no_chat_template(halves):
 
 
 def test_the_sampler_of_serve_would_give_true_logits_without_its_guard(halves, model, monkeypatch):
-    monkeypatch.setattr(app, "GuardMiddleware", lambda inner, _: inner)
+    monkeypatch.setattr(app, "GuardMiddleware", lambda inner, _, marker: inner)
     with deployed.served(halves, whole=True) as url:
         assert_reads_true_logits(url, "/v1/completions", model, range(1, 7))

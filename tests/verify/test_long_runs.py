@@ -30,7 +30,7 @@ WATCHED_COMMAND = """
 import itertools, os, signal
 from torch.distributed.tensor import DTensor
 from holdback import cli
-from holdback.training import checkpoints, trainer
+from holdback.training import trainer
 
 trainer.LEAST_SECONDS_BETWEEN, trainer.MOST_TIME_SHARE = 0, 0.5
 step, count = trainer.Trainer._step, itertools.count(1)
@@ -148,7 +148,7 @@ def test_two_processes_share_the_victims_rows_and_the_resilience_scores(trained,
     expected = holdback.sweep(trained.victim, data=trained.data, no_base=True, defence="noise", **options)
     counting = f"""
 import os
-from holdback.evaluation import sweeper
+from holdback.decide.verify import sweep
 from holdback.training import fidelity
 
 def counting(function, position):
@@ -158,7 +158,7 @@ def counting(function, position):
         return function(*args, **options)
     return counted
 
-sweeper.score_models = counting(sweeper.score_models, 1)
+sweep.score_models = counting(sweep.score_models, 1)
 fidelity.capture_states = counting(fidelity.capture_states, 2)
 """
     repeat_sharded(expected, tmp_path / "two", counting, exit_codes=(0, 1))
@@ -176,7 +176,7 @@ fidelity.capture_states = counting(fidelity.capture_states, 2)
 # Forks share the imports, and each reports what the forecast said and how far its memory grew by the second step.
 MEASURED_RANKS = """
 import json, os, sys, torch.distributed.fsdp, holdback, holdback.decide.verify.run
-from holdback.evaluation import evaluation
+from holdback.decide.engine import evaluation
 from transformers.models.llama import modeling_llama
 
 def status(name):

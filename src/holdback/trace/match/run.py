@@ -414,7 +414,8 @@ class _Case:
                 if suspect.reads_like_the_owner(written.rows):
                     answers += written
         bases = [base.weights for base in self._ancestors.usable]
-        longest = min(each.architecture.context_length for each in (weights, *bases))
+        limits = [each.architecture.context_length for each in (weights, *bases)]
+        longest = min((limit for limit in limits if limit is not None), default=None)
         answers = replace(answers, rows=[row[:longest] for row in answers.rows])
         self._found.mark_tokens = max(self._found.mark_tokens, len(answers.tokens))
         self._progress.note("Comparing its log-probabilities with your model's")
