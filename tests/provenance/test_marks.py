@@ -200,7 +200,7 @@ def test_a_p_value_is_corrected_for_customers_and_tests(trained, copies, changed
     (one,), (first, _) = (
         holdback.match(trained.victim, faint, customer=names).marks for names in ("ann", ["ann", "x"])
     )
-    assert one.p_value == pytest.approx(10 * stats.norm.sf(one.z), rel=1e-6, abs=0)
+    assert one.p_value == pytest.approx(12 * stats.norm.sf(one.z), rel=1e-6, abs=0)
     assert first.p_value == pytest.approx(2 * one.p_value, rel=1e-6, abs=0)
 
 

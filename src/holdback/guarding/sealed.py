@@ -21,8 +21,8 @@ def adapters_folder(keys: Path) -> Path:
 
 
 def sealed_names(keys: Path) -> set[str]:
-    """Of every adapter that was ever admitted, unless its folder was deleted."""
-    return {path.name for path in adapters_folder(keys).glob("[!.]*")}
+    """Of every adapter that was ever admitted, unless its folder was deleted. Its GGUF file may lie beside that."""
+    return {path.name for path in adapters_folder(keys).glob("[!.]*") if path.is_dir()}
 
 
 def seal(
