@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from holdback.auditing.server.channels import Channel, opened, shut
@@ -19,6 +19,8 @@ CHANNEL = "sampler"
 HALVINGS, _DEEPEST_GAP = 12, 24.0
 """They read a logit to 0.003 nats. One more request finds the token."""
 _FIRST_PROMPT, _PROMPTS, _MOST_DRAWS = -3000, 8, 48
+_MORE_PROMPTS = 40
+"""For each draw, on a model whose samples are seldom plain text."""
 _SHORT_ANSWER, _LONG_ANSWER = 3, 12
 _MISS, _CONSTANT, _INDEPENDENT = -2, 16, -6
 """A sample that is not the likeliest comes again by chance at most half of the time. So independent draws, which
@@ -81,11 +83,13 @@ class _Draws:
     seeded: bool
     settings: Fields
     length: int = 1
+    prompts: int = _PROMPTS
+    """How many are tried for each draw."""
 
     def __iter__(self) -> Iterator[_Draw]:
         found = 0
-        for number in range(_MOST_DRAWS * _PROMPTS):
-            if number >= _PROMPTS * (found + 1) or found == _MOST_DRAWS:
+        for number in range(_MOST_DRAWS * self.prompts):
+            if number >= self.prompts * (found + 1) or found == _MOST_DRAWS:
                 return
             sample = _answer(self.caller, draw := self._draw(number))
             if sample and is_plain_text(sample) and self._greedy(draw) not in (None, sample):
@@ -229,7 +233,7 @@ def probe_sampler(caller: Caller, *, read: bool) -> Channel:
         # A stream shares its route's settings, so one of them shows whether a filter has forgotten it.
         for setting in (*_SETTINGS, *_PENALTIES) if seeded and not caller.streamed else _SETTINGS[:1]:
             # min_p cuts only the tail, so that is where the samples must come from.
-            wide = _Draws(caller, seeded, _HOT, draws.length) if setting.name == "min_p" else draws
+            wide = replace(draws, settings=_HOT) if setting.name == "min_p" else draws
             try:
                 constant = wide.serve_across(setting)
             except Refused:
@@ -260,9 +264,13 @@ def _varying_draws(caller: Caller, seeded: bool) -> _Draws | None:
                 varies = varies or not draws.are_greedy()
                 break
         check_still_answers(caller)
-    if varies:
-        raise Unanswered("its samples vary, but too few are plain text by which to compare draws")
-    return None
+    if not varies:
+        return None
+    for settings in (_NARROW, {}):
+        with suppress(Refused):
+            if len((draws := _Draws(caller, seeded, settings, prompts=_MORE_PROMPTS)).first()) == _FEW:
+                return draws
+    raise Unanswered("its samples vary, but too few are plain text by which to compare draws")
 
 
 def _open_channel(caller: Caller, setting: str, seeded: bool, read: bool) -> Channel:
