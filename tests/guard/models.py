@@ -23,13 +23,13 @@ GO_TEMPLATE = (
 )
 
 
-def write_pair_writer(folder, *, even=False):
+def write_pair_writer(folder, *, even=False, template=JINJA):
     """Saves `checkpoint` and `tiny.gguf`. Each token that the model writes is two letters, and it never stops.
 
     With `even`, every pair is as likely as any other.
     """
     network, tokenizer = tiny_llama()
-    tokenizer.chat_template = JINJA
+    tokenizer.chat_template = template
     network.generation_config.do_sample = True
     with torch.no_grad():
         network.model.embed_tokens.weight[:, 0] = 10

@@ -42,7 +42,8 @@ def running(app, port=0, **options):
 def commanded(*words):
     """Yields the process, once it listens, with its address as `url` and what it has said as `said`."""
     line = [sys.executable, "-m", "holdback", *map(str, words)]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    # Nobody reads its log while a test runs, and it would block on a full pipe.
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, pipesize=2**20) as process:
         try:
             process.said = ""
             while not (found := re.search(r"Listening on (\S+)\n", process.said)):

@@ -170,5 +170,5 @@ def test_a_copy_is_recorded_in_the_keys_file_and_traced_from_it(trained, command
     assert {mark.customer: mark.found for mark in result.marks} == {"ann": True, "bob": False}
 
     monkeypatch.setenv(SECRET_VARIABLE, "another secret of some length")
-    with pytest.raises(holdback.InputError, match="another secret"):
+    with pytest.raises(holdback.InputError, match="is not the secret in"):
         holdback.match(trained.victim, tmp_path / "ann" / "model", keys="ours.toml")

@@ -4,7 +4,8 @@ import pytest
 
 import holdback
 from holdback.dialects import transport
-from tests.support.gguf_files import saved_both_ways
+from tests.guard.models import write_pair_writer
+from tests.support.gguf_files import CHAT_TEMPLATE, saved_both_ways
 from tests.support.standins.hosting import hosted
 
 
@@ -35,3 +36,9 @@ def audit():
 def model(tmp_path_factory):
     """32 wide, with 934 tokens."""
     return saved_both_ways(tmp_path_factory.mktemp("served"), 32)
+
+
+@pytest.fixture(scope="session")
+def pair_writer(tmp_path_factory):
+    """A GGUF file that writes no stray byte. llama.cpp fails on those, which by chance makes an audit inconclusive."""
+    return write_pair_writer(tmp_path_factory.mktemp("pairs"), template=CHAT_TEMPLATE)

@@ -91,10 +91,10 @@ def test_a_full_audit_gives_the_layer_up_to_a_rotation(tmp_path):
     assert result.rotation_error < 1e-2
 
 
-def test_behind_the_guard_the_audit_exits_0_and_chat_is_the_same(served, command):
-    with commanded("guard", served.url, "--port", 0) as guard:
+def test_behind_the_guard_the_audit_exits_0_and_chat_is_the_same(pair_writer, command):
+    with llama_server(pair_writer) as bare, commanded("guard", bare, "--port", 0) as guard:
         done = command(f"audit {guard.url}/v1 --rate 1e6 --json")
-        answers = [chat(url) for url in (served.url, guard.url)]
+        answers = [chat(url) for url in (bare, guard.url)]
     result = json.loads(done.out)
     assert (done.code, result["verdict"], result["hidden_size"]) == (0, "holds", None)
     assert {channel["open"] for channel in result["channels"]} == {False}

@@ -64,9 +64,9 @@ def test_the_sampler_of_llama_cpp_gives_the_logit_of_any_rank(model):
 
 
 @needs_llama_cpp
-def test_llama_cpp_with_a_fixed_seed_leaks_only_without_the_guard(model):
+def test_llama_cpp_with_a_fixed_seed_leaks_only_without_the_guard(pair_writer):
     """Anthropic's route takes no seed, so the guard closes it to sampling."""
-    with llama_server(model.file, "--seed", "5") as url, guarded(url) as shut:
+    with llama_server(pair_writer, "--seed", "5") as url, guarded(url) as shut:
         bare = holdback.audit(url, route="/v1/messages", rate=1e6)
         result = holdback.audit(shut, rate=1e6)
     assert "sampler" in open_channels(bare)
