@@ -1,11 +1,13 @@
 import functools
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from holdback import cli
 from tests.support import needs, taught, tiny, wordy
@@ -64,6 +66,12 @@ def command(capsys, monkeypatch, tmp_path):
         return SimpleNamespace(code=stop.value.code, out=captured.out, err=captured.err)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 @pytest.fixture

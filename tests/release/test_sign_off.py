@@ -1,11 +1,9 @@
 """The sign-off in a real browser."""
 
 import re
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from holdback.decide.release.options import Acceptance
 from holdback.decide.release.sign_off import write_sign_off
@@ -13,12 +11,6 @@ from tests.release.made_up import MODEL, release, served, with_weights
 
 HOSTILE = '</title><script>document.title = "ran"</script><img src="x"> `code` {{ 7 }} & "quotes"'
 LONG = Acceptance(by="Dr. Alexandra Featherstonehaugh, Chief Information Security Officer", until="2999-06-30")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 @pytest.fixture

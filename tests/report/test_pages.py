@@ -1,22 +1,14 @@
 """Every kind of page, in a real browser."""
 
 import dataclasses
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import holdback
 from holdback.core.codec import to_json
 from tests.support.stored import RESULTS, STORED, label
 
 HOSTILE = '</title><script>document.title = "ran"</script><img src="x"> $\\frac{$ & "quotes"'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 from rich import box
@@ -12,6 +13,9 @@ from rich.text import Text
 from holdback.core.report import Report, Table
 from holdback.core.results import Result
 from holdback.core.words import name_layers, percent, printable
+
+if TYPE_CHECKING:
+    import jinja2
 
 _COLOURS = {"good": "green", "neutral": "blue", "unsure": "yellow", "bad": "red"}
 _LONGEST_NAME = 24
@@ -71,23 +75,28 @@ def print_report(report: Report, result: Result) -> None:
 def page_of(report: Report, results: Sequence[Result]) -> str:
     """The page of `report`, which is drawn from `results`."""
     # Drawing charts needs matplotlib, which `--help` should not wait for.
-    import jinja2
-
     from holdback.core.charts import narrow_svg, wide_svg
 
     not_tried = [f"{r.kind}, {line}" if len(results) > 1 else line for r in results for line in r.not_tried]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("holdback.core"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates_of("holdback.core")
     environment.filters.update(
         name_layers=name_layers, percent=percent, wide_svg=wide_svg, narrow_svg=narrow_svg, prose=_prose
     )
     date = max((result.date for result in results if result.date), default=None)
     return environment.get_template("page.html").render(results=results, report=report, not_tried=not_tried, date=date)
+
+
+def templates_of(package: str) -> "jinja2.Environment":
+    """Every page is drawn through this, so that users' text is escaped on all of them."""
+    import jinja2
+
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
 
 
 def _prose(text: str) -> Markup:

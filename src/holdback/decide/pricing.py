@@ -1,5 +1,6 @@
 """The price of a copy from answers, as `plan` and `check` measure it: which student learns, and on how much."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from holdback.core.cache import Cache
 from holdback.core.progress import Progress
 from holdback.data.options import DataOptions
-from holdback.decide.distillation.result import Distillation, tokens_to
+from holdback.decide.distillation.result import HALF, Distillation, PricePoint, fewest_tokens_to
 from holdback.decide.distillation.run import QUICK_TOKENS, DistilSettings, distil, forecast_seconds
 from holdback.decide.distillation.student import Student
 from holdback.model.base_models import BaseModels
@@ -97,18 +98,17 @@ class Pricing:
 
 def _joined(shorter: Distillation, longer: Distillation) -> Distillation:
     """The longer run, with the shorter's points that it lacks."""
-    curve = sorted({each.tokens: each for each in (*longer.curve, *shorter.curve)}.values(), key=lambda p: p.tokens)
-    greedy_points = {each.tokens: each for each in (*longer.greedy_curve, *shorter.greedy_curve)}
-    greedy_curve = sorted(greedy_points.values(), key=lambda point: point.tokens)
-
-    def fewest_tokens_to(recovery: float) -> int | None:
-        counts = [tokens_to(recovery, curve), tokens_to(recovery, greedy_curve)]
-        return min((count for count in counts if count is not None), default=None)
-
+    curve = _all_points(longer.curve, shorter.curve)
+    greedy_curve = _all_points(longer.greedy_curve, shorter.greedy_curve)
     return replace(
         longer,
-        curve=tuple(curve),
-        greedy_curve=tuple(greedy_curve),
-        tokens_to_50=fewest_tokens_to(0.5),
-        tokens_to_75=fewest_tokens_to(0.75),
+        curve=curve,
+        greedy_curve=greedy_curve,
+        tokens_to_50=fewest_tokens_to(HALF, curve, greedy_curve),
+        tokens_to_75=fewest_tokens_to(0.75, curve, greedy_curve),
     )
+
+
+def _all_points(longer: Sequence[PricePoint], shorter: Sequence[PricePoint]) -> tuple[PricePoint, ...]:
+    by_tokens = {point.tokens: point for point in (*longer, *shorter)}
+    return tuple(by_tokens[tokens] for tokens in sorted(by_tokens))

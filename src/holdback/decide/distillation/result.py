@@ -118,3 +118,9 @@ def tokens_to(recovery: float, curve: Sequence[PricePoint]) -> int | None:
             return math.ceil(before.tokens * math.pow(point.tokens / before.tokens, share))
         before = point
     return None
+
+
+def fewest_tokens_to(recovery: float, *curves: Sequence[PricePoint]) -> int | None:
+    """On the cheapest of these curves."""
+    counts = [tokens_to(recovery, curve) for curve in curves]
+    return min((count for count in counts if count is not None), default=None)

@@ -17,7 +17,15 @@ from holdback.data import Example
 from holdback.decide.distillation.answers import Answer, AnswerSource, Ids, Prompts, within_quota
 from holdback.decide.distillation.checks import LEAST_RECOVERY, check_curve, check_student
 from holdback.decide.distillation.measures import Disagreement, ExactDivergence, Measure, SampledDivergence
-from holdback.decide.distillation.result import HALF, REVISION, Check, Distillation, PricePoint, Recipe, tokens_to
+from holdback.decide.distillation.result import (
+    HALF,
+    REVISION,
+    Check,
+    Distillation,
+    PricePoint,
+    Recipe,
+    fewest_tokens_to,
+)
 from holdback.decide.distillation.search import Search, Tutor, first_recipe
 from holdback.decide.distillation.student import Student
 from holdback.model.architecture import Architecture
@@ -218,8 +226,8 @@ class _Run:
             top_logprobs=self._top_logprobs,
             curve=tuple(curve),
             greedy_curve=tuple(greedy_curve),
-            tokens_to_50=_fewest(tokens_to(HALF, curve), tokens_to(HALF, greedy_curve)),
-            tokens_to_75=_fewest(tokens_to(0.75, curve), tokens_to(0.75, greedy_curve)),
+            tokens_to_50=fewest_tokens_to(HALF, curve, greedy_curve),
+            tokens_to_75=fewest_tokens_to(0.75, curve, greedy_curve),
             check=self._check(sampled, curve),
             start_divergence=max(0.0, sampled.start_gap),
             prompts=len(self._prompts.asked),
@@ -468,7 +476,3 @@ def _extend(curve: list[PricePoint], point: PricePoint) -> None:
     if curve and curve[-1].recovery > point.recovery:
         point = replace(curve[-1], tokens=point.tokens, prompt_tokens=point.prompt_tokens, searched=point.searched)
     curve.append(point)
-
-
-def _fewest(*counts: int | None) -> int | None:
-    return min((count for count in counts if count is not None), default=None)

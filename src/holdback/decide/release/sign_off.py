@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from holdback.core.files import refuse_foreign, write_text
+from holdback.core.rendering import templates_of
 from holdback.core.run import PAGE_MARK, REPORT_FILE
 from holdback.decide.release import words
 from holdback.decide.release.controls import controls_of
@@ -19,15 +20,7 @@ def write_sign_off(result: ReleaseResult, folder: Path) -> None:
 
 
 def sign_off_page(result: ReleaseResult) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("holdback.decide.release"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates_of("holdback.decide.release")
     accepted = [each.accept.until for each in result.customers if each.accept and each.is_accepted_leak]
     return environment.get_template("sign-off.html").render(
         result=result,

@@ -1,7 +1,6 @@
 """What `mark` did."""
 
-import shlex
-
+from holdback.core.options import command_line
 from holdback.core.report import Report, Table
 from holdback.core.words import counted, describe_data
 from holdback.trace.marks.result import MarkResult, TextMarkResult
@@ -15,8 +14,6 @@ def report_mark(result: MarkResult) -> Report:
         ("z of the written files", f"{result.z:,.0f}; 6 is p = 1e-9"),
     ]
     settings = result.settings
-    base = [word for name in settings.base for word in ("--base", name)]
-    keys = ["--keys", settings.keys] if settings.keys else []
     return Report(
         title="Mark",
         subject=result.model.name,
@@ -26,8 +23,13 @@ def report_mark(result: MarkResult) -> Report:
             "Keep the unmarked model, your secret and the customer's name: finding the mark takes all three.",
             "Give out no unmarked copy, since its difference from this one is the mark.",
         ],
-        command=shlex.join(
-            ["holdback", "match", settings.model, "SUSPECT", *base, *keys, "--customer", result.customer]
+        command=command_line(
+            "match",
+            settings.model,
+            "SUSPECT",
+            base=tuple(settings.base),
+            keys=settings.keys or None,
+            customer=result.customer,
         ),
         caveat="A mark traces a copy and does not prevent one. A customer who has the public base can put back the "
         "matrices that your tuning left alone, and the mark stays in the others. A LoRA's mark was still found after "
@@ -47,8 +49,6 @@ def report_text_mark(result: TextMarkResult) -> Report:
         ("Limit on each bias", f"±{result.cap:g}"),
     ]
     settings = result.settings
-    base = [word for name in settings.base for word in ("--base", name)]
-    data = [word for name in settings.data for word in ("--data", name)]
     return Report(
         title="Text mark",
         subject=result.model.name,
@@ -58,7 +58,9 @@ def report_text_mark(result: TextMarkResult) -> Report:
             "The file holds no secret, and serves all customers.",
             "Keep the model, your secret and each customer's name: finding a mark takes all three.",
         ],
-        command=shlex.join(["holdback", "match", settings.model, "SUSPECT", *base, *data, "--keys", "keys.toml"]),
+        command=command_line(
+            "match", settings.model, "SUSPECT", base=tuple(settings.base), data=tuple(settings.data), keys="keys.toml"
+        ),
         caveat="A mark traces a copy and does not prevent one. Someone who knows the method can weaken or remove it; "
         "docs/figures.md says what that cost them on another model.",
         model=result.model,
