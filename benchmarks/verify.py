@@ -1,10 +1,14 @@
-"""`verify` and `check`: their time, and each defence against its best attack."""
+"""Each defence against its best attack, with the cost to copy, as a Markdown table. It resumes.
+
+The victims are pythia-14m as tuned on --data, and SmolLM2-135M-Instruct, each with a public base, and are scored on
+12 rows. A victim's defences share its queries and its baselines, as the sets of a `sweep` do. The budgets suit two
+cores.
+"""
 
 import os
-import tempfile
 
 from benchmarks import harden as hardening
-from benchmarks.common import PYTHIA_14M, SMOLLM2, WORK, parser, run_measured, run_part, step
+from benchmarks.common import PYTHIA_14M, SMOLLM2, WORK, parser
 from benchmarks.finetunes import finetune
 from holdback.attacks.attack import ATTACKS
 from holdback.core.progress import Progress
@@ -17,34 +21,6 @@ from holdback.decide.verify.options import VerifyOptions
 from holdback.decide.verify.report import recovery, tokens_to_copy
 from holdback.defences.defence import DEFENCES
 from holdback.reports import load_result
-
-SIX = "boundary,boundary-relative,relative,frozen,finetune,skip"
-
-
-def timed_command(command, *words):
-    with tempfile.TemporaryDirectory() as out:
-        seconds, peak, result = run_measured("holdback", command, *words, "--out", out, "--json", "--quiet")
-    result = result.get("verification", result)
-    attacks = {attack["name"]: attack["curve"][-1]["divergence"] for attack in result["attacks"]}
-    spent = result["method"]["query_tokens"]
-    return {"seconds": seconds, "peak_gib": peak, "verdict": result["verdict"], "query_tokens": spent, "kl": attacks}
-
-
-def six_attacks(data, budget):
-    folder = finetune("pythia-14m-full", data)
-    words = [folder / "model", "--base", PYTHIA_14M, "--private", 0, "--data", data, "--attacks", SIX]
-    return timed_command("verify", *words, "--budget", budget, "--scoring-rows", max(12, 48 * budget // 100_000))
-
-
-def speed():
-    """The processor time of `check` to the first leak and, with --data, of six attacks."""
-    options = parser(speed.__doc__)
-    options.add_argument("--budget", type=int, default=25_000, help="of the six attacks")
-    given = options.parse_args()
-    step("check-first-leak", lambda: timed_command("check", PYTHIA_14M, "--private", 0, "--deployment", "split"))
-    if given.data:
-        step(f"verify-six-{given.budget}", lambda: six_attacks(given.data[0], given.budget))
-
 
 STRENGTHS = [("private", None), ("permuted", None), ("rotated", None), ("noise", 0.1), ("noise", 1.0), ("marked", None)]
 BUDGETS = {"pythia-14m": 12_500, "SmolLM2": 4000, "finetune": 25_000}
@@ -118,13 +94,8 @@ def from_random_layers(data, budget):
         row("SmolLM2", trial)
 
 
-def defences():
-    """Each defence against its best attack, with the cost to copy, as a Markdown table. It resumes.
-
-    The victims are pythia-14m as tuned on --data, and SmolLM2-135M-Instruct, each with a public base. A victim's
-    defences share its queries and its baselines, as the sets of a `sweep` do. The budgets suit two cores.
-    """
-    options = parser(defences.__doc__)
+def main():
+    options = parser(__doc__)
     options.add_argument("models", nargs="*", default=list(BUDGETS), help=", ".join(BUDGETS))
     options.add_argument("--budget", type=int, help="as for verify")
     options.add_argument("--attacks", help="as for verify, with align first")
@@ -139,4 +110,4 @@ def defences():
 
 
 if __name__ == "__main__":
-    run_part(__doc__, speed, defences)
+    main()

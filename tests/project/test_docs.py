@@ -10,6 +10,7 @@ from holdback.cli import app
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+OTHER_PAGES = [CHECKOUT / "CHANGELOG.md", CHECKOUT / "examples" / "README.md"]
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -18,7 +19,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: str(page.relative_to(CHECKOUT)))
 def test_links_lead_somewhere_and_commands_have_their_flags(page):
     text = page.read_text()
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
@@ -35,3 +36,10 @@ def test_links_lead_somewhere_and_commands_have_their_flags(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    code = "".join(path.read_text() for folder in ("src", "benchmarks") for path in (CHECKOUT / folder).rglob("*.py"))
+    named = set(re.findall(r"\bdocs/[\w-]+\.md", code))
+    assert named
+    assert [page for page in named if not (CHECKOUT / page).exists()] == []

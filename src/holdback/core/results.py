@@ -39,7 +39,7 @@ EXIT_CODES: dict[Verdict, int] = {"holds": 0, "leaks": 1, "inconclusive": 3}
 
 
 def check_format(what: object, version: object) -> None:
-    """Every stored file is read through this. Each released format opens; `docs/formats.md` lists them."""
+    """Every stored file is read through this. Each released format opens; `docs/commands.md` lists them."""
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         fix = "Write format_version as a number, without quotes." if isinstance(version, str) else "Upgrade holdback."
         raise InputError(f"{what} has format {version!r:.20}, which this holdback does not know", fix)

@@ -39,7 +39,7 @@ class Requirement:
     verdict: Verdict
     reason: str
     check: str | None = None
-    """The name of the rule that withheld "holds", as `docs/verdicts.md` lists them."""
+    """The name of the rule that withheld "holds", as `docs/check.md` lists them."""
     query_tokens: int | None = None
     recovery: float | None = None
     advantage: float | None = None

@@ -1,4 +1,8 @@
-"""What each key may take of the server behind the guard: its quota of tokens, and its share of the slots."""
+"""What each key may take of the server behind the guard: its quota of tokens, and its share of the slots.
+
+A request is charged the most that it can cost before it runs, so one that is in flight at a crash keeps its charge.
+A key that is alone may fill the slots, and keys that were busy of late share all but one of them equally.
+"""
 
 import asyncio
 import collections

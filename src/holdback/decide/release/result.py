@@ -44,7 +44,7 @@ Obstacle = Literal[
     "unaccepted",
     "expired",
 ]
-"""Why a customer does not pass. `docs/release.md` explains each."""
+"""Why a customer does not pass. `words.py` explains each."""
 
 
 @dataclass(frozen=True, kw_only=True)

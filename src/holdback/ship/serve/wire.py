@@ -1,4 +1,4 @@
-"""What a customer and the private half's server say to each other. docs/serve.md describes it."""
+"""What a customer and the private half's server say to each other. docs/deploy.md describes it."""
 
 import hashlib
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 Counts miss a student that has learned little of the mark, and one whose thief has shifted each token's frequency.
 As with counts, the evidence is worked out before any customer's pattern is drawn.
+
+Projecting onto the head's directions and whitening there did not find the mark in a LoRA student either, so neither is
+done.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,8 @@
-"""`mark --text`: choosing the tokens of the text mark, and its strength for a budget in KL."""
+"""`mark --text`: choosing the tokens of the text mark, and its strength for a budget in KL.
+
+It takes the tokens with the largest v = Σ p(1 − p) over sampled answers, and scales each one's bias by v^(−1/4), as far
+as the worst of some trial keys stays within the budget.
+"""
 
 from collections.abc import Sequence
 

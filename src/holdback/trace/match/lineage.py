@@ -1,4 +1,8 @@
-"""Measuring how much of the owner's change from a base a suspect holds. `decision` says what the figures mean."""
+"""Measuring how much of the owner's change from a base a suspect holds. `decision` says what the figures mean.
+
+The measure is the slope of the suspect's change on the owner's. Someone who tunes the same base on the same data can
+also reach a slope of 1, so it is measured again without the leading directions, and in each matrix.
+"""
 
 import math
 import statistics

@@ -1,4 +1,8 @@
-"""Whether a server's output vectors come from the owner's last layer: same, related or different."""
+"""Whether a server's output vectors come from the owner's last layer: same, related or different.
+
+Each vector is tested for its distance from the subspace of the owner's logits, and for its radius on the final norm's
+ellipsoid. The limits widen with the rounding of the server's values.
+"""
 
 import statistics
 from collections.abc import Iterator, Sequence
