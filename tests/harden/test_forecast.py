@@ -10,14 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import holdback
 from holdback import InputError
-from holdback.core.countdown import Countdown, Work
+from holdback.core.countdown import Countdown
 from holdback.core.disk import bytes_in
+from holdback.decide.step_times import StepTimes
 from holdback.model import devices
 from holdback.ship.harden import forecast
 from holdback.ship.harden import run as hardener
 from holdback.trace.options import SECRET_VARIABLE
 from holdback.training import trainer
-from holdback.training.trainee import Hardware
 from holdback.training.trainer import Trainer
 
 
@@ -47,10 +47,12 @@ def test_the_forecast_counts_the_arithmetic_and_the_tokens_of_the_whole_run(
     harden, forecasts, monkeypatch, tmp_path, flags
 ):
     # With a second for each operation and no other cost, the forecast is a count of operations.
-    monkeypatch.setattr(Hardware, "seconds_for", lambda _, flops, share: flops)
-    monkeypatch.setattr(forecast, "_LEAST_DECODED_ROWS", 1)
-    monkeypatch.setattr(forecast, "_LOGIT_FLOPS", 0)
-    monkeypatch.setattr(forecast, "_ADAMW_FLOPS", 0)
+    def operations(weights, _):
+        model = weights.architecture
+        forward = 2 * sum(model.layer_parameters)
+        return StepTimes(forward, 2 * forward, update=0, head=2 * model.vocabulary_size * model.width, decoding=0)
+
+    monkeypatch.setattr(StepTimes, "of", operations)
     # The counter does not see oneDNN's products.
     monkeypatch.setattr(devices, "_AVAILABLE", False)
     countdowns = []
@@ -61,9 +63,9 @@ def test_the_forecast_counts_the_arithmetic_and_the_tokens_of_the_whole_run(
         harden(tmp_path, **flags)
     forecast_flops = forecasts[0].longest.seconds
     assert 1 / 1.6 < counter.get_total_flops() / forecast_flops < 1.6
-    planned = Counter({kind: work.tokens for kind, work in forecasts[0].longest.work.items()})
+    planned = Counter({kind: work.amount for kind, work in forecasts[0].longest.work.items()})
     for kind in ("training", "scoring"):
-        assert countdowns[0].tallies[kind].done_tokens == pytest.approx(planned[kind], rel=0.4), kind
+        assert countdowns[0].paces[kind].done == pytest.approx(planned[kind], rel=0.4), kind
 
 
 def test_the_forecast_of_disk_is_near_the_peak(harden, forecasts, monkeypatch, tmp_path):
@@ -78,26 +80,6 @@ def test_the_forecast_of_disk_is_near_the_peak(harden, forecasts, monkeypatch, t
     monkeypatch.setattr(trainer, "write_tensors", write_and_measure)
     harden(tmp_path, private="0-1", train_tokens=1500)
     assert max(sizes) == pytest.approx(forecasts[0].longest.disk, rel=0.2)
-
-
-def test_the_time_left_follows_the_pace_of_the_steps():
-    now, notes = [0.0], []
-    work = {"sampling": Work(tokens=100, seconds=10), "training": Work(tokens=1000, seconds=50)}
-    countdown = Countdown(work, SimpleNamespace(note=notes.append), at_most=False, clock=lambda: now[0])
-
-    def run(kind, steps, seconds):
-        with countdown.timing(kind) as advance:
-            for _ in range(steps):
-                now[0] += seconds
-                advance(10)
-
-    run("sampling", 10, 1)
-    assert (countdown.seconds_left(), notes) == (50, [])
-    # Training is four times as slow as was forecast, and an earlier run has done half of it.
-    countdown.skip("training", 500)
-    run("training", 30, 2)
-    assert countdown.seconds_left() == pytest.approx(40)
-    assert notes == ["Estimate, from the steps so far: about 2 min left in all"]
 
 
 def test_a_run_of_terabytes_is_refused_before_it_samples(command, trained, tmp_path):

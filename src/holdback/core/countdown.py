@@ -1,92 +1,106 @@
 """The time that a run has left: its forecast, corrected by the pace of the steps that have run."""
 
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from holdback.core.progress import SECONDS_BETWEEN_LINES, Advance, Progress, duration
+from holdback.core.progress import Advance, Pace, Progress, duration, seconds_between_lines
 
-_LEAST_TIMED_SECONDS = 2.0
-"""The first steps of any work are slow, so its pace counts only after this long."""
 _WORTH_SAYING = 1.25
 """The factor by which the time left must differ from what was last said."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """All of a run's work of one kind, such as sampling or training."""
+    """All of a run's work of one kind, such as sampling or one attack."""
 
-    tokens: float
-    seconds: float
+    amount: float = 0.0
+    """In the unit of its bars, such as tokens or steps."""
+    seconds: float = 0.0
 
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.amount + other.amount, self.seconds + other.seconds)
 
-@dataclass
-class Tally:
-    done_tokens: float = 0.0
-    timed_tokens: float = 0.0
-    timed_seconds: float = 0.0
+    def __mul__(self, times: float) -> "Work":
+        return Work(self.amount * times, self.seconds * times)
+
+    def seconds_for(self, amount: float) -> float:
+        return self.seconds * amount / self.amount if self.amount else 0.0
 
 
 class Countdown:
-    """`at_most` is for a run that may stop before all of its work is done."""
+    """Says the time left whenever it is no longer what was last said.
 
-    def __init__(
-        self,
-        work: Mapping[str, Work],
-        progress: Progress,
-        *,
-        at_most: bool,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self.work, self._progress, self._at_most, self._clock = work, progress, at_most, clock
-        self.tallies = {kind: Tally() for kind in work}
-        self._said_at = clock()
+    `at_most` is for a run that may stop before all of its work is done.
+    """
+
+    def __init__(self, work: Mapping[str, Work], progress: Progress, *, at_most: bool = False) -> None:
+        self.work = dict(work)
+        self.paces = {kind: Pace() for kind in work}
+        self._progress = progress
+        self._at_most = at_most
+        self._began = self._said_at = progress.clock()
         self._said_seconds = self.seconds_left()
 
     def seconds_left(self) -> float:
-        total = 0.0
+        """Work that has not run yet is taken to be as far from its forecast as the work that has."""
+        so_far = Pace()
+        untimed_forecast = 0.0
+        seconds = 0.0
         for kind, work in self.work.items():
-            tally = self.tallies[kind]
-            tokens_left = work.tokens - tally.done_tokens
-            if tokens_left <= 0:
-                continue
-            if tally.timed_seconds >= _LEAST_TIMED_SECONDS and tally.timed_tokens:
-                total += tokens_left * tally.timed_seconds / tally.timed_tokens
+            pace = self.paces[kind]
+            if work.amount and pace.timed:
+                so_far.add(work.seconds_for(pace.timed), pace.seconds)
+            left = pace.seconds_left(work.amount)
+            if left is None:
+                untimed_forecast += work.seconds_for(max(0.0, work.amount - pace.done))
             else:
-                total += tokens_left * work.seconds / work.tokens
-        return total
+                seconds += left
+        corrected = so_far.seconds_left(so_far.done + untimed_forecast)
+        return seconds + (untimed_forecast if corrected is None else corrected)
 
-    def skip(self, kind: str, tokens: float) -> None:
-        """For work that an earlier run has done. It says nothing of the pace."""
-        self.tallies[kind].done_tokens += tokens
+    def add(self, kind: str, work: Work) -> None:
+        """For work that was not foreseen."""
+        self.work[kind] = self.work.get(kind, Work()) + work
+        self.paces.setdefault(kind, Pace())
+
+    def skip(self, kind: str, amount: float) -> None:
+        """For work that is stored or not needed. It says nothing of the pace."""
+        self.paces.setdefault(kind, Pace()).add(amount, None)
 
     def finish(self, kind: str) -> None:
         """No more work of this kind will come."""
-        self.skip(kind, self.work[kind].tokens)
+        self.skip(kind, self.work.get(kind, Work()).amount)
 
     @contextmanager
     def timing(self, kind: str) -> Iterator[Advance]:
-        """Yields a function to call after each step, with the step's tokens."""
-        tally, last = self.tallies[kind], self._clock()
+        """Every bar that is shown meanwhile counts as this kind. Work with no bar calls what this yields."""
+        pace = self.paces.setdefault(kind, Pace())
+        last = self._progress.clock()
 
-        def advance(tokens: float) -> None:
+        def advance(amount: float, *, stored: bool = False) -> None:
             nonlocal last
-            now = self._clock()
-            tally.done_tokens += tokens
-            tally.timed_tokens += tokens
-            tally.timed_seconds += now - last
+            if stored:
+                pace.add(amount, None)
+                return
+            now = self._progress.clock()
+            pace.add(amount, now - last)
             last = now
             self._correct(now)
 
-        yield advance
+        with self._progress.reporting_to(advance):
+            yield advance
 
     def _correct(self, now: float) -> None:
         passed = now - self._said_at
-        promised, left = self._said_seconds - passed, self.seconds_left()
-        if passed < SECONDS_BETWEEN_LINES or promised / _WORTH_SAYING <= left <= promised * _WORTH_SAYING:
+        if passed < seconds_between_lines(self._said_at - self._began):
             return
-        self._said_at, self._said_seconds = now, left
+        promised = self._said_seconds - passed
+        left = self.seconds_left()
+        if left < 1 or promised / _WORTH_SAYING <= left <= promised * _WORTH_SAYING:
+            return
+        self._said_at = now
+        self._said_seconds = left
         self._progress.note(
             f"Estimate, from the steps so far: {'up to' if self._at_most else 'about'} {duration(left)} left in all"
         )

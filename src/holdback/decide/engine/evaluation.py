@@ -1,14 +1,13 @@
 """The attacks, at one budget, against sets of private layers. All sets share the victim's answers and the baselines."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from holdback.attacks.attack import Attack
+from holdback.attacks.attack import Attack, Stage
 from holdback.attacks.oracle import Oracle
+from holdback.core.countdown import Countdown
 from holdback.core.disk import bytes_in, require_room
 from holdback.core.errors import InputError
-from holdback.core.progress import duration
 from holdback.core.results import worst
 from holdback.data.tokenising import count_tokens
 from holdback.decide.attack_results import AttackResult, Trial
@@ -19,9 +18,10 @@ from holdback.decide.engine.release import Release
 from holdback.decide.engine.surrogates import Rate, SurrogateTrainer, Training
 from holdback.decide.engine.testbed import Testbed
 from holdback.decide.engine.verdicts import FAILED_TO_LEARN, OUT_OF_REACH, Baseline, Judge, flagged
+from holdback.decide.engine.workload import BASELINES, SAMPLING, Workload, kind_of, trains
+from holdback.decide.step_times import StepTimes
 from holdback.model.base_models import BaseModel
 from holdback.model.opening import check_can_lend
-from holdback.model.stitching import StitchedModel
 
 _NEIGHBOURING_RATES = (Rate.SLOWER, Rate.FASTER)
 
@@ -37,10 +37,15 @@ class Evaluation:
         self._source = QuerySource(testbed.victim, testbed.options, testbed.texts, budget, testbed.hardware)
         self.method = testbed.method(budget, max(0, self._source.sampler.tokens), error_rate)
         self._seeds = range(testbed.options.seed, testbed.options.seed + self.method.seeds)
+        self._countdown = Countdown({}, testbed.progress)
+        self._workload: Workload | None = None
+        self._trials = 0
 
     def __enter__(self) -> "Evaluation":
         testbed = self._testbed
-        queries, sampled_tokens = self._source.draw(self._cache / "samples", testbed.progress)
+        with self._countdown.timing(SAMPLING):
+            queries, sampled_tokens = self._source.draw(self._cache / "samples", testbed.progress)
+        self._countdown.finish(SAMPLING)
         self.method = replace(self.method, query_tokens=count_tokens(queries), sampled_tokens=sampled_tokens)
         gives_logits = testbed.options.outputs == "logits"
         self._oracle = Oracle(
@@ -70,29 +75,30 @@ class Evaluation:
     def announce(self, releases: Sequence[Release], attacks: Sequence[Attack], *, at_most: bool) -> None:
         """Say what the run will cost, or refuse it if the disk cannot hold it, before the queries are drawn."""
         testbed = self._testbed
-        baseline_count = max(1, 2 * len(testbed.bases.usable))
-        baseline_flops = 6.0 * testbed.victim.architecture.parameters * baseline_count
-        attack_flops = sum(_flops_per_token(attack, release) for release in releases for attack in attacks)
-        expected = forecast(testbed, self._source.sampler, self.method, baseline_flops + attack_flops)
-        if attack_flops:
+        expected = forecast(testbed, self._source.sampler, self.method)
+        if any(trains(attack, release) for release in releases for attack in attacks):
             require_room(testbed.cache.path, expected.disk - bytes_in(testbed.cache.path), "lower --budget")
-        testbed.progress.note(expected.sentence(at_most=at_most))
+        if testbed.progress.shown:
+            self._workload = Workload(testbed, self.method, StepTimes.of(testbed.victim.weights, testbed.hardware))
+            work = self._workload.of_run(self._source.sampler, releases, attacks)
+            self._countdown = Countdown(work, testbed.progress, at_most=at_most)
+            testbed.progress.note(expected.sentence(self._countdown.seconds_left(), at_most=at_most))
 
     def trial(self, release: Release, attacks: Sequence[Attack], *, stop_at_leak: bool = False) -> Trial:
         testbed = self._testbed
         oracle = self._oracle.behind(release.defence, gives_boundary=release.gives_boundary)
-        work = [_flops_per_token(attack, release) for attack in attacks]
-        began = time.monotonic()
         results = []
         for done, attack in enumerate(attacks, 1):
             with testbed.progress.step(done, len(attacks)):
                 result = self._attack(attack, release, oracle)
                 results.append(result)
-                stops = stop_at_leak and result.verdict == "leaks"
-                outlook = "" if stops else _time_left(work, done, time.monotonic() - began)
-                testbed.progress.note(f"{attack.name} with {release.label}: {result.verdict}{outlook}")
-            if stops:
+                self._countdown.finish(kind_of(attack, self._trials))
+                testbed.progress.note(f"{attack.name} with {release.label}: {result.verdict}")
+            if stop_at_leak and result.verdict == "leaks":
                 break
+        for attack in attacks:
+            self._countdown.finish(kind_of(attack, self._trials))
+        self._trials += 1
         oracle.forget_defence()
         self._trainer.forget_weights()
         return Trial(
@@ -167,13 +173,19 @@ class Evaluation:
         starts = self._baselines.untrained(base)
 
         def attempt(rate: Rate, baselines: Sequence[Baseline]) -> AttackResult:
-            surrogates = [self._trainer.train(training, rate) for training in trainings]
+            with self._countdown.timing(kind_of(attack, self._trials)):
+                surrogates = [self._trainer.train(training, rate) for training in trainings]
             return self._judge.result(unmeasured, surrogates, starts, baselines)
 
-        result = attempt(Rate.SEARCHED, self._baselines.for_attack(release, base, stages))
+        def baselines_at(other_rates: Sequence[Rate]) -> list[Baseline]:
+            with self._countdown.timing(BASELINES):
+                return self._baselines.for_attack(release, base, stages, other_rates)
+
+        result = attempt(Rate.SEARCHED, baselines_at(()))
         if result.verdict == "holds" and stages and self._other_rates_could_matter(result, release):
             # The best rate for a short probe is not always the best for the whole budget, for attack or baseline.
-            baselines = self._baselines.for_attack(release, base, stages, _NEIGHBOURING_RATES)
+            self._expect_other_rates(attack, stages)
+            baselines = baselines_at(_NEIGHBOURING_RATES)
             attempts = [attempt(Rate.SEARCHED, baselines)]
             for rate in _NEIGHBOURING_RATES:
                 other = attempt(rate, baselines)
@@ -183,6 +195,12 @@ class Evaluation:
         if result.verdict == "holds" and base:
             return self._with_doubts_about(base, result, release)
         return result
+
+    def _expect_other_rates(self, attack: Attack, stages: Sequence[Stage]) -> None:
+        if self._workload:
+            of_attack, of_baselines = self._workload.at_another_rate(stages)
+            self._countdown.add(kind_of(attack, self._trials), of_attack * len(_NEIGHBOURING_RATES))
+            self._countdown.add(BASELINES, of_baselines * len(_NEIGHBOURING_RATES))
 
     def _training(
         self, base: BaseModel | None, attack: Attack, release: Release, oracle: Oracle, seed: int
@@ -236,23 +254,3 @@ def _worst(results: Sequence[AttackResult]) -> AttackResult:
     """Among those with the worst verdict, the nearest to the victim."""
     verdict = worst(result.verdict for result in results)
     return min((result for result in results if result.verdict == verdict), key=lambda result: result.divergence)
-
-
-def _flops_per_token(attack: Attack, release: Release) -> float:
-    """For all its runs together. Random weights stand in for a base, since only the arithmetic is counted."""
-    access = release.access()
-    runs = 1
-    if attack.base == "needed" or (attack.base == "optional" and release.bases):
-        access = replace(access, base=access.random)
-        runs = max(1, len(release.bases))
-    model = StitchedModel.whole(access.random)
-    return runs * sum(stage.flops_per_token(model) for stage in attack.stages(access))
-
-
-def _time_left(work: Sequence[float], done: int, seconds: float) -> str:
-    """A clause for the progress note, after the first `done` attacks took `seconds`."""
-    if not any(work[:done]):
-        return ""
-    # The baselines were trained in that time too, and cost about as much as the dearest attack.
-    left = seconds * sum(work[done:]) / (sum(work[:done]) + max(work))
-    return f"; about {duration(left)} left" if left >= 1 else ""

@@ -1,4 +1,4 @@
-"""An estimate of a run's time, memory and disk, made before it starts."""
+"""An estimate of a run's memory and disk, made before it starts. `workload.py` has its time."""
 
 from dataclasses import dataclass
 
@@ -10,21 +10,18 @@ from holdback.model.devices import free_bytes
 from holdback.training.queries import TextSampler
 from holdback.training.trainer import CHECKPOINT_BYTES
 
-_SEARCH_AND_SCORING = 1.5
-
 
 @dataclass(frozen=True)
 class RunForecast:
-    seconds: float
     memory: dict[str, float]
     """The bytes that each phase takes on each process's device, beyond what the libraries take."""
     disk: float
     free: float
 
-    def sentence(self, *, at_most: bool) -> str:
+    def sentence(self, seconds: float, *, at_most: bool) -> str:
         phase, peak = max(self.memory.items(), key=lambda item: item[1])
         text = (
-            f"Estimate: {'up to' if at_most else 'about'} {duration(self.seconds)} without benchmarks, "
+            f"Estimate: {'up to' if at_most else 'about'} {duration(seconds)} without benchmarks, "
             f"{peak / 2**30:.1f} GiB of memory per process while {phase}, and {disk_size(self.disk)} of disk."
         )
         fix = "--recompute, a lower --micro-batch-tokens, or torchrun" if phase == "training" else "--dtype bfloat16"
@@ -33,13 +30,10 @@ class RunForecast:
         return text
 
 
-def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_token: float) -> RunForecast:
-    """`flops_per_token` is that of one pass of every attack and baseline."""
+def forecast(testbed: Testbed, sampler: TextSampler, method: Method) -> RunForecast:
     architecture = testbed.victim.architecture
     hardware = testbed.hardware
     options = testbed.options
-    answered = 2 * architecture.parameters * (method.query_tokens + method.sampled_tokens)
-    flops = _SEARCH_AND_SCORING * flops_per_token * method.epochs * method.seeds * method.query_tokens + answered
     whole = architecture.parameters * architecture.dtype.itemsize
     stored_states = 0
     if options.outputs == "logits":
@@ -52,7 +46,7 @@ def forecast(testbed: Testbed, sampler: TextSampler, method: Method, flops_per_t
         each = 4 * architecture.parameters + (whole if options.save_replicas else 0)
         disk += (len(testbed.attacks) + 1) * method.seeds * each
     memory = memory_by_phase(testbed, sampler, method)
-    return RunForecast(hardware.seconds_for(flops), memory, disk, free_bytes(hardware.world.device))
+    return RunForecast(memory, disk, free_bytes(hardware.world.device))
 
 
 def memory_by_phase(testbed: Testbed, sampler: TextSampler, method: Method) -> dict[str, float]:

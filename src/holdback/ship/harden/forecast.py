@@ -7,6 +7,7 @@ from holdback.core.countdown import Work
 from holdback.core.disk import disk_size, free_disk, require_room
 from holdback.core.progress import duration
 from holdback.data.tokenising import count_tokens
+from holdback.decide.step_times import StepTimes
 from holdback.model.devices import free_bytes
 from holdback.ship.harden.models import ModelPair
 from holdback.ship.harden.options import HardenOptions
@@ -27,16 +28,6 @@ from holdback.training.trainer import CHECKPOINT_BYTES
 
 _USUAL_PROBES = 4
 """The search for a learning rate takes from three to six."""
-_SHARE_OF_PEAK = 0.6
-"""What the products inside a model reach of the rate of a bare one. The other costs are counted apart, below."""
-_LOGIT_FLOPS = 150
-"""The arithmetic that takes as long as the softmax and the loss do for one logit."""
-_LAYER_SECONDS = 4e-4
-"""What one call of a layer takes beyond its arithmetic. It is most of the time for a small model on a GPU."""
-_LEAST_DECODED_ROWS = 16
-"""Decoding fewer rows at once is no faster, since each step reads all of the weights."""
-_ADAMW_FLOPS = 150
-"""The arithmetic that takes as long as clipping and updating one parameter."""
 _FILE_BYTES_PER_SECOND = 500e6
 _SAMPLE_BYTES_PER_TOKEN = 7
 
@@ -64,10 +55,7 @@ class Forecast:
         self._texts = texts
         self._hardware = hardware
         self._model = model = pair.base.architecture
-        self._seconds_per_flop = hardware.seconds_for(1, _SHARE_OF_PEAK)
-        self._head_flops = model.vocabulary_size * (2 * model.width + _LOGIT_FLOPS)
-        # Looking up the embedding takes no arithmetic.
-        self._forward_flops = 2 * sum(model.layer_parameters) + self._head_flops
+        self._times = StepTimes.of(pair.base.weights, hardware)
         files = pair.base.weights.files
         self._model_bytes = sum(files[name].nbytes for name in files.names)
         self._reading_seconds = self._model_bytes / _FILE_BYTES_PER_SECOND
@@ -125,16 +113,14 @@ class Forecast:
         seconds = 0.0
         for prompts, tokens in wanted:
             sampler = sampler_of(options, self._pair, self._hardware, prompts, tokens)
-            rows = max(sampler.batch_rows, _LEAST_DECODED_ROWS)
-            steps = sampler.expected_steps
-            seconds += self._seconds(steps * rows * self._forward_flops, steps / self._hardware.world.size)
+            seconds += self._times.sampling(tokens, sampler.expected_steps)
         return Work(sum(tokens for _, tokens in wanted), seconds)
 
     def _teaching(self) -> Work:
         if self._options.from_base:
             return Work(0, 0)
         tokens = self._texts.tokens
-        return Work(tokens, self._seconds(tokens * 2 * sum(self._model.layer_parameters)) + self._reading_seconds)
+        return Work(tokens, tokens * self._times.forward + self._reading_seconds)
 
     def _training(self, prefixes: list[int]) -> Work:
         options = self._options
@@ -142,15 +128,14 @@ class Forecast:
         runs: list[tuple[int, float]] = [(count, options.training.epochs * tokens) for count in prefixes]
         if not options.training.learning_rate:
             runs += [(prefixes[0], probe_tokens(options, tokens))] * _USUAL_PROBES
-        teacher_flops = 0 if options.from_base else self._head_flops
-        # Every layer passes the gradient down, and only the prefix takes one for its weights.
-        passes = 3 if self._hardware.recomputes else 2
+        times = self._times
+        # The logits, the gradient of the states, and the teacher's logits.
+        head = times.head * (2 if options.from_base else 3)
         seconds = 0.0
         for count, run_tokens in runs:
             steps = run_tokens / step_tokens(options, tokens)
-            trained = self._trained(count)
-            flops = run_tokens * (passes * self._forward_flops + 2 * trained + teacher_flops)
-            seconds += self._seconds(flops + steps * trained * _ADAMW_FLOPS, 4 * steps) + self._reading_seconds
+            seconds += run_tokens * (times.training(trained=count / self._model.depth) + head)
+            seconds += steps * self._trained(count) * times.update + self._reading_seconds
         return Work(sum(run_tokens for _, run_tokens in runs), seconds)
 
     def _scoring(self, prefixes: list[int]) -> Work:
@@ -159,8 +144,7 @@ class Forecast:
         if not self._options.from_base:
             models += len(prefixes) + 3
         tokens = models * self._held_out_tokens()
-        flops = tokens * (self._forward_flops + self._head_flops)
-        return Work(tokens, self._seconds(flops) + models * self._reading_seconds)
+        return Work(tokens, tokens * (self._times.forward + 2 * self._times.head) + models * self._reading_seconds)
 
     def _disk(self, prefixes: list[int]) -> float:
         model = self._model
@@ -187,7 +171,3 @@ class Forecast:
 
     def _trained(self, count: int) -> int:
         return sum(self._model.layer_parameters[:count])
-
-    def _seconds(self, flops: float, calls: float = 0) -> float:
-        """`calls` is how often each layer runs in one process."""
-        return flops * self._seconds_per_flop + calls * self._model.depth * _LAYER_SECONDS

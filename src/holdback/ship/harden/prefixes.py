@@ -179,12 +179,11 @@ class PrefixTrainer:
         trainee = Trainee.of(StitchedModel.whole(self.start(count)), range(count), self._hardware)
         trainer = Trainer(trainee, self._objective, steps, Schedule(rate), folder)
         tokens = [sum(len(self._objective.rows[row]) for row in step) for step in steps]
-        self._countdown.skip(TRAINING, sum(tokens[: trainer.done]))
-        with self._progress.bar(label, len(steps)) as advance, self._countdown.timing(TRAINING) as count_down:
-            advance(trainer.done)
+        with self._countdown.timing(TRAINING), self._progress.bar(label, sum(tokens)) as advance:
+            advance(sum(tokens[: trainer.done]))
             for number in range(trainer.done, len(steps)):
-                trainer.run_to(number + 1, advance)
-                count_down(tokens[number])
+                trainer.run_to(number + 1)
+                advance(tokens[number])
         return trainee
 
     def _steps(self, rows: range, name: str) -> list[Step]:
@@ -206,15 +205,15 @@ class PrefixTrainer:
         tuned = self._pair.given
         states = RowStates(self._cache.path / "teacher", rows)
         missing = [block for block in self._world.share_of(states.blocks) if not states.has(block)]
+        tokens = [self._world.size * sum(map(len, rows[block.start : block.stop])) for block in missing]
         with (
-            self._progress.bar("Running the fine-tune over the text", len(missing)) as advance,
-            self._countdown.timing(TEACHING) as count_down,
+            self._countdown.timing(TEACHING),
+            self._progress.bar("Running the fine-tune over the text", sum(tokens)) as advance,
         ):
-            for block in missing:
+            for block, block_tokens in zip(missing, tokens, strict=True):
                 some = rows[block.start : block.stop]
                 states.write(block, capture_states(tuned.weights, tuned.parts, some, ["head"])["head"])
-                advance(1)
-                count_down(self._world.size * sum(map(len, some)))
+                advance(block_tokens)
         self._world.barrier()
         self._countdown.finish(TEACHING)
         return states
@@ -226,8 +225,8 @@ class PrefixTrainer:
             return []
         sampler = sampler_of(self._options, self._pair, self._hardware, prompts, tokens)
         cache = self._cache / "samples" / name
-        with self._countdown.timing(SAMPLING) as count_down:
-            sampled = sampler.sample(cache, self._world, self._progress, {row.ids for row in avoid}, count_down)
+        with self._countdown.timing(SAMPLING):
+            sampled = sampler.sample(cache, self._world, self._progress, {row.ids for row in avoid})
         usable = []
         for example in sampled:
             # A row ends before the first token that the hardened model cannot read.
