@@ -136,3 +136,11 @@ def test_only_a_clear_win_moves_the_learning_rate_from_its_default(lower, chosen
     finals = {3e-3: 7.0, 1e-3: lower}
     found = search_with_probes(3e-3, lambda rate, _: Probe(8, finals.get(round(rate, 6), 7.9)))
     assert found == pytest.approx(chosen)
+
+
+def test_gpt2_trains_through_one_kernel_for_its_activation_and_stays_the_same_model(tiny_folder):
+    weights = open_model(str(tiny_folder("gpt2")), LoadOptions(device="cpu")).weights
+    trainee = Trainee.of(StitchedModel.whole(weights), None, Hardware(ProcessGroup(CPU)))
+    ids = torch.tensor([ROWS[0]])
+    assert isinstance(trainee.network.transformer.h[0].mlp.act, torch.nn.GELU)
+    torch.testing.assert_close(trainee.network(ids).logits, plain.load(tiny_folder("gpt2"))(ids).logits)

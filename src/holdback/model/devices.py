@@ -1,7 +1,7 @@
 """Where and in what precision a model runs, and the fastest kernels for it there.
 
-It sends float32 products to MKL, which does not use AVX-512 on AMD processors and then runs at a third of oneDNN's
-speed. Without AVX-512, oneDNN is no faster.
+PyTorch sends float32 products to MKL, which does not use AVX-512 on AMD processors and then runs at a third of oneDNN's
+speed. Without AVX-512, oneDNN is no faster. On Intel processors it is slower, by up to half for a gradient.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,10 @@ from typing import Any
 
 import psutil
 import torch
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from holdback.core.errors import InputError
 
@@ -73,6 +75,7 @@ _AVAILABLE = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _LEAST_PRODUCTS = 2**23
@@ -85,6 +88,13 @@ def fast_matmul(device: torch.device) -> AbstractContextManager[Any]:
         # cuDNN's attention builds a plan for each new shape, and nearly every batch here has one.
         return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     return _ThroughOneDnn() if _AVAILABLE and device.type == "cpu" else nullcontext()
+
+
+def fuse_activations(layer: nn.Module) -> None:
+    """GPT-2 and its like compute GELU in eight steps, for which PyTorch has one kernel."""
+    for name, module in list(layer.named_modules()):
+        if type(module) in (NewGELUActivation, FastGELUActivation):
+            layer.set_submodule(name, nn.GELU("tanh"))
 
 
 def matmul(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

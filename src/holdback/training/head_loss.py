@@ -93,8 +93,7 @@ class _HeadLoss(torch.autograd.Function):
             if of_states is not None:
                 of_states[chunk] = matmul(slope, logits.weight.T)
             if for_weight:
-                inputs = states[chunk].to(dtype)
-                more = matmul(inputs.T, slope.T).T if dtype == weight.dtype else slope.T @ inputs
+                more = matmul(slope.T, states[chunk].to(dtype).T)
                 of_weight = more.to(weight.dtype) if of_weight is None else of_weight.add_(more)
             if for_bias:
                 of_bias = slope.sum(0, dtype=weight.dtype) + (0 if of_bias is None else of_bias)

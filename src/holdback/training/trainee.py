@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from holdback.core.process_group import ProcessGroup
 from holdback.model.adapters import Lora, LowRank
 from holdback.model.architecture import Architecture
-from holdback.model.devices import fast_matmul, matmul
+from holdback.model.devices import fast_matmul, fuse_activations, matmul
 from holdback.model.head import Head, read_head
 from holdback.model.internals import Network
 from holdback.model.stitching import StitchedModel, new_layers
@@ -85,6 +85,7 @@ class Trainee(nn.Module):
         slots = architecture.layers(network)
         for index, layer in enumerate(layers or list(slots)):
             slots[index] = layer.eval().float()
+            fuse_activations(layer)
             if hardware.recomputes:
                 _recompute(layer, hardware.world.device)
             self._place(layer)

@@ -134,12 +134,22 @@ class Trainer:
         for loss in _losses(self._trainee, self._estimate(rows) if self._estimate else self._objective, rows):
             # FSDP averages the processes' gradients, and the mean is over the whole step's tokens.
             (loss * (self._world.size / counted)).backward()
-        if not math.isfinite(self._world.all_reduce(float(torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)))):
+        if not math.isfinite(self._world.all_reduce(self._clip_gradients())):
             raise DivergedError
         for group in self._optimiser.param_groups:
             group["lr"] = group["scale"] * self._schedule.rate(self.done, len(self._steps))
         self._optimiser.step()
         self._optimiser.zero_grad()
+
+    def _clip_gradients(self) -> float:
+        """To a norm of 1. It gives the norm that they had."""
+        if self._world.size > 1 or self._world.device.type != "cpu":
+            return float(torch.nn.utils.clip_grad_norm_(self._parameters, 1.0))
+        gradients = (parameter.grad.flatten() for parameter in self._parameters if parameter.grad is not None)
+        norm = math.sqrt(sum(float(torch.dot(each, each)) for each in gradients))
+        # The fused optimiser divides by this as it reads each gradient, which saves a CPU one pass over them all.
+        self._optimiser.grad_scale = torch.tensor(max(1.0, norm))  # type: ignore[attr-defined]
+        return norm
 
 
 @torch.no_grad()
