@@ -32,6 +32,11 @@ class AttackerAccess:
     def random(self) -> RandomInit:
         return RandomInit(self.public.architecture, self.seed)
 
+    @property
+    def random_layers(self) -> tuple[int, ...]:
+        """Those of an attack's default start."""
+        return () if self.base else self.public.private
+
 
 class Pilot(Protocol):
     """Measurements on the surrogate as the earlier stages left it, for choosing a stage's queries."""
@@ -72,6 +77,8 @@ class Stage:
     """Train an adapter of this rank on `layers`, and not their own weights."""
     focus: tuple[int, ...] = ()
     """Unless the user fixes the rate, all but these layers train at a fraction of it."""
+    random: tuple[int, ...] = ()
+    """The layers that began as random weights. Unless the user fixes the rate, their matrices train with Muon."""
     share: float = 1
     """Of the queries, that it and the stages before it may ask."""
     choose: Callable[[QueryBudget, Pilot], ChosenQueries] | None = None

@@ -53,7 +53,7 @@ class HiddenStateLoss:
                 return output
             own = replay.hidden_of(output)
             wanted = self.handed_on[index].read(batch).float()
-            errors.append(((own[batch.real].float() - wanted).square().sum(-1) * _weights(wanted, batch)).sum())
+            errors.append(((own[batch.real].float() - wanted).square().sum(-1) * error_weights(wanted, batch)).sum())
             if index == max(self.handed_on):
                 raise _PastPrivateLayers
             return replay.as_layer_output(architecture, own.detach().index_put((batch.real,), wanted.to(own.dtype)))
@@ -63,7 +63,7 @@ class HiddenStateLoss:
         return torch.stack(errors).sum()
 
 
-def _weights(states: torch.Tensor, batch: Batch) -> torch.Tensor:
+def error_weights(states: torch.Tensor, batch: Batch) -> torch.Tensor:
     """Errors count relative to each state's norm, so that the few huge states do not drown the rest.
 
     Those count for more all the same, since every later token attends to them.

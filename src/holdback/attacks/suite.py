@@ -15,19 +15,21 @@ _MAX_RANKED = 1024
 
 
 def fit_boundary(access: AttackerAccess) -> Stage:
-    return Stage(3e-4 if access.base else 3e-3, access.public.private, match_boundary, name="boundary")
+    rate = 3e-4 if access.base else 3e-3
+    return Stage(rate, access.public.private, match_boundary, random=access.random_layers, name="boundary")
 
 
 def distil_private_layers(access: AttackerAccess) -> Stage:
-    return Stage(3e-4 if access.base else 3e-3, access.public.private, name="private-layers")
+    rate = 3e-4 if access.base else 3e-3
+    return Stage(rate, access.public.private, random=access.random_layers, name="private-layers")
 
 
 def distil_whole_model(access: AttackerAccess) -> Stage:
     """A rate that teaches the missing layers would wreck the published ones, which are right already."""
     if not (access.public.has_shell and access.public.private):
-        return Stage(3e-3)
+        return Stage(3e-3, random=access.random_layers)
     private = distil_private_layers(access)
-    return Stage(private.learning_rate, focus=access.public.private, rate_of=private)
+    return Stage(private.learning_rate, focus=access.public.private, random=access.random_layers, rate_of=private)
 
 
 @ATTACKS.register
@@ -42,7 +44,7 @@ class Align(Attack):
 class BoundaryRelative(Attack):
     name = "boundary-relative"
     description = "the hidden states that the private layers hand on; it fits a public base's layers to them"
-    revision = 2
+    revision = 3
     base = "needed"
     needs_boundary = True
     quick = True
@@ -55,6 +57,7 @@ class BoundaryRelative(Attack):
 class Boundary(Attack):
     name = "boundary"
     description = "the hidden states that the private layers hand on; it fits random layers to them"
+    revision = 2
     needs_boundary = True
     quick = True
 
@@ -78,6 +81,7 @@ class Relative(Attack):
 class Frozen(Attack):
     name = "frozen"
     description = "the victim's answers; it trains random private layers and nothing else"
+    revision = 2
     quick = True
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
@@ -88,6 +92,7 @@ class Frozen(Attack):
 class BoundaryDistil(Attack):
     name = "boundary-distil"
     description = "the hidden states and the answers; it fits the private layers to the states, then to the answers"
+    revision = 2
     base = "optional"
     needs_boundary = True
 
@@ -120,7 +125,7 @@ class RelativeFull(Attack):
 class Finetune(Attack):
     name = "finetune"
     description = "the victim's answers; it trains the whole model from random private layers"
-    revision = 2
+    revision = 3
 
     def stages(self, access: AttackerAccess) -> Sequence[Stage]:
         return [distil_whole_model(access)]
@@ -142,6 +147,7 @@ class Skip(Attack):
 class Adaptive(Attack):
     name = "adaptive"
     description = "all that the deployment gives out; it trains the private layers and chooses half of its queries"
+    revision = 2
     base = "optional"
     adapts_to_boundary = True
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from holdback.api import plan, sweep
-from holdback.attacks.attack import ATTACKS
 from holdback.core.errors import InputError
 from holdback.core.option_groups import LoadOptions
 from holdback.core.options import flag
@@ -23,8 +22,9 @@ from holdback.papers.ex_priv_figures import figures_of, tables_of
 from holdback.papers.options import ReproductionOptions
 from holdback.papers.result import ExperimentOutcome
 
-SMALL_BUDGET = 100_000
-_SMALL_BENCHMARKS = {"benchmarks": ("arc_easy", "piqa", "lambada_openai"), "benchmark_rows": 100}
+SMALL_BUDGET = 16_000
+_SMALL_SCORING_ROWS = 16
+_SMALL_BENCHMARKS = {"benchmarks": ("arc_easy", "piqa", "lambada_openai"), "benchmark_rows": 50}
 # 51,000 rows and five passes. The paper gives no length, so a row is taken to have 250 tokens.
 _PAPER_TRAINED_TOKENS = 51_000 * 250 * 5
 _MACHINE_SETTINGS = (
@@ -46,30 +46,14 @@ class Victim:
     seeds: int
     sets: Mapping[str, Sequence[str]]
     """The private layers that each attack meets."""
-    base: str | None = None
 
 
-_PYTHIA_SETS = [*"012345", "0-1", "0-2", "0-3", "0-4", "0-5"]
-_SMOLLM2_LAYERS, _SMOLLM2_PREFIXES = ["0", "7", "14", "21", "28"], ["0-1", "0-3", "0-7", "0-14"]
 # The first layer, and those that are even when counted from 1.
 _PAPER_SETS = {"finetune": ["0", *map(str, range(1, 32, 2))]}
 VICTIMS = {
     "small": [
-        Victim(
-            "EleutherAI/pythia-14m", 14e6, 3, dict.fromkeys(("finetune", "frozen", "skip", "boundary"), _PYTHIA_SETS)
-        ),
-        Victim("distilbert/distilgpt2", 82e6, 1, {"finetune": [*"01245", "0-1"], "boundary": [*"01245", "0-1"]}),
-        Victim(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            135e6,
-            1,
-            {
-                "finetune": [*_SMOLLM2_LAYERS, "0-1"],
-                "boundary": [*_SMOLLM2_LAYERS, *_SMOLLM2_PREFIXES],
-                "boundary-relative": ["0", *_SMOLLM2_PREFIXES],
-            },
-            base="HuggingFaceTB/SmolLM2-135M",
-        ),
+        Victim("distilbert/distilgpt2", 82e6, 1, {"finetune": [*"012345"]}),
+        Victim("openai-community/gpt2", 124e6, 1, {"finetune": ["0", "1", "6", "11"]}),
     ],
     "paper": [
         Victim(name, 7e9, 3, _PAPER_SETS)
@@ -123,7 +107,7 @@ def pieces_of(
         folder / "plan",
     )
     for attack, sets in victim.sets.items():
-        method: dict[str, Any] = {"base": victim.base} if ATTACKS[attack].base == "needed" else {"no_base": True}
+        method: dict[str, Any] = {"no_base": True, "scoring_rows": None if paper else _SMALL_SCORING_ROWS}
         if paper:
             method |= {"preset": "paper", "deployment": "hosted", "outputs": "text", "benchmarks": ("paper",)}
         elif attack == "finetune":

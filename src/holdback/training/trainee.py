@@ -162,6 +162,20 @@ def unsharded(parameter: Any) -> torch.Tensor:
     return whole
 
 
+def own_shard(tensor: Any) -> torch.Tensor:
+    shard: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return shard.detach()
+
+
+def add_to(parameter: Any, change: torch.Tensor, factor: float = 1.0) -> None:
+    """`change` is whole and the same on every process, and `parameter` may be sharded."""
+    if hasattr(parameter, "to_local"):
+        from torch.distributed.tensor import distribute_tensor
+
+        change = distribute_tensor(change.contiguous(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+    own_shard(parameter).add_(own_shard(change), alpha=factor)
+
+
 def _recompute(layer: nn.Module, device: torch.device) -> None:
     forward = layer.forward
 

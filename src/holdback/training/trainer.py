@@ -1,27 +1,27 @@
-"""The training loop: AdamW with clipping, gradient accumulation and checkpoints, and the search for its learning
-rate.
-"""
+"""The training loop, with clipping, gradient accumulation and checkpoints, and the search for its learning rate."""
 
 import functools
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from holdback.core.errors import RunError
 from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import Advance
 from holdback.core.tensor_files import open_tensors, write_tensors
 from holdback.model.batches import Batch, group_by_length
+from holdback.training.muon import Muon
 from holdback.training.objectives import Objective
 from holdback.training.schedule import Schedule, Step
-from holdback.training.trainee import Trainee
+from holdback.training.trainee import Trainee, own_shard
 
 LEAST_SECONDS_BETWEEN = 60.0
 MOST_TIME_SHARE = 0.05
@@ -31,9 +31,15 @@ CHECKPOINT_BYTES = 24
 
 class Checkpoints:
     def __init__(
-        self, folder: Path, parameters: dict[str, nn.Parameter], optimiser: torch.optim.Optimizer, world: ProcessGroup
+        self, folder: Path, parameters: dict[str, nn.Parameter], optimisers: Sequence[Optimizer], world: ProcessGroup
     ) -> None:
-        self._folder, self._parameters, self._optimiser, self._world = folder, parameters, optimiser, world
+        self._folder, self._parameters, self._world = folder, parameters, world
+        self._states = {
+            parameter: optimiser.state[parameter]
+            for optimiser in optimisers
+            for group in optimiser.param_groups
+            for parameter in group["params"]
+        }
         self._due = time.monotonic() + LEAST_SECONDS_BETWEEN
 
     def save_if_due(self, done: int, notes: list[Any]) -> None:
@@ -42,8 +48,8 @@ class Checkpoints:
             return
         tensors = {}
         for name, parameter in self._parameters.items():
-            for kind, value in {"value": parameter, **self._optimiser.state.get(parameter, {})}.items():
-                tensors[f"{kind}/{name}"] = _own_shard(value)
+            for kind, value in {"value": parameter, **self._states[parameter]}.items():
+                tensors[f"{kind}/{name}"] = own_shard(value)
         write_tensors(path := self._path(done, self._world.rank), tensors, notes=json.dumps(notes))
         # The earlier save goes only when every process has the new one.
         self._world.barrier()
@@ -65,21 +71,16 @@ class Checkpoints:
                 kind, name = key.split("/", 1)
                 parameter, saved = self._parameters[name], file.get_tensor(key)
                 if kind == "step":
-                    self._optimiser.state[parameter][kind] = saved.to(parameter.device, copy=True)
+                    self._states[parameter][kind] = saved.to(parameter.device, copy=True)
                 elif kind == "value":
-                    _own_shard(parameter).copy_(saved)
+                    own_shard(parameter).copy_(saved)
                 else:
-                    moment = self._optimiser.state[parameter][kind] = torch.zeros_like(parameter)
-                    _own_shard(moment).copy_(saved)
+                    moment = self._states[parameter][kind] = torch.zeros_like(parameter)
+                    own_shard(moment).copy_(saved)
             return done, json.loads(file.metadata()["notes"])
 
     def _path(self, done: int | str, rank: int) -> Path:
         return self._folder / f"step-{done}-process-{rank}-of-{self._world.size}.safetensors"
-
-
-def _own_shard(tensor: Any) -> torch.Tensor:
-    shard: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return shard.detach()
 
 
 class DivergedError(RunError):
@@ -100,20 +101,28 @@ class Trainer:
         *,
         rate_scales: Mapping[str, float] | None = None,
         estimate: Callable[[Step], Objective] | None = None,
+        muon_layers: Collection[int] = (),
     ) -> None:
         """`rate_scales` gives a factor on the learning rate for some parameters, by name. `estimate` gives each step
-        a cheaper loss in the objective's place.
+        a cheaper loss in the objective's place. The matrices of `muon_layers` train with Muon, and all else with AdamW.
         """
         self._estimate = estimate
         self._trainee, self._objective, self._steps, self._schedule = trainee, objective, steps, schedule
         self._world = trainee.hardware.world
         self._parameters = list(trainee.trained.values())
-        by_scale: dict[float, list[torch.nn.Parameter]] = {}
+        for_adamw, for_muon = {}, {}
         for name, parameter in trainee.trained.items():
-            by_scale.setdefault((rate_scales or {}).get(name, 1.0), []).append(parameter)
-        groups = [{"params": parameters, "scale": scale} for scale, parameters in by_scale.items()]
-        self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=schedule.weight_decay, fused=True)
-        self._checkpoints = Checkpoints(folder, trainee.trained, self._optimiser, self._world) if folder else None
+            is_matrix = parameter.ndim == 2 and name.endswith(".weight")
+            if is_matrix and trainee.architecture.layer_of(name) in muon_layers:
+                for_muon[name] = parameter
+            else:
+                for_adamw[name] = parameter
+        self._adamw = torch.optim.AdamW(
+            _groups(for_adamw, rate_scales or {}), betas=(0.9, 0.95), weight_decay=schedule.weight_decay, fused=True
+        )
+        self._muon = Muon(_groups(for_muon, rate_scales or {}))
+        self._optimisers = (self._adamw, self._muon)
+        self._checkpoints = Checkpoints(folder, trainee.trained, self._optimisers, self._world) if folder else None
         self.done = 0
         self.notes: list[Any] = []
         """What the caller has measured so far, as JSON values. They are saved with the weights."""
@@ -136,10 +145,11 @@ class Trainer:
             (loss * (self._world.size / counted)).backward()
         if not math.isfinite(self._world.all_reduce(self._clip_gradients())):
             raise DivergedError
-        for group in self._optimiser.param_groups:
-            group["lr"] = group["scale"] * self._schedule.rate(self.done, len(self._steps))
-        self._optimiser.step()
-        self._optimiser.zero_grad()
+        for optimiser in self._optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = group["scale"] * self._schedule.rate(self.done, len(self._steps))
+            optimiser.step()
+            optimiser.zero_grad()
 
     def _clip_gradients(self) -> float:
         """To a norm of 1. It gives the norm that they had."""
@@ -147,9 +157,21 @@ class Trainer:
             return float(torch.nn.utils.clip_grad_norm_(self._parameters, 1.0))
         gradients = (parameter.grad.flatten() for parameter in self._parameters if parameter.grad is not None)
         norm = math.sqrt(sum(float(torch.dot(each, each)) for each in gradients))
-        # The fused optimiser divides by this as it reads each gradient, which saves a CPU one pass over them all.
-        self._optimiser.grad_scale = torch.tensor(max(1.0, norm))  # type: ignore[attr-defined]
+        # The fused AdamW divides by this as it reads each gradient, which saves a CPU one pass over them all.
+        self._adamw.grad_scale = torch.tensor(max(1.0, norm))  # type: ignore[attr-defined]
+        for group in self._muon.param_groups:
+            for matrix in group["params"]:
+                if matrix.grad is not None:
+                    matrix.grad /= max(1.0, norm)
         return norm
+
+
+def _groups(parameters: Mapping[str, nn.Parameter], scales: Mapping[str, float]) -> list[dict[str, Any]]:
+    """An optimiser's groups, one for each factor on the learning rate. It must have one, even if that is empty."""
+    by_scale: dict[float, list[nn.Parameter]] = {1.0: []}
+    for name, parameter in parameters.items():
+        by_scale.setdefault(scales.get(name, 1.0), []).append(parameter)
+    return [{"params": each, "scale": scale} for scale, each in by_scale.items()]
 
 
 @torch.no_grad()

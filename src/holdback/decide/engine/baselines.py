@@ -98,7 +98,8 @@ class Baselines:
                 only_private = Stage(3e-4, private, name=f"{key}-{release.folder}")
                 recipes.append(_from_base(base, f"with only {name_layers(private)} trained", only_private))
         if not any(self.is_useful(base) for base in bases):
-            recipes.append(_Recipe("fresh", "a fresh model, trained whole", None, (Stage(3e-3, name="fresh"),)))
+            fresh = Stage(3e-3, random=tuple(range(self._testbed.victim.architecture.depth)), name="fresh")
+            recipes.append(_Recipe("fresh", "a fresh model, trained whole", None, (fresh,)))
         return recipes
 
     def _train(self, recipe: _Recipe, rate: Rate) -> Baseline:

@@ -8,7 +8,7 @@ from holdback.core.cache import Cache
 from holdback.core.codec import encode
 from holdback.core.errors import InputError
 
-REVISION = 3
+REVISION = 4
 """Of the code that trains and judges every attack. Raise it with each change to the numbers that it gives."""
 
 

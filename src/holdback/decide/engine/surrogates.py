@@ -13,6 +13,7 @@ import numpy as np
 from torch import nn
 
 from holdback.attacks.attack import ChosenQueries, QueryBudget, Stage
+from holdback.attacks.least_squares import LeastSquares
 from holdback.attacks.measures import MATCHES_VICTIM
 from holdback.attacks.oracle import Oracle
 from holdback.core.cache import Cache
@@ -298,9 +299,10 @@ class SurrogateTrainer:
         steps = [step for leg in legs for step in leg]
         checkpoints = (self._cache / "checkpoints").keyed(key).path
         trainer = self._trainer(trainee, objective, stage, steps, rate, checkpoints, exact=training.exact)
+        solver = None if stage.reaches_head else LeastSquares(trainee, objective, training.oracle.boundary())
         label = f"{training.label}: training at {rate:.1g}, seed {training.seed}"
         with self._progress.bar(label, len(steps)) as advance:
-            after_legs = self._train_legs(trainer, trainee, legs, advance)
+            after_legs = self._train_legs(trainer, trainee, legs, solver, advance)
         # Gathering the weights needs the room that the optimiser's moments take.
         del trainer
         points = [before, *after_legs]
@@ -315,16 +317,21 @@ class SurrogateTrainer:
         return _StageRun(points, rate, unstable=divergences[-1] > _SETBACK * min(divergences) + MATCHES_VICTIM)
 
     def _train_legs(
-        self, trainer: Trainer, trainee: Trainee, legs: list[list[Step]], advance: Advance
+        self, trainer: Trainer, trainee: Trainee, legs: list[list[Step]], solver: LeastSquares | None, advance: Advance
     ) -> list[SurrogateScores]:
         """The scores after each leg, until one diverges. They are saved with the checkpoints."""
         advance(trainer.done)
         leg_ends = list(itertools.accumulate(len(leg) for leg in legs))
+        steps = [step for leg in legs for step in leg]
         for end in leg_ends[len(trainer.notes) :]:
+            if solver:
+                solver.undo()
             try:
                 trainer.run_to(end, advance)
             except DivergedError:
                 break
+            if solver:
+                solver.solve(sorted({row for step in steps[:end] for row in step}))
             scores = self._score(trainee)
             if scores is None:
                 break
@@ -365,7 +372,11 @@ class SurrogateTrainer:
                     scales[name] = _OUT_OF_FOCUS
         schedule = Schedule(rate, method.weight_decay, method.schedule)
         estimate = None if exact else self._estimate(objective)
-        return Trainer(trainee, objective, steps, schedule, folder, rate_scales=scales, estimate=estimate)
+        # A rate that the user fixes is one for AdamW, as in the paper.
+        muon_layers = () if method.learning_rate else stage.random
+        return Trainer(
+            trainee, objective, steps, schedule, folder, rate_scales=scales, estimate=estimate, muon_layers=muon_layers
+        )
 
     def _estimate(self, objective: Objective) -> Callable[[Step], Objective] | None:
         if isinstance(objective, FromCachedStates):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from holdback.attacks.least_squares import LeastSquares
 from holdback.attacks.losses import match_boundary
 from holdback.attacks.oracle import Oracle
 from holdback.attacks.suite import fit_boundary
@@ -32,7 +33,8 @@ TOKENS, TOKENS_AFTER_BORROWING = 16_384, 4096
 """Fewer do where borrowing is left with little to add."""
 MAX_TRAINED_PARAMETERS = 2**27
 """2 GiB with gradients and Adam's moments. Beyond it only the last private layers train, and at least one."""
-_STEP_TOKENS = 128
+_STEP_TOKENS, _MUON_STEP_TOKENS = 128, 512
+"""A step of Muon costs more, and learns as much from a large batch."""
 _PROBE_SHARE = 12
 
 
@@ -61,7 +63,8 @@ def fit_private_layers(
     architecture, access = victim.architecture, access_of(victim, layers, base, seed)
     hardware, source = Hardware(ProcessGroup(architecture.device)), access.base or access.random
     oracle = Oracle(victim, queries, False, hardware.world, cache, progress)
-    objective = match_boundary(oracle.behind(PrivateLayers(layers), gives_boundary=True))
+    oracle = oracle.behind(PrivateLayers(layers), gives_boundary=True)
+    objective = match_boundary(oracle)
     sizes = itertools.accumulate(architecture.layer_parameters[index] for index in layers[::-1])
     trained = layers[-max(1, sum(size <= MAX_TRAINED_PARAMETERS for size in sizes)) :]
     # Layers that do not train are the base's, read as they are needed, or are left out.
@@ -83,7 +86,8 @@ def fit_private_layers(
     first = {name: value.detach().clone() for name, value in trainee.trained.items()}
     passes = range(1 if base else 2)
     every = range(len(queries))
-    steps = [step for n in passes for step in steps_by_tokens(objective.rows, every, _STEP_TOKENS, f"{seed} {n}")]
+    step_tokens = _STEP_TOKENS if base else _MUON_STEP_TOKENS
+    steps = [step for n in passes for step in steps_by_tokens(objective.rows, every, step_tokens, f"{seed} {n}")]
     probe = steps[: max(2, len(steps) // _PROBE_SHARE)]
     unseen = [row for step in steps[len(probe) :][: max(1, len(probe) // 2)] for row in step] or steps[0]
 
@@ -91,7 +95,7 @@ def fit_private_layers(
         trainee.zero_grad()
         for name, value in trainee.trained.items():
             value.data = first[name].clone()
-        Trainer(trainee, objective, some, Schedule(rate)).run_to(len(some), advance)
+        Trainer(trainee, objective, some, Schedule(rate), muon_layers=access.random_layers).run_to(len(some), advance)
 
     def loss_at(rate: float) -> float:
         try:
@@ -103,6 +107,7 @@ def fit_private_layers(
     tokens = sum(map(len, objective.rows))
     with progress.bar(f"Fitting the boundary on {tokens:,} query tokens", len(steps) + 4 * len(probe)) as advance:
         train(search_rate(fit_boundary(access).learning_rate * min(1, 512 / architecture.width), loss_at), steps)
+    LeastSquares(trainee, objective, oracle.boundary()).solve(every)
     fitted = {index: layer.to("cpu", architecture.dtype).requires_grad_(False) for index, layer in own.items()}
     surrogate = start.replacing(trained, _Fitted(architecture, fitted))
     name = "boundary-relative" if base else "boundary"
