@@ -109,7 +109,7 @@ def test_the_commands_for_premises_make_a_copy_that_is_traced(fine_tune, trained
 def test_an_inferred_base_never_goes_into_a_command(trained, tmp_path):
     """The adapter sits on the owner's own first stage, which hardening would publish."""
     stage = with_card(trained.victim, tmp_path / "stage1", trained.base)
-    tiny.save_lora(stage, tmp_path / "adapter")
+    tiny.save_lora(stage, tmp_path / "adapter", layers_to_transform=[1, 2, 3])
     result = plan(tmp_path / "adapter", trained, need="tuning")
     assert not any("--base" in line for line in commands(result))
     assert (result.recommendation.deployment, result.recommendation.ground) == ("api", "base-unconfirmed")

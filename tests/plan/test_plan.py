@@ -1,5 +1,6 @@
 """`plan` from end to end, against whole models and plain loops."""
 
+import copy
 import json
 import shutil
 
@@ -132,13 +133,23 @@ def test_a_stopped_plan_goes_on_to_the_same_result(trained, tmp_path, monkeypatc
     assert not (tmp_path / "holdback-state").exists()
 
 
-def test_a_close_score_stops_at_its_default_work_unless_more_rows_are_allowed(trained, monkeypatch):
+def test_a_close_score_stops_at_its_default_work_unless_more_rows_are_allowed(trained, monkeypatch, tmp_path):
+    # A first layer that does nothing scores below all layers together, so that some ε makes the choice close.
+    network = plain.load(trained.victim)
+    idle = copy.deepcopy(network.model.layers[0]).requires_grad_(False)
+    for weight in idle.parameters():
+        weight.zero_()
+    network.model.layers.insert(0, idle)
+    network.config.num_hidden_layers += 1
+    network.config.initializer_range = 0.07
+    tiny.save(network, victim := tmp_path / "victim")
+
     monkeypatch.setattr(selection, "DEFAULT_WORK", 1)
     options = {"data": trained.data, "seeds": 1, "fit_tokens": 0}
-    exact = holdback.plan(trained.victim, samples=100, **options)
+    exact = holdback.plan(victim, samples=100, **options)
     options["epsilon"] = 1 - exact.scores[0].mean / exact.full_score
     monkeypatch.setattr(selection.Selector, "_hopeless", lambda *_: False)
-    bounded, longer = (holdback.plan(trained.victim, max_samples=most, **options) for most in (None, 100))
+    bounded, longer = (holdback.plan(victim, max_samples=most, **options) for most in (None, 100))
     assert (bounded.decision, bounded.rows_read, longer.rows_read) == ("too close", 32, 100)
     assert "--max-samples" in render_page([bounded])
 

@@ -1,5 +1,7 @@
 """The training loop against a plain one, and across a restart."""
 
+import functools
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from holdback.model.batches import Batch
 from holdback.model.opening import open_model
 from holdback.model.stitching import StitchedModel
 from holdback.training import trainer as checkpoints
+from holdback.training.muon import orthogonalised
 from holdback.training.objectives import NextTokenLoss
 from holdback.training.schedule import Schedule, steps_by_rows, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
@@ -26,9 +29,10 @@ SCHEDULE = Schedule(1e-3, weight_decay=0.1, shape="cosine")
 def start(tiny_folder):
     weights = open_model(str(tiny_folder()), LoadOptions(device="cpu")).weights
 
-    def make(layers=None, folder=None, device=CPU, **hardware):
+    def make(layers=None, folder=None, device=CPU, muon_layers=(), **hardware):
         trainee = Trainee.of(StitchedModel.whole(weights), layers, Hardware(ProcessGroup(device), **hardware))
-        return trainee, Trainer(trainee, NextTokenLoss(ROWS, [0] * len(ROWS)), STEPS, SCHEDULE, folder)
+        objective = NextTokenLoss(ROWS, [0] * len(ROWS))
+        return trainee, Trainer(trainee, objective, STEPS, SCHEDULE, folder, muon_layers=muon_layers)
 
     return make
 
@@ -103,7 +107,9 @@ def test_a_rate_can_be_scaled_for_some_parameters(start):
     assert (moved["lm_head.weight"], moved["model.norm.weight"]) == pytest.approx((1e-3, 1e-2), rel=1e-3)
 
 
-def test_a_restart_gives_the_same_bits(start, tmp_path, monkeypatch):
+@pytest.mark.parametrize("muon_layers", [(), (0, 2)])
+def test_a_restart_gives_the_same_bits(start, tmp_path, monkeypatch, muon_layers):
+    start = functools.partial(start, muon_layers=muon_layers)
     monkeypatch.setattr(checkpoints, "LEAST_SECONDS_BETWEEN", 0)
     monkeypatch.setattr(checkpoints, "MOST_TIME_SHARE", float("inf"))
     _, first = start(folder=tmp_path)
@@ -144,3 +150,23 @@ def test_gpt2_trains_through_one_kernel_for_its_activation_and_stays_the_same_mo
     ids = torch.tensor([ROWS[0]])
     assert isinstance(trainee.network.transformer.h[0].mlp.act, torch.nn.GELU)
     torch.testing.assert_close(trainee.network(ids).logits, plain.load(tiny_folder("gpt2"))(ids).logits)
+
+
+@pytest.mark.parametrize("shape", [(24, 96), (96, 24), (32, 32)])
+def test_muon_keeps_the_singular_vectors_and_evens_the_values(shape):
+    generator = torch.Generator().manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=generator), full_matrices=False)
+    values = torch.logspace(0, -1.2, min(shape))
+    evened = left.T @ orthogonalised(1e-6 * left * values @ right) @ right.T
+    torch.testing.assert_close(evened, evened.diagonal().diag(), atol=1e-3, rtol=0)
+    assert 0.6 < evened.diagonal().min() < evened.diagonal().max() < 1.25
+    assert not orthogonalised(torch.zeros(shape)).any()
+
+
+def test_muon_moves_only_the_matrices_of_its_layers_otherwise_than_adamw(start):
+    with_muon, without = start(muon_layers=[1]), start()
+    for _, trainer in (with_muon, without):
+        trainer.run_to(1)
+    ours, theirs = with_muon[0].gather(), without[0].gather()
+    differing = {name for name in ours if not torch.equal(ours[name], theirs[name])}
+    assert differing == {name for name in ours if ".layers.1." in name and "norm" not in name}
