@@ -53,7 +53,7 @@ _PAPER_SETS = {"finetune": ["0", *map(str, range(1, 32, 2))]}
 VICTIMS = {
     "small": [
         Victim("distilbert/distilgpt2", 82e6, 1, {"finetune": [*"012345"]}),
-        Victim("openai-community/gpt2", 124e6, 1, {"finetune": ["0", "1", "6", "11"]}),
+        Victim("openai-community/gpt2", 124e6, 1, {"finetune": ["0", "6", "11"]}),
     ],
     "paper": [
         Victim(name, 7e9, 3, _PAPER_SETS)
@@ -103,7 +103,9 @@ def pieces_of(
     """`shared` holds settings of both `plan` and `sweep`."""
     folder, paper = root / victim.name.split("/")[-1], scale == "paper"
     yield Piece(
-        PlanOptions.of({"model": victim.name, "no_base": True, "samples": 1500 if paper else None, **shared}),
+        PlanOptions.of(
+            {"model": victim.name, "no_base": True, "samples": 1500 if paper else None, "fit_tokens": 0, **shared}
+        ),
         folder / "plan",
     )
     for attack, sets in victim.sets.items():

@@ -4,6 +4,7 @@ From random weights it learns far more than AdamW from the same tokens. PyTorch'
 CPUs emulate slowly.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,6 +35,14 @@ class Muon(torch.optim.Optimizer):
                 momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM)
                 direction = orthogonalised(unsharded(matrix.grad.lerp(momentum, _MOMENTUM)))
                 add_to(matrix, direction, -group["lr"] * _STEP_SIZE * max(matrix.shape) ** 0.5)
+
+
+def rate_for_run(probe_rate: float, probe_share: float) -> float:
+    """From the best rate for a probe that has this share of a run's steps.
+
+    Muon's steps do not shrink with the gradient, so the rate that a short probe needs would overshoot in a long run.
+    """
+    return probe_rate * math.sqrt(min(1, probe_share))
 
 
 def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:

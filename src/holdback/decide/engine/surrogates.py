@@ -30,6 +30,7 @@ from holdback.model.adapters import Lora
 from holdback.model.architecture import Architecture
 from holdback.model.internals import Network
 from holdback.model.stitching import StitchedModel
+from holdback.training.muon import rate_for_run
 from holdback.training.objectives import (
     DistillationLoss,
     FromCachedStates,
@@ -246,7 +247,11 @@ class SurrogateTrainer:
         def cached_probe(rate: float, rival: Probe) -> Probe:
             return cache.once(f"{rate:.3g}", Probe, lambda: probe(rate, rival))
 
-        return search_with_probes(first, cached_probe)
+        rate = search_with_probes(first, cached_probe)
+        if not stage.random:
+            return rate
+        run_steps = sum(map(len, self._schedule.legs(training.seed, stage.passes(model))))
+        return rate_for_run(rate, len(steps) / run_steps)
 
     def _choose(
         self, training: Training, model: StitchedModel, stage: Stage, rate: float, key: str, asked_rows: int

@@ -25,6 +25,7 @@ from holdback.model.architecture import Architecture
 from holdback.model.internals import Network
 from holdback.model.opening import Model
 from holdback.model.stitching import StitchedModel
+from holdback.training.muon import rate_for_run
 from holdback.training.schedule import Schedule, Step, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
 from holdback.training.trainer import DivergedError, Trainer, mean_loss, search_rate
@@ -106,7 +107,8 @@ def fit_private_layers(
 
     tokens = sum(map(len, objective.rows))
     with progress.bar(f"Fitting the boundary on {tokens:,} query tokens", len(steps) + 4 * len(probe)) as advance:
-        train(search_rate(fit_boundary(access).learning_rate * min(1, 512 / architecture.width), loss_at), steps)
+        rate = search_rate(fit_boundary(access).learning_rate * min(1, 512 / architecture.width), loss_at)
+        train(rate if base else rate_for_run(rate, len(probe) / len(steps)), steps)
     LeastSquares(trainee, objective, oracle.boundary()).solve(every)
     fitted = {index: layer.to("cpu", architecture.dtype).requires_grad_(False) for index, layer in own.items()}
     surrogate = start.replacing(trained, _Fitted(architecture, fitted))
