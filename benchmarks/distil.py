@@ -5,6 +5,7 @@
 
 import functools
 import random
+import statistics
 import time
 from dataclasses import asdict, replace
 from unittest import mock
@@ -22,6 +23,7 @@ from holdback.decide.distillation.student import Student
 from holdback.model.base_models import find_bases
 from holdback.model.decoding import AnswerRequest, decode, end_tokens
 from holdback.model.opening import open_model
+from holdback.model.packing import pack_for_decoding
 from holdback.model.stitching import StitchedModel, assemble
 from holdback.training.queries import prompt_of
 from tests.support import plain_student
@@ -81,28 +83,46 @@ class Case:
         opening = [token for example in self.examples[-32:] for token in example.ids]
         return self.sampling(tuple(opening[:100]))
 
-    def sampling(self, prefix=()):
-        network = assemble(StitchedModel.whole(self.victim.weights)).eval()
-        prompts = [(*prefix, *prompt_of(example)) for example in self.examples[:32]]
+    def few_prompts(self):
+        return self.sampling(count=32)
+
+    def sampling(self, prefix=(), count=128):
+        prompts = [(*prefix, *prompt_of(example)) for example in self.examples[:count]]
+        by_length = sorted(prompts, key=len)
         ends = sorted(end_tokens(self.victim))
         length = self.settings.answer_tokens
 
-        def ours():
-            generators = [random.Random(row) for row in range(len(prompts))]
-            return len(decode(self.victim, network, prompts, generators, AnswerRequest(max_tokens=length)))
+        def ours(network):
+            generators = [random.Random(row) for row in range(count)]
+            request = AnswerRequest(max_tokens=length)
+            answers = decode(self.victim, pack_for_decoding(network), prompts, generators, request)
+            return sum(len(answer.ids) for answer in answers)
 
-        def with_generate():
-            longest = max(map(len, prompts))
-            ids = torch.tensor([[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts])
-            mask = torch.arange(longest) >= torch.tensor([[longest - len(prompt)] for prompt in prompts])
-            torch.manual_seed(0)
+        def generate_batch(network, batch):
+            longest = max(map(len, batch))
+            ids = torch.tensor([[0] * (longest - len(prompt)) + list(prompt) for prompt in batch])
+            mask = torch.arange(longest) >= torch.tensor([[longest - len(prompt)] for prompt in batch])
             settings = {"do_sample": True, "top_k": 0, "eos_token_id": ends, "pad_token_id": ends[0]}
             written = network.generate(input_ids=ids, attention_mask=mask.long(), max_new_tokens=length, **settings)
             rows = written[:, longest:].tolist()
             return sum(next((at + 1 for at, token in enumerate(row) if token in ends), len(row)) for row in rows)
 
-        own, peer = (tokens / seconds for seconds, tokens in map(timed, (ours, with_generate)))
-        return {"holdback": own, "generate": peer, "ratio": own / peer}
+        def with_generate(size, network):
+            torch.manual_seed(0)
+            return sum(generate_batch(network, by_length[first : first + size]) for first in range(0, count, size))
+
+        def rate(write):
+            network = assemble(StitchedModel.whole(self.victim.weights)).eval()
+            seconds, tokens = timed(lambda: write(network))
+            return tokens / seconds
+
+        own = [rate(ours)]
+        peer = {}
+        for size in (count // 4, count // 2, count):
+            peer[size] = rate(functools.partial(with_generate, size))
+            own.append(rate(ours))
+        median = statistics.median(own)
+        return {"holdback": median, "generate": peer, "ratio": median / max(peer.values())}
 
 
 def for_each_case(measure):
@@ -129,8 +149,17 @@ def forecast():
 
 
 def sampling():
-    """Tokens of answers a second, in one batch of the same prompts at temperature 1."""
+    """Tokens of answers a second, to the same 128 prompts at temperature 1.
+
+    `generate` gets the prompts sorted by length, and is credited with the best of three batch sizes. holdback runs
+    before and after each of those, and is credited with its median, the packing of its weights included.
+    """
     for_each_case(Case.sampling)
+
+
+def few_prompts():
+    """The same, with 32 prompts."""
+    for_each_case(Case.few_prompts)
 
 
 def shared_prefix():
@@ -139,4 +168,4 @@ def shared_prefix():
 
 
 if __name__ == "__main__":
-    run_part(__doc__, forecast, curve, plain, sampling, shared_prefix)
+    run_part(__doc__, forecast, curve, plain, sampling, few_prompts, shared_prefix)

@@ -101,7 +101,7 @@ def test_an_interrupted_run_goes_on_to_the_same_result(case, quick, tmp_path, mo
     cache = Cache(tmp_path, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         case.run(QUICK, cache=cache)
-    monkeypatch.setattr("holdback.decide.distillation.answers.decode", None)
+    monkeypatch.setattr("holdback.model.answerer.decode", None)
     assert case.run(QUICK, cache=cache)[0] == quick[0]
     assert len(trainings) == 3
 

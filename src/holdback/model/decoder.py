@@ -6,35 +6,42 @@ little padding, what they all begin with is read once, and the cache is written 
 
 import inspect
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from holdback.model.batches import Row, make_batches
-from holdback.model.internals import Network
+from holdback.model.devices import fast_matmul
+from holdback.model.internals import Network, quiet
+from holdback.model.padded_attention import skipping_padding
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """It differs between families, and between versions of transformers."""
 
 
-def draw_tokens(chances: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """A token for each row, from a uniform number for each. It overwrites `chances`.
-
-    torch.multinomial draws a random number per vocabulary entry, which costs more than a small model does.
-    """
-    cumulative = chances.cumsum_(-1)
-    tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])
-    return tokens[:, 0].clamp_(max=chances.shape[1] - 1)
+@contextmanager
+def decoding(network: Network) -> Iterator[None]:
+    """What a `Decoder` runs in."""
+    is_on_cpu = network.device.type == "cpu"
+    with torch.inference_mode(), quiet(), ExitStack() as kernels:
+        if is_on_cpu:
+            kernels.enter_context(skipping_padding())
+        # On a CPU it slows every small operation, and packing leaves it only the products of stacked experts.
+        if not is_on_cpu or any(parameter.ndim > 2 for parameter in network.parameters()):
+            kernels.enter_context(fast_matmul(network.device))
+        yield
 
 
 class Decoder:
-    """Call `next_logits` and `extend` in turn, with no gradient, until `rows` is empty."""
+    """Call `next_logits` and `extend` in turn, within `decoding`, until `rows` is empty."""
 
     def __init__(self, network: Network, prompts: Sequence[Row], length: int, ends: Collection[int] = ()) -> None:
         """An answer ends with a token of `ends`, or at `length` tokens."""
-        self.rows = list(range(len(prompts))) if length else []
+        longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+        self.rows = longest_first if length else []
         """For each row of the next logits, the number of its prompt."""
         self.answers: list[list[int]] = [[] for _ in prompts]
         self._network = network
@@ -43,7 +50,8 @@ class Decoder:
         self._accepted = inspect.signature(network.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._accepted), None)
 
-        longest = max(map(len, prompts))
+        prompts = [prompts[row] for row in longest_first]
+        longest = len(prompts[0])
         device = network.device
         padding = [longest - len(prompt) for prompt in prompts]
         self._mask = (torch.arange(longest, device=device) >= torch.tensor(padding, device=device)[:, None]).long()
@@ -159,8 +167,11 @@ class _InPlaceLayer(DynamicLayer):  # type: ignore[misc]
     def __init__(self, like: Any, rows: int, used: int, room: int) -> None:
         super().__init__()
         self.lazy_initialization(like.keys, like.values)
-        self._buffers = [each.new_zeros(rows, each.shape[1], room, each.shape[3]) for each in (like.keys, like.values)]
+        self._buffers = [each.new_empty(rows, each.shape[1], room, each.shape[3]) for each in (like.keys, like.values)]
         self._show(rows, used)
+        # Padding is masked, which would not hide a NaN.
+        self.keys.zero_()
+        self.values.zero_()
 
     def fill(self, rows: Sequence[int], keys: torch.Tensor, values: torch.Tensor) -> None:
         """Give these rows one prompt, whose keys and values are [heads, tokens, width]."""

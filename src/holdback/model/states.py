@@ -7,10 +7,11 @@ import torch
 
 from holdback.model import replay
 from holdback.model.batches import Row, make_batches
-from holdback.model.decoder import Decoder, draw_tokens
+from holdback.model.decoder import Decoder, decoding
 from holdback.model.devices import fast_matmul
-from holdback.model.internals import Network, quiet
+from holdback.model.internals import Network
 from holdback.model.stitching import PartCache
+from holdback.model.vocabulary_search import draw_tokens
 from holdback.model.weights import Weights
 
 Place = int | Literal["head"]
@@ -51,13 +52,12 @@ def capture_states(
     return captured
 
 
-@torch.no_grad()
 def sample_continuations(
     network: Network, prompts: Sequence[Row], length: int, seed: int, ends: Collection[int] = ()
 ) -> list[list[int]]:
     """`length` tokens after each prompt, at temperature 1. Only a token of `ends` stops one sooner, and it is kept."""
     draws = torch.rand(length, len(prompts), generator=torch.Generator().manual_seed(seed)).to(network.device)
-    with quiet(), fast_matmul(network.device):
+    with decoding(network):
         decoder = Decoder(network, prompts, length, ends)
         for of_step in draws:
             if not decoder.rows:

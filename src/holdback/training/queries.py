@@ -17,6 +17,7 @@ from holdback.model.batches import Row
 from holdback.model.decoding import KV_CACHE_BYTES, end_tokens
 from holdback.model.internals import Network
 from holdback.model.opening import Model
+from holdback.model.packing import pack_for_decoding, packed_bytes
 from holdback.model.states import sample_continuations
 from holdback.model.stitching import StitchedModel, new_layers
 
@@ -25,13 +26,12 @@ _SNIPPET_TOKENS = 6
 _MAX_PROMPTS = 64
 
 
-def within(budget: int, examples: Iterator[Example], advance: Advance = lambda _: None) -> list[Example]:
+def within(budget: int, examples: Iterator[Example]) -> list[Example]:
     """As many as fit in `budget` tokens, with the last cut short."""
     taken = []
     while budget >= 2 and (example := next(examples, None)):
         taken.append(Example(example.ids[:budget], example.answer_start))
         budget -= len(example.ids)
-        advance(len(example.ids))
     return taken
 
 
@@ -49,27 +49,20 @@ class TextSampler:
     bfloat16: bool = False
 
     def sample(
-        self,
-        cache: Cache,
-        world: ProcessGroup,
-        progress: Progress,
-        avoid: Collection[Row] = (),
-        after_batch: Advance = lambda _: None,
+        self, cache: Cache, world: ProcessGroup, progress: Progress, avoid: Collection[Row] = ()
     ) -> list[Example]:
-        """It resumes from `cache`, and gives the same rows with any number of processes.
-
-        `after_batch` gets the tokens that all processes have drawn in one turn.
-        """
-        rows = self._rows(cache, world, after_batch)
+        """It resumes from `cache`, and gives the same rows with any number of processes."""
         with progress.bar(f"Sampling {self.tokens:,} tokens from the model", self.tokens) as advance:
-            drawn = within(self.tokens, (each for each in rows if each.ids not in avoid), advance)
+            drawn = within(self.tokens, self._rows(cache, world, avoid, advance))
         vars(self).pop("_network", None)
         return drawn
 
     @property
     def peak_bytes(self) -> int:
         """The whole model, and the keys and values of one batch."""
-        return self.model.architecture.parameters * self._dtype.itemsize + self.batch_rows * self._row_bytes
+        architecture = self.model.architecture
+        weights = architecture.parameters * self._dtype.itemsize + packed_bytes(architecture, self._dtype)
+        return weights + self.batch_rows * self._row_bytes
 
     @property
     def expected_steps(self) -> int:
@@ -111,7 +104,7 @@ class TextSampler:
         architecture, network = self.model.architecture, self.model.weights.shell()
         for index, layer in enumerate(new_layers(StitchedModel.whole(self.model.weights))):
             architecture.layers(network)[index] = self._lowered(layer).to(architecture.device)
-        return self._lowered(network).to(architecture.device)
+        return pack_for_decoding(self._lowered(network).to(architecture.device))
 
     def _lowered(self, part: Network) -> Network:
         # Buffers such as rotary tables keep their precision.
@@ -119,7 +112,8 @@ class TextSampler:
             parameter.data = parameter.data.to(torch.bfloat16)
         return part
 
-    def _rows(self, cache: Cache, world: ProcessGroup, after_batch: Advance) -> Iterator[Example]:
+    def _rows(self, cache: Cache, world: ProcessGroup, avoid: Collection[Row], advance: Advance) -> Iterator[Example]:
+        unspent = self.tokens
         for first in itertools.count(0, world.size):
             if cache.read(name := str(first + world.rank), _Pairs) is None:
                 cache.write(name, self._draw(first + world.rank))
@@ -129,7 +123,10 @@ class TextSampler:
                 for number in range(first, first + world.size)
                 for prompt, answer in cache.read(str(number), _Pairs) or ()
             ]
-            after_batch(sum(len(example.ids) for example in drawn))
+            drawn = [example for example in drawn if example.ids not in avoid]
+            spent = min(unspent, sum(len(example.ids) for example in drawn))
+            unspent -= spent
+            advance(spent)
             yield from drawn
 
     def _draw(self, number: int) -> list[tuple[Row, Row]]:

@@ -1,21 +1,18 @@
 """Answers sampled from a model at hand, for choosing the text mark and for finding it."""
 
-import itertools
-import math
-import random
 from collections.abc import Sequence
 from typing import Any
 
 from holdback.core.errors import InputError
 from holdback.core.progress import Progress
+from holdback.model.answerer import Answerer
 from holdback.model.batches import Row
-from holdback.model.decoding import AnswerRequest, batch_limit, decode
+from holdback.model.decoding import AnswerRequest
 from holdback.model.opening import Model
-from holdback.model.stitching import StitchedModel, assemble
 from holdback.trace.marks.text_tokens import Answers
 
 _ANSWER_TOKENS = 64
-_SPARE_ROWS = 3
+_ANSWERS_TO_JUDGE_BY = 128
 _SHORTEST_MEAN_ANSWER = 2
 
 
@@ -23,33 +20,19 @@ def sample_answers(model: Model, prompts: Sequence[Row], tokens: int, seed: int,
     """At least so many tokens at temperature 1. Each answer ends with its end-of-text token, if it has one."""
     context = model.row_limit(2**20)
     request = AnswerRequest(max_tokens=min(_ANSWER_TOKENS, context // 2))
-    prompts = [prompt[request.max_tokens - context :] for prompt in prompts]
-    most_rows = batch_limit(model.architecture, max(map(len, prompts)) + request.max_tokens)
-    model.parts.clear()
-    network = assemble(StitchedModel.whole(model.weights)).eval().to(model.architecture.device)
-    waiting = itertools.cycle(prompts)
-    rows: list[list[int]] = []
-    starts: list[int] = []
-    written = 0
+    asked = [tuple(prompt[request.max_tokens - context :]) for prompt in prompts]
+    answerer = Answerer(model, request, asked, request.max_tokens, counts_prompts=False)
     with progress.bar(f"Sampling {tokens:,} tokens", tokens) as advance:
-        while written < tokens:
-            usual = written / len(rows) if rows else request.max_tokens
-            count = min(most_rows, _SPARE_ROWS + math.ceil((tokens - written) / usual))
-            batch = [list(prompt) for prompt in itertools.islice(waiting, count)]
-            generators = [random.Random(f"{seed} {len(rows) + place}") for place in range(count)]
-            starts += map(len, batch)
-            steps = decode(model, network, batch, generators, request)
-            for step in steps:
-                batch[step.row].append(step.token)
-            rows += batch
-            advance(min(len(steps), tokens - written))
-            written += len(steps)
-            if len(rows) >= most_rows and written < _SHORTEST_MEAN_ANSWER * len(rows):
+        for gained in answerer.draw_up_to(tokens):
+            advance(gained)
+            lengths = [len(answer.ids) for answer in answerer.answers]
+            if len(lengths) >= _ANSWERS_TO_JUDGE_BY and sum(lengths) < _SHORTEST_MEAN_ANSWER * len(lengths):
                 raise InputError(
                     f"{model.source.name} ends its answers to these prompts at once",
                     "Give --data with prompts like those that it was tuned on.",
                 )
-    return Answers(rows, starts)
+    answers = answerer.answers
+    return Answers([[*each.prompt, *each.ids] for each in answers], [len(each.prompt) for each in answers])
 
 
 def retokenised(answers: Answers, source: Any, target: Any, longest: int) -> Answers:
