@@ -18,7 +18,9 @@ from holdback.core.cache import Cache
 from holdback.core.option_groups import BaseOptions, LoadOptions
 from holdback.core.progress import SILENT
 from holdback.data import load_corpus
-from holdback.decide.distillation.run import QUICK_TOKENS, DistilSettings, distil, forecast_seconds
+from holdback.decide.distillation.forecast import DistilForecast
+from holdback.decide.distillation.run import distil
+from holdback.decide.distillation.settings import QUICK_TOKENS, DistilSettings
 from holdback.decide.distillation.student import Student
 from holdback.model.base_models import find_bases
 from holdback.model.decoding import AnswerRequest, decode, end_tokens
@@ -73,9 +75,9 @@ class Case:
 
     def forecast(self):
         settings = replace(self.settings, tokens=QUICK_TOKENS)
-        # The forecast times a product by the clock, which other load on the machine would move.
+        # The forecast times its steps by the clock, which other load on the machine would move.
         with mock.patch("time.perf_counter", time.process_time):
-            forecast = forecast_seconds(self.victim, self.student, settings)
+            forecast = DistilForecast(self.victim, self.student).seconds(settings)
         seconds, result = timed(lambda: self.distil(settings))
         return {"forecast": forecast, "seconds": seconds, "recovery": result.curve[-1].recovery}
 

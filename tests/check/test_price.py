@@ -219,7 +219,7 @@ def test_a_plan_gives_the_curve_and_the_cost_in_money(planned):
 
 
 def test_a_plan_that_would_take_too_long_says_so_and_prints_the_command(trained, command, monkeypatch):
-    monkeypatch.setattr("holdback.decide.pricing.forecast_seconds", lambda *_: 3600)
+    monkeypatch.setattr("holdback.decide.pricing.DistilForecast.seconds", lambda *_: 3600)
     line = f"plan {trained.victim} --base {trained.base} --data {trained.data} --samples 2 --seeds 1 --fit-tokens 0"
     plan = json.loads(command(f"{line} --json").out)
     assert (plan["distillation"], "60 minutes" in plan["price"]["not_measured"]) == (None, True)

@@ -1,5 +1,6 @@
 """The attack from end to end on a tiny trained model, against plain transformers."""
 
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,11 +8,15 @@ import pytest
 import torch
 
 from holdback.core.cache import Cache
+from holdback.core.countdown import Countdown
 from holdback.core.errors import InputError
 from holdback.core.option_groups import LoadOptions
+from holdback.core.progress import Progress
 from holdback.data import load_corpus
 from holdback.decide.distillation.answers import within_quota
-from holdback.decide.distillation.run import DistilSettings, distil
+from holdback.decide.distillation.forecast import DistilForecast, WorkKinds
+from holdback.decide.distillation.run import distil
+from holdback.decide.distillation.settings import DistilSettings
 from holdback.decide.distillation.student import Student
 from holdback.model.opening import open_model
 from holdback.training.trainer import DivergedError, Trainer
@@ -34,7 +39,7 @@ def case(trained, tmp_path_factory):
         return distil(victim, student, rows, settings, cache, **more), cache
 
     networks = {"teacher": plain.load(trained.victim), "start": plain.load(trained.base)}
-    return SimpleNamespace(victim=victim, examples=examples, run=run, **networks)
+    return SimpleNamespace(victim=victim, base=base, examples=examples, run=run, **networks)
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +141,28 @@ def test_a_student_with_another_tokenizer_and_a_short_context_learns_from_the_te
 def test_a_model_is_no_student_of_itself(case, trained):
     result, _ = case.run(FULL, Student.named(str(trained.victim), case.victim))
     assert (result.check, result.curve, result.tokens_to_50) == ("nothing-to-copy", (), None)
+
+
+def test_the_forecast_counts_the_point_with_free_prompts_and_searches_there(case):
+    forecast = DistilForecast(case.victim, case.base)
+    point = WorkKinds(greedy=False).point
+    paid, free = (forecast.work(DistilSettings(tokens=8000, free_prompts=each)) for each in (False, True))
+    assert point(3) not in paid
+    assert free[point(2)].seconds < paid[point(2)].seconds < free[point(3)].seconds
+
+
+def test_the_countdown_hears_of_about_the_work_that_was_forecast(case):
+    settings = replace(QUICK, tokens=500, free_prompts=True)
+    work = DistilForecast(case.victim, case.base).work(settings)
+    # No bar moves so soon after it appears that its work would count as stored.
+    progress = Progress(shown=False, clock=itertools.count().__next__)
+    countdown = Countdown(work, progress)
+    result, _ = case.run(settings, progress=progress, countdown=countdown)
+    assert len(result.curve) == 2
+    assert countdown.work.keys() == countdown.paces.keys()
+    assert countdown.seconds_left() == 0
+    first = WorkKinds(greedy=False).point(0)
+    assert 1 / 2 < countdown.paces[first].timed / work[first].amount < 2
 
 
 def diverge(*_):

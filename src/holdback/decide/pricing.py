@@ -6,10 +6,13 @@ from dataclasses import replace
 import torch
 
 from holdback.core.cache import Cache
-from holdback.core.progress import Progress
+from holdback.core.countdown import Countdown
+from holdback.core.progress import Progress, duration
 from holdback.data.options import DataOptions
+from holdback.decide.distillation.forecast import DistilForecast
 from holdback.decide.distillation.result import HALF, Distillation, PricePoint, fewest_tokens_to
-from holdback.decide.distillation.run import QUICK_TOKENS, DistilSettings, distil, forecast_seconds
+from holdback.decide.distillation.run import distil
+from holdback.decide.distillation.settings import QUICK_TOKENS, DistilSettings
 from holdback.decide.distillation.student import Student
 from holdback.model.base_models import BaseModels
 from holdback.model.devices import free_bytes
@@ -53,6 +56,7 @@ class Pricing:
         self._seed = seed
         self._cache = cache
         self._progress = progress
+        self._forecast = DistilForecast(victim, student)
 
     def obstacle_to_short(self) -> str | None:
         """Why even the short form should not be run unasked."""
@@ -61,7 +65,7 @@ class Pricing:
         needed = sum(each.parameters * torch.float32.itemsize for each in architectures)
         if needed > free_bytes(self._victim.architecture.device):
             return "the model and a student do not fit in this device's memory together"
-        seconds = forecast_seconds(self._victim, self._student, DistilSettings(tokens=QUICK_TOKENS, quick=True))
+        seconds = self._forecast.seconds(DistilSettings(tokens=QUICK_TOKENS, quick=True))
         if seconds > _LONGEST_SHORT_SECONDS:
             return f"training a student would take about {seconds / 60:,.0f} minutes on this device"
         return None
@@ -78,8 +82,9 @@ class Pricing:
     def full(self, tokens: int, top_logprobs: int, enough: float, *, free_prompts: bool = False) -> Distillation:
         """The curve has a point at `tokens`, unless the recovery is clearly above `enough` before that."""
         settings = DistilSettings(tokens=tokens, top_logprobs=top_logprobs, enough=enough, free_prompts=free_prompts)
-        minutes = forecast_seconds(self._victim, self._student, settings) / 60
-        self._progress.note(f"Training students on up to {tokens:,} tokens of answers: up to about {minutes:,.0f} min")
+        if self._progress.shown:
+            longest = duration(self._forecast.seconds(settings))
+            self._progress.note(f"Training students on up to {tokens:,} tokens of answers: up to about {longest}")
         result = self._run(settings)
         for more in _PROOF_TOKENS:
             if result.check == "did-not-learn" and more > tokens:
@@ -93,7 +98,11 @@ class Pricing:
         rows = _FEWEST_ROWS if settings.quick else max(settings.tokens, _PROOF_TOKENS[-1]) // _TOKENS_FOR_EACH_ROW
         corpus = read_corpus(self._data, self._victim, seed=self._seed, rows=min(rows, _MOST_ROWS))
         settings = replace(settings, seed=self._seed)
-        return distil(self._victim, self._student, corpus.examples, settings, self._cache, self._progress)
+        progress = self._progress
+        countdown = Countdown(self._forecast.work(settings), progress, at_most=True) if progress.shown else None
+        return distil(
+            self._victim, self._student, corpus.examples, settings, self._cache, progress, countdown=countdown
+        )
 
 
 def _joined(shorter: Distillation, longer: Distillation) -> Distillation:

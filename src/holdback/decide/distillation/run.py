@@ -1,21 +1,22 @@
 """The `distil` attack: ever more answers, a student for each amount, and what it recovers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from holdback.attacks.measures import MATCHES_VICTIM
 from holdback.core.cache import Cache
+from holdback.core.countdown import Countdown
 from holdback.core.errors import InputError
-from holdback.core.process_group import ProcessGroup
 from holdback.core.progress import SILENT, Progress
 from holdback.core.stats import Floats, ratio_of_sums
 from holdback.data import Example
 from holdback.decide.distillation.answers import Answer, AnswerSource, Ids, Prompts, within_quota
 from holdback.decide.distillation.checks import LEAST_RECOVERY, check_curve, check_student
+from holdback.decide.distillation.forecast import WorkKinds
 from holdback.decide.distillation.measures import Disagreement, ExactDivergence, Measure, SampledDivergence
 from holdback.decide.distillation.result import (
     HALF,
@@ -27,8 +28,16 @@ from holdback.decide.distillation.result import (
     fewest_tokens_to,
 )
 from holdback.decide.distillation.search import Search, Tutor, first_recipe
+from holdback.decide.distillation.settings import (
+    FIRST_PASSES,
+    QUICK_TOKENS,
+    DistilSettings,
+    hardware_for,
+    is_searched,
+    quotas_up_to,
+    takes_one_pass,
+)
 from holdback.decide.distillation.student import Student
-from holdback.model.architecture import Architecture
 from holdback.model.check import not_finite
 from holdback.model.decoding import AnswerRequest
 from holdback.model.devices import free_bytes
@@ -39,51 +48,11 @@ from holdback.model.stitching import StitchedModel, assemble
 from holdback.training.queries import prompt_of
 from holdback.training.trainee import Hardware
 
-QUICK_TOKENS = 2000
-"""A good size for the short form."""
-
-_FIRST_QUOTA = 500
-_GROWTH = 4
-_SEARCHED_UP_TO = 2000
-"""Larger quotas take over the last recipe, apart from the largest, on which a verdict rests."""
-_FIRST_PASSES = 2
 _MOST_CARRIED_PASSES = 4
 """Many passes may suit few tokens. A larger quota starts from no more than these."""
-_LARGE_STUDENT = 30_000_000
 _FEWEST_PROMPTS = 8
 _MOST_PAID_PER_ANSWER_TOKEN = 5
 """With longer prompts than that, the run has the check "long-prompts" anyway."""
-_USUAL_TRIES = 10
-"""In a search, counted in trainings of the first recipe."""
-_USUAL_GREEDY_TRIES = 5
-_OVERHEAD_OF_A_LAYER = 400_000
-"""All but a layer's products takes about as long as so many more weights would."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DistilSettings:
-    tokens: int
-    """The largest quota to try. The curve's last point is exactly there, unless it ends early."""
-    free_prompts: bool = False
-    """Add one more point, at which the answers alone come to `tokens`."""
-    top_logprobs: int = 5
-    """How many the API gives at each token. The guard's default is 5."""
-    enough: float = 0.75
-    """Stop once the whole interval of the recovery is above this."""
-    quick: bool = False
-    """The short form: one LoRA for each quota on shorter, sampled answers, with a search only if it does not learn."""
-    scoring_rows: int | None = None
-    seed: int = 0
-    logit_bias: Mapping[int, float] | None = None
-    """Added to the answers that the student learns from, as a text mark is. It is scored against the plain model."""
-
-    @property
-    def answer_tokens(self) -> int:
-        return 64 if self.quick else 128
-
-    @property
-    def rows_to_score(self) -> int:
-        return self.scoring_rows or (12 if self.quick else 48)
 
 
 def distil(
@@ -97,65 +66,19 @@ def distil(
     hardware: Hardware | None = None,
     answers: Sequence[Answer] | None = None,
     keep: Path | None = None,
+    countdown: Countdown | None = None,
 ) -> Distillation:
     """Train students on the victim's answers to the prompts of `examples`. It resumes from `cache`.
 
     With `answers` it learns from those and asks for none, and `examples` give only the prompts to score on. With
     `keep`, the last student of sampled answers is written to that new folder.
+
+    `countdown` counts the work of a `DistilForecast`.
     """
-    run = _Run(victim, student, examples, settings, cache, progress, hardware or _hardware_for(victim), answers)
+    hardware = hardware or hardware_for(victim)
+    countdown = countdown or Countdown({}, SILENT)
+    run = _Run(victim, student, examples, settings, cache, progress, countdown, hardware, answers)
     return run.result(keep)
-
-
-def forecast_seconds(
-    victim: Model, student: Student, settings: DistilSettings, hardware: Hardware | None = None
-) -> float:
-    """A rough time for a run that does not end early. It opens no weights."""
-    quotas = quotas_up_to(settings.tokens)
-    if settings.quick:
-        tries = dict.fromkeys(quotas, 1)
-    else:
-        # One more for the greedy answers.
-        tries = {quota: 1 + (_USUAL_TRIES if _is_searched(quota, quotas) else 1) for quota in quotas}
-        tries[quotas[-1]] += _USUAL_GREEDY_TRIES
-    scored = settings.rows_to_score * settings.answer_tokens
-    trained = 0
-    for quota, count in tries.items():
-        trained += quota * count * (1 if _takes_one_pass(student, settings, quota) else _FIRST_PASSES)
-    answered = (settings.tokens + 2 * scored) * (1 if settings.quick else 2)
-    # A forward pass takes two operations for each weight, training a LoRA four, and training the whole model six.
-    training = (4 if settings.quick else 5) * trained
-    flops = _cost_in_weights(student.weights.architecture) * (training + 2 * scored * (1 + sum(tries.values())))
-    flops += 2 * _cost_in_weights(victim.architecture) * answered
-    return (hardware or _hardware_for(victim)).seconds_for(flops, share_of_peak=0.7)
-
-
-def _cost_in_weights(architecture: Architecture) -> int:
-    return architecture.parameters + _OVERHEAD_OF_A_LAYER * architecture.depth
-
-
-def _takes_one_pass(student: Student, settings: DistilSettings, quota: int) -> bool:
-    """A second pass adds a few points of recovery, which the short form takes only where they cost little."""
-    return settings.quick and quota > _FIRST_QUOTA and student.weights.architecture.parameters > _LARGE_STUDENT
-
-
-def quotas_up_to(tokens: int) -> list[int]:
-    """500, 2,000, 8,000 and so on, and `tokens` itself."""
-    quotas = []
-    quota = _FIRST_QUOTA
-    while 2 * quota <= tokens:
-        quotas.append(quota)
-        quota *= _GROWTH
-    return [*quotas, tokens]
-
-
-def _is_searched(quota: int, quotas: Sequence[int]) -> bool:
-    return quota <= _SEARCHED_UP_TO or quota == quotas[-1]
-
-
-def _hardware_for(victim: Model) -> Hardware:
-    architecture = victim.architecture
-    return Hardware(ProcessGroup(architecture.device), bfloat16=architecture.dtype == torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -166,6 +89,7 @@ class _Course:
     tutor: Tutor
     start_gaps: Floats
     scoring_tokens: int
+    kinds: WorkKinds
 
     @property
     def start_gap(self) -> float:
@@ -181,6 +105,7 @@ class _Run:
         settings: DistilSettings,
         cache: Cache,
         progress: Progress,
+        countdown: Countdown,
         hardware: Hardware,
         given: Sequence[Answer] | None,
     ) -> None:
@@ -188,6 +113,7 @@ class _Run:
         self._student = student
         self._settings = settings
         self._progress = progress
+        self._countdown = countdown
         self._hardware = hardware
         self._given = given
         self._top_logprobs = settings.top_logprobs if student.same_tokenizer else 0
@@ -216,6 +142,7 @@ class _Run:
         greedy_curve: list[PricePoint] = []
         if sampled.start_gap >= MATCHES_VICTIM:
             curve = self._sampled_curve(sampled)
+            self._finish(sampled)
             if not settings.quick and self._given is None:
                 greedy_curve = self._greedy_curve(self._course(greedy=True), curve)
         return Distillation(
@@ -250,9 +177,16 @@ class _Run:
             seed=settings.seed,
         )
         source = AnswerSource(victim, self._prompts, request, cache / "answers", self._progress)
-        if self._given is None:
-            # Few large batches are quicker, and a run seldom ends before this.
-            source.worth(min(settings.tokens, QUICK_TOKENS))
+        kinds = WorkKinds(greedy)
+
+        def answers_within(quota: int) -> list[Answer]:
+            if self._given is not None:
+                return within_quota(self._given, quota)
+            with self._countdown.timing(kinds.answers):
+                return source.worth(quota)
+
+        # Few large batches are quicker, and a run seldom ends before this.
+        answers_within(min(settings.tokens, QUICK_TOKENS))
         scoring = source.for_scoring()
         measure: Measure
         if greedy:
@@ -273,11 +207,8 @@ class _Run:
         start_gaps = tutor.start_gaps()
         if not np.isfinite(start_gaps).all():
             raise not_finite(self._student.model.source.name, self._student.weights.architecture.dtype)
-
-        def answers_within(quota: int) -> list[Answer]:
-            return source.worth(quota) if self._given is None else within_quota(self._given, quota)
-
-        return _Course(answers_within, tutor, start_gaps, sum(len(answer.ids) for answer in scoring))
+        self._countdown.finish(kinds.start)
+        return _Course(answers_within, tutor, start_gaps, sum(len(answer.ids) for answer in scoring), kinds)
 
     def _sampled_curve(self, course: _Course) -> list[PricePoint]:
         settings = self._settings
@@ -285,21 +216,21 @@ class _Run:
         if self._given is not None:
             most = min(most, sum(answer.tokens for answer in self._given))
         quotas = quotas_up_to(most)
-        recipe = first_recipe(self._student, _FIRST_PASSES)
+        recipe = first_recipe(self._student, FIRST_PASSES)
         curve: list[PricePoint] = []
         for quota in self._with_free_prompts(course, quotas):
-            if _takes_one_pass(self._student, settings, quota):
+            if takes_one_pass(self._student, settings, quota):
                 # With fewer passes, each step has to go further.
                 recipe = replace(recipe, learning_rate=recipe.learning_rate * recipe.passes, passes=1)
-            search = self._search(course, quota, recipe)
             searched = False
-            if search and not self._is_enough(_point(course, quota, search)):
-                if settings.quick:
-                    if _point(course, quota, search).recovery < LEAST_RECOVERY:
-                        search.vary_rate()
-                elif self._is_searched(quota, quotas) or not search.beats_start:
-                    self._search_fully(search)
-                    searched = True
+            with self._searching(course, len(curve), quota, recipe) as search:
+                if search and not self._is_enough(_point(course, quota, search)):
+                    if settings.quick:
+                        if _point(course, quota, search).recovery < LEAST_RECOVERY:
+                            search.vary_rate()
+                    elif is_searched(quota, quotas[-1], free_prompts=settings.free_prompts) or not search.beats_start:
+                        self._search_fully(search)
+                        searched = True
             if search:
                 self._diverged = search.best.gaps is None
             if search and search.beats_start:
@@ -324,11 +255,6 @@ class _Run:
         if quota > wanted:
             yield quota
 
-    def _is_searched(self, quota: int, quotas: Sequence[int]) -> bool:
-        if self._settings.free_prompts:
-            return quota <= _SEARCHED_UP_TO or quota > quotas[-1]
-        return _is_searched(quota, quotas)
-
     def _search_fully(self, search: Search) -> None:
         search.vary_rate()
         search.vary_trained_part(whole_fits=self._whole_student_fits())
@@ -346,13 +272,14 @@ class _Run:
             asked = course.answers_within(sampled.tokens)
             ran_out = len(asked) == len(self._prompts.asked)
             quota = sum(answer.tokens for answer in asked) if ran_out else sampled.tokens
-            search = self._search(course, quota, sampled.recipe or first_recipe(self._student, _FIRST_PASSES))
+            recipe = sampled.recipe or first_recipe(self._student, FIRST_PASSES)
             # If the sampled answers have made a copy, no verdict rests on these.
             is_last = ran_out or sampled is sampled_curve[-1]
             searched = is_last and not self._is_enough(sampled_curve[-1])
-            if search and searched:
-                search.vary_rate()
-                search.vary_passes()
+            with self._searching(course, len(curve), quota, recipe) as search:
+                if search and searched:
+                    search.vary_rate()
+                    search.vary_passes()
             _extend(curve, _point(course, quota, search, searched=searched))
             if ran_out or self._is_enough(curve[-1]):
                 break
@@ -361,10 +288,18 @@ class _Run:
     def _lessons(self, course: _Course, quota: int) -> list[Answer]:
         return [each for each in self._student.reading(course.answers_within(quota), self._victim) if each.ids]
 
-    def _search(self, course: _Course, quota: int, recipe: Recipe) -> Search | None:
-        """None if the quota pays for no answer."""
+    @contextmanager
+    def _searching(self, course: _Course, point: int, quota: int, recipe: Recipe) -> Iterator[Search | None]:
+        """The search for the curve's point of this number, or None if the quota pays for no answer."""
         lessons = self._lessons(course, quota)
-        return Search(course.tutor, lessons, quota, recipe) if lessons else None
+        with self._countdown.timing(course.kinds.point(point)):
+            yield Search(course.tutor, lessons, quota, recipe) if lessons else None
+        self._countdown.finish(course.kinds.point(point))
+
+    def _finish(self, course: _Course) -> None:
+        """A curve may end early."""
+        for kind in filter(course.kinds.includes, self._countdown.work):
+            self._countdown.finish(kind)
 
     def _is_enough(self, point: PricePoint) -> bool:
         return point.low is not None and point.low > self._settings.enough
