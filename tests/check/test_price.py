@@ -241,7 +241,7 @@ def test_a_plans_failed_student_stands_only_for_the_plans_base_and_data(planned,
     settings = type(plan.settings)(**vars(plan.settings) | {"base": (), "no_base": True})
     plan = replace(plan, distillation=failed, settings=settings, base_status="none", base_equality=None)
     monkeypatch.setattr("holdback.decide.check.run.read_plan", lambda _: plan)
-    monkeypatch.setattr("holdback.decide.pricing.distil", lambda *_: distillation({2000: 0.6}, quick=True))
+    monkeypatch.setattr("holdback.decide.pricing.distil", lambda *_, **__: distillation({2000: 0.6}, quick=True))
     assert check_api(2000, plan="plan", base=None).verdict == "holds"
     assert check_api(2000, plan="plan", base=trained.base).verdict == "leaks"
     assert check_api(2000, plan="plan", base=None, student=trained.base).verdict == "leaks"
@@ -263,7 +263,7 @@ def test_an_api_holds_only_while_its_keys_allow_less_than_a_copy(check_api, tmp_
 
 
 def test_the_short_student_gets_more_tokens_before_any_search_begins(check_api, monkeypatch):
-    def copies_late(_victim, _student, _examples, settings, *_):
+    def copies_late(_victim, _student, _examples, settings, *_, **__):
         recoveries = {2000: 0.3, 8000: 0.7} if settings.tokens >= 8000 else {2000: 0.3}
         asked.append((settings.tokens, settings.quick))
         return distillation(recoveries, quick=settings.quick)

@@ -21,7 +21,10 @@ from holdback.model.opening import Model
 
 _USUAL_TRIES = 11
 """In a search, counted in trainings of the first recipe."""
-_USUAL_GREEDY_TRIES = 6
+_USUAL_GREEDY_TRIES = 16
+"""Greedy answers often gain from many more passes."""
+_STEP_OVERHEAD = 4
+"""What a training step takes however few its tokens, in steps of decoding: both ways, with a LoRA's own products."""
 _PROMPT_TOKENS = 32
 _ANSWERED_SHARE = 0.75
 """Of an answer's limit. Neither this nor the prompts' length is known before the data is read and answered."""
@@ -116,8 +119,8 @@ class DistilForecast:
         trained = 0 if settings.quick else 0.5
         head = (2 + trained) * times.head * (_SAMPLED_VOCABULARY if settings.quick else 1)
         seconds = passes * quota * (times.training(trained=trained) + head)
-        # However few its tokens, a step goes through the network forwards and backwards.
-        seconds += steps * (2 * times.decoding + trained * times.update * self._student.weights.architecture.parameters)
+        update = trained * times.update * self._student.weights.architecture.parameters
+        seconds += steps * (_STEP_OVERHEAD * times.decoding + update)
         return Work(steps, seconds + _scoring(times, settings))
 
 
