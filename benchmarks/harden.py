@@ -1,6 +1,7 @@
 """`harden`: what it keeps of real fine-tunes, and how good its estimate of the time is."""
 
 import dataclasses
+import functools
 import sys
 import time
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import holdback
 from benchmarks.common import SMOLLM2, WORK, parser, run_part, step, timed
 from benchmarks.finetunes import ROW_TOKENS, finetune
-from holdback import cli
+from holdback import cli, commands
 from holdback.core.countdown import Countdown
+from holdback.core.progress import Progress
+from holdback.decide.engine import evaluation
 from holdback.ship.harden import run as hardener
 
 RUNS = WORK / "harden"
@@ -108,30 +111,36 @@ def gain():
 
 
 class TimedCountdown(Countdown):
-    def __init__(self, work, progress, *, at_most):
-        super().__init__(work, progress, at_most=at_most, clock=time.process_time)
-        self.began, self.first_estimate = time.process_time(), self.seconds_left()
-        COUNTDOWNS.append(self)
+    def __init__(self, work, progress, *, at_most=False):
+        super().__init__(work, progress, at_most=at_most)
+        self.began = time.process_time()
+        self.forecast = dict(work)
+        if work:
+            COUNTDOWNS.append(self)
 
     def show(self):
-        for kind, work in self.work.items():
-            print(f"{kind}: forecast {work.seconds:.1f} s, its steps took {self.tallies[kind].timed_seconds:.1f} s")
-        print(f"In all: forecast {self.first_estimate:.1f} s, took {time.process_time() - self.began:.1f} s")
+        for kind, work in self.forecast.items():
+            pace = self.paces[kind]
+            print(f"{kind}: {work.amount:,.0f} in {work.seconds:.1f} s forecast, {pace.timed:,.0f} in {pace.seconds:.1f} s")
+        forecast = sum(work.seconds for work in self.forecast.values())
+        seconds = time.process_time() - self.began
+        print(f"In all: forecast {forecast:.1f} s, took {seconds:.1f} s, a ratio of {forecast / seconds:.2f}")
 
 
 COUNTDOWNS = []
 
 
 def forecast():
-    """`harden`'s first estimate of its time, against the time that it then takes.
+    """A command's first estimate of its time, against the time that it then takes.
 
-    Arguments are those of `holdback harden`. Both are in processor seconds. Run it on one thread.
+    Arguments are those of `holdback`, such as `harden MODEL` or `verify MODEL`. Both times are in processor seconds.
     """
     if sys.argv[1:] in ([], ["--help"]):
         parser(forecast.__doc__, data=False).parse_args(["--help"])
     time.perf_counter = time.process_time
-    hardener.Countdown = TimedCountdown
-    sys.argv = ["holdback", "harden", *sys.argv[1:]]
+    commands.Progress = functools.partial(Progress, clock=time.process_time)
+    hardener.Countdown = evaluation.Countdown = TimedCountdown
+    sys.argv[0] = "holdback"
     try:
         cli.main()
     finally:
