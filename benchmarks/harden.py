@@ -1,19 +1,26 @@
-"""`harden`: what it keeps of real fine-tunes, and how good its estimate of the time is."""
+"""`harden`: what it keeps of real fine-tunes, how long it takes, and how good its estimate of that is."""
 
 import dataclasses
 import functools
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
 import holdback
 from benchmarks.common import SMOLLM2, WORK, parser, run_part, step, timed
-from benchmarks.finetunes import ROW_TOKENS, finetune
+from benchmarks.finetunes import ROW_TOKENS, TUNINGS, finetune
 from holdback import cli, commands
 from holdback.core.countdown import Countdown
 from holdback.core.progress import Progress
+from holdback.data import load_corpus
 from holdback.decide.engine import evaluation
 from holdback.ship.harden import run as hardener
+from holdback.ship.harden.search import tried_prefixes
+from holdback.training.schedule import steps_by_tokens
 
 RUNS = WORK / "harden"
 # Far below the defaults, to fit minutes on one core.
@@ -110,6 +117,58 @@ def gain():
         customer(arguments.data[0], arguments.task)
 
 
+def plain_seconds_per_token(base, folder, layers, steps=16):
+    """Of a plain transformers loop that distils the fine-tune into the base's first layers, on harden's batches."""
+    teacher, student = (AutoModelForCausalLM.from_pretrained(each).eval() for each in (folder / "model", base))
+    trained = list(student.requires_grad_(False).model.layers[:layers].requires_grad_().parameters())
+    optimiser = torch.optim.AdamW(trained, 1e-4)
+    corpus = load_corpus(
+        [folder / "unseen.jsonl"], AutoTokenizer.from_pretrained(base), rows=200, max_tokens=512, seed=0
+    )
+    rows = [torch.tensor(example.ids) for example in corpus.examples]
+    batches = [[rows[row] for row in each] for each in steps_by_tokens(rows, range(len(rows)), 512, "0")[: 1 + steps]]
+
+    def train(batch):
+        ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True)
+        real = torch.arange(ids.shape[1]) < torch.tensor([[len(row)] for row in batch])
+        with torch.no_grad():
+            wanted = teacher(ids).logits[real].softmax(-1)
+        torch.nn.functional.cross_entropy(student(ids).logits[real], wanted).backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        return int(real.sum())
+
+    train(batches[0])
+    seconds, tokens = timed(lambda: sum(map(train, batches[1:])))
+    return seconds / tokens
+
+
+def speed():
+    """`harden` at its defaults, beside a plain transformers loop that trains on as many tokens.
+
+    The loop is timed for a few steps and scaled up. It is told the learning rate, and scores nothing.
+    """
+    command = parser(speed.__doc__)
+    command.add_argument("name", nargs="?", default="small-light", choices=["small-light", "small-heavy"])
+    arguments = command.parse_args()
+    folder, base = finetune(arguments.name, arguments.data[0]), TUNINGS[arguments.name].base
+    time_in_processor_seconds()
+    with tempfile.TemporaryDirectory() as out:
+        flags = {"base": base, "data": folder / "unseen.jsonl", "device": "cpu", "out": out, "progress": True}
+        seconds, result = timed(lambda: holdback.harden(folder / "model", **flags))
+    COUNTDOWNS[0].show()
+    for point in result.curve:
+        print(f"{point.layers} layers keep {point.gain_kept:.1%} ({point.interval[0]:.1%} to {point.interval[1]:.1%})")
+
+    depth = result.base.depth
+    tokens = result.settings.epochs * result.training_tokens
+    tried = tried_prefixes(depth, len(result.private_layers or range(depth)))
+    plain = sum(tokens * plain_seconds_per_token(base, folder, layers) for layers in tried)
+    print(f"harden takes {seconds:.0f} s, and the plain loop {plain:.0f} s for the prefixes {tried}")
+    print(f"harden is {plain / seconds:.2f} times as fast")
+
+
 class TimedCountdown(Countdown):
     def __init__(self, work, progress, *, at_most=False):
         super().__init__(work, progress, at_most=at_most)
@@ -121,13 +180,20 @@ class TimedCountdown(Countdown):
     def show(self):
         for kind, work in self.forecast.items():
             pace = self.paces[kind]
-            print(f"{kind}: {work.amount:,.0f} in {work.seconds:.1f} s forecast, {pace.timed:,.0f} in {pace.seconds:.1f} s")
+            print(f"{kind}: forecast {work.amount:,.0f} in {work.seconds:.1f} s", end=", ")
+            print(f"ran {pace.timed:,.0f} in {pace.seconds:.1f} s")
         forecast = sum(work.seconds for work in self.forecast.values())
         seconds = time.process_time() - self.began
         print(f"In all: forecast {forecast:.1f} s, took {seconds:.1f} s, a ratio of {forecast / seconds:.2f}")
 
 
 COUNTDOWNS = []
+
+
+def time_in_processor_seconds():
+    time.perf_counter = time.process_time
+    commands.Progress = functools.partial(Progress, clock=time.process_time)
+    hardener.Countdown = evaluation.Countdown = TimedCountdown
 
 
 def forecast():
@@ -137,9 +203,7 @@ def forecast():
     """
     if sys.argv[1:] in ([], ["--help"]):
         parser(forecast.__doc__, data=False).parse_args(["--help"])
-    time.perf_counter = time.process_time
-    commands.Progress = functools.partial(Progress, clock=time.process_time)
-    hardener.Countdown = evaluation.Countdown = TimedCountdown
+    time_in_processor_seconds()
     sys.argv[0] = "holdback"
     try:
         cli.main()
@@ -149,4 +213,4 @@ def forecast():
 
 
 if __name__ == "__main__":
-    run_part(__doc__, gain, forecast)
+    run_part(__doc__, gain, speed, forecast)

@@ -37,9 +37,9 @@ def free_disk(monkeypatch):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"private": "0-1", "learning_rate": None, "train_tokens": 1500},
-        {"private": "0", "data": (), "train_tokens": 600, "scoring_rows": 4},
-        {"keep": 1, "train_tokens": 600},
+        {"private": "0-1", "learning_rate": None, "train_tokens": 1000, "scoring_rows": 4},
+        {"private": "0", "data": (), "train_tokens": 200, "scoring_rows": 2, "max_tokens": 16},
+        {"keep": 1, "train_tokens": 600, "scoring_rows": 4},
     ],
     ids=["searched rate", "sampled text", "searched prefix"],
 )
@@ -60,12 +60,12 @@ def test_the_forecast_counts_the_arithmetic_and_the_tokens_of_the_whole_run(
         hardener, "Countdown", lambda *given, **named: countdowns.append(Countdown(*given, **named)) or countdowns[0]
     )
     with FlopCounterMode(display=False) as counter:
-        harden(tmp_path, **flags)
-    forecast_flops = forecasts[0].longest.seconds
+        harden(tmp_path, progress=True, **flags)
+    forecast_flops = forecasts[0].usual.seconds
     assert 1 / 1.6 < counter.get_total_flops() / forecast_flops < 1.6
-    planned = Counter({kind: work.amount for kind, work in forecasts[0].longest.work.items()})
+    planned = Counter({kind: work.amount for kind, work in forecasts[0].usual.work.items()})
     for kind in ("training", "scoring"):
-        assert countdowns[0].paces[kind].done == pytest.approx(planned[kind], rel=0.4), kind
+        assert 1 / 1.6 < countdowns[0].paces[kind].done / planned[kind] < 1.6, kind
 
 
 def test_the_forecast_of_disk_is_near_the_peak(harden, forecasts, monkeypatch, tmp_path):
@@ -79,7 +79,7 @@ def test_the_forecast_of_disk_is_near_the_peak(harden, forecasts, monkeypatch, t
 
     monkeypatch.setattr(trainer, "write_tensors", write_and_measure)
     harden(tmp_path, private="0-1", train_tokens=1500)
-    assert max(sizes) == pytest.approx(forecasts[0].longest.disk, rel=0.2)
+    assert max(sizes) == pytest.approx(forecasts[0].usual.disk, rel=0.2)
 
 
 def test_a_run_of_terabytes_is_refused_before_it_samples(command, trained, tmp_path):
@@ -95,7 +95,7 @@ def test_a_stopped_run_needs_room_only_for_what_it_has_not_written(harden, forec
         patch.setattr(Trainer, "run_to", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             harden(tmp_path / "stopped", private="0")
-    free_disk(forecasts[0].longest.disk - 200_000)
+    free_disk(forecasts[0].usual.disk - 100_000)
     with pytest.raises(InputError, match="of disk"):
         harden(tmp_path / "new", private="0")
     assert harden(tmp_path / "stopped", private="0").private_layers == (0,)

@@ -12,7 +12,6 @@ import holdback
 from holdback import InputError
 from holdback.core.run import Run
 from holdback.data import load_corpus
-from holdback.ship.harden.search import shortest_prefix
 from holdback.training.trainer import Trainer
 from tests.support import plain, taught, tiny, torchrun
 from tests.support.refusals import assert_refused
@@ -66,13 +65,18 @@ def test_the_rest_is_the_base_and_the_gain_is_what_transformers_measures(hardene
     assert "can still copy" in page
 
 
-def test_the_search_finds_the_shortest_in_few_tries():
-    for depth in range(2, 41):
-        for needed in range(1, depth + 1):
-            tried = []
-            found = shortest_prefix(depth, lambda count: tried.append(count) or count >= needed)  # noqa: B023
-            assert found == (needed if needed < depth else None)
-            assert len(set(tried)) == len(tried) <= 8
+def test_trials_spare_full_runs_and_leave_the_chosen_prefix_as_it_would_be(harden, tmp_path, monkeypatch):
+    flags = {"train_tokens": 1100, "batch_tokens": 64, "epochs": 2, "scoring_rows": 6}
+    hopeless = harden(tmp_path / "searched", keep=1, **flags)
+    assert [point.layers for point in hopeless.curve] == [3]
+    assert [point.layers for point in hopeless.trials] == [1, 2, 3]
+    assert hopeless.trials[2].loss > hopeless.curve[0].loss
+    assert "in a short trial" in (tmp_path / "searched" / "report.html").read_text()
+    assert len(list((tmp_path / "searched").rglob("*.safetensors"))) == 1
+    assert harden(tmp_path / "named", private="0-2", **flags).curve == hopeless.curve
+
+    monkeypatch.setattr(Trainer, "_step", None)
+    assert harden(tmp_path / "searched", keep=1, **flags).trials == hopeless.trials
 
 
 def test_no_prefix_is_enough_and_then_one_is_taken_as_it_is(harden, command, tmp_path, monkeypatch):
@@ -118,7 +122,7 @@ def test_an_adapter_within_the_prefix_is_kept_whole_with_no_training(harden, tin
 def test_too_little_data_is_filled_with_the_models_own_text(harden, trained, tmp_path):
     (few := tmp_path / "few.jsonl").write_text("\n".join(trained.data.read_text().splitlines()[:12]))
     result = harden(tmp_path / "out", data=few, private="0-1")
-    assert 2400 < result.sampled_tokens < result.training_tokens == 3000
+    assert 900 < result.sampled_tokens < result.training_tokens == 1500
     assert result.curve[0].divergence_closed > result.untrained_curve[1].divergence_closed
 
 

@@ -64,6 +64,12 @@ class Countdown:
         self.work[kind] = self.work.get(kind, Work()) + work
         self.paces.setdefault(kind, Pace())
 
+    def expect(self, kind: str, amount: float) -> None:
+        """At least this much of the kind is still to come."""
+        work = self.work[kind]
+        if (unforeseen := self.paces[kind].done + amount - work.amount) > 0:
+            self.add(kind, Work(unforeseen, work.seconds_for(unforeseen)))
+
     def skip(self, kind: str, amount: float) -> None:
         """For work that is stored or not needed. It says nothing of the pace."""
         self.paces.setdefault(kind, Pace()).add(amount, None)

@@ -100,7 +100,7 @@ def _timed(weights: Weights, hardware: Hardware) -> StepTimes:
 
     def train() -> torch.Tensor:
         optimiser.zero_grad()
-        (loss := states_of(ids).square().mean()).backward()  # type: ignore[no-untyped-call]
+        (loss := states_of(ids).square().mean()).backward()
         return loss
 
     def update() -> torch.Tensor:

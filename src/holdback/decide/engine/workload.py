@@ -25,6 +25,10 @@ _SCORINGS_OF_A_LATER_STAGE = 2
 _PILOT_SHARE = 1 / 2
 """Choosing a stage's queries costs as much as training on this share of the budget."""
 _SAMPLED_SHARE_OF_VOCABULARY = 0.15
+_MUON_TOKENS_PER_WIDTH = 4.5
+"""Muon's step for a layer takes as long as a forward pass of this many tokens for each unit of its width."""
+_SOLVING_PASSES = 1.5
+"""What the closed-form solves of a boundary fit cost in all, in passes of training."""
 
 
 def kind_of(attack: Attack, trial: int) -> str:
@@ -76,12 +80,14 @@ class Workload:
         return of_attack, of_baselines
 
     def _baselines(self, attack_stages: Sequence[Stage], bases: int) -> Work:
-        whole = Stage(0, name="whole")
+        every_layer = tuple(range(self._architecture.depth))
+        whole = Stage(0, random=() if bases else every_layer, name="whole")
         work = self._surrogate([whole], BASELINES) * max(1, bases)
-        lora = Stage(0, tuple(range(self._architecture.depth)), lora_rank=1, name="lora")
+        lora = Stage(0, every_layer, lora_rank=1, name="lora")
         work += self._surrogate([lora], BASELINES) * bases
         if any(stage.choose for stage in attack_stages) and self._is_new("baseline on chosen queries"):
-            work += self._surrogate([replace(stage, layers=None, rate_of=whole) for stage in attack_stages], BASELINES)
+            choosing = [replace(whole, share=stage.share, choose=stage.choose) for stage in attack_stages]
+            work += self._surrogate(choosing, BASELINES)
         if self._is_new("answers"):
             work += Work(0, self._method.query_tokens * self._times.forward)
         return work
@@ -113,6 +119,8 @@ class Workload:
         heads = 2 if stage.layers is None else 1
         scoring = Work(0, scorings * method.scoring_tokens * (self._times.forward + heads * self._times.head))
         training = self._training(stage, share * method.epochs * method.query_tokens, exact=exact)
+        if not stage.reaches_head:
+            training += Work(0, training.seconds * _SOLVING_PASSES / stage.passes(self._model))
         return (training + scoring) * method.seeds
 
     def _training(self, stage: Stage, query_tokens: float, *, exact: bool = False) -> Work:
@@ -128,7 +136,10 @@ class Workload:
         updated = architecture.parameters if stage.layers is None else trained * sum(architecture.layer_parameters)
         tokens = query_tokens * stage.passes(self._model)
         steps = tokens / self._step_tokens
-        return Work(steps, tokens * per_token + steps * updated * times.update)
+        per_step = updated * times.update
+        if not self._method.learning_rate:
+            per_step += _MUON_TOKENS_PER_WIDTH * architecture.width * times.forward * len(stage.random) / depth
+        return Work(steps, tokens * per_token + steps * per_step)
 
     def _head_products(self, stage: Stage, exact: bool) -> float:
         if not stage.reaches_head:

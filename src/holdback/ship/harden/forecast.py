@@ -1,5 +1,7 @@
 """The time, memory and disk that a run of `harden` will take, worked out before it starts."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,16 +20,19 @@ from holdback.ship.harden.prefixes import (
     TEACHING,
     TRAINING,
     HardeningRows,
+    has_trials,
     probe_tokens,
     sampler_of,
     step_tokens,
 )
-from holdback.ship.harden.search import curve_prefixes, tried_prefixes
+from holdback.ship.harden.search import curve_prefixes, quarter_prefixes, tried_prefixes
 from holdback.training.trainee import Hardware
 from holdback.training.trainer import CHECKPOINT_BYTES
 
-_USUAL_PROBES = 4
-"""The search for a learning rate takes from three to six."""
+_USUAL_PROBES = 3
+"""The search for a learning rate takes from three to six, and drops some halfway."""
+_CHANCE_OF_A_SECOND_RUN = 0.5
+"""That trials lead the search to train a second prefix in full."""
 _FILE_BYTES_PER_SECOND = 500e6
 _SAMPLE_BYTES_PER_TOKEN = 7
 
@@ -38,6 +43,8 @@ class _Course:
 
     work: dict[str, Work]
     disk: float
+    largest: int
+    """The most layers that it trains at once."""
 
     @property
     def seconds(self) -> float:
@@ -45,29 +52,32 @@ class _Course:
 
 
 class Forecast:
-    """A search can end early or late, so there is a shortest and a longest course. With --private they are one."""
+    """A search can end early or late, so the time is that of a course between the two. With --private there is one."""
 
     def __init__(
-        self, options: HardenOptions, pair: ModelPair, texts: HardeningRows, hardware: Hardware, fixed: int | None
+        self,
+        options: HardenOptions,
+        pair: ModelPair,
+        texts: HardeningRows,
+        hardware: Hardware,
+        times: StepTimes,
+        fixed: int | None,
     ) -> None:
         self._options = options
         self._pair = pair
         self._texts = texts
         self._hardware = hardware
         self._model = model = pair.base.architecture
-        self._times = StepTimes.of(pair.base.weights, hardware)
+        self._times = times
         files = pair.base.weights.files
         self._model_bytes = sum(files[name].nbytes for name in files.names)
         self._reading_seconds = self._model_bytes / _FILE_BYTES_PER_SECOND
 
-        searches = [[fixed]] if fixed else [tried_prefixes(model.depth, needed) for needed in range(1, model.depth + 1)]
-        before = [model.depth] if pair.tuned is None and not fixed else []
-        after = curve_prefixes(model.depth) if options.curve else []
-        runs = [list(dict.fromkeys([*before, *search, *after])) for search in searches]
-        self._largest = max(map(max, runs))
-        courses = [self._course(prefixes) for prefixes in runs]
-        self.shortest = min(courses, key=lambda course: course.seconds)
-        self.longest = max(courses, key=lambda course: course.seconds)
+        courses = [self._course([fixed])] if fixed else [self._search(needed) for needed in range(1, model.depth + 1)]
+        self._largest = max(course.largest for course in courses)
+        seconds = [course.seconds for course in courses]
+        middle = math.sqrt(min(seconds) * max(seconds))
+        self.usual = min(courses, key=lambda course: abs(course.seconds - middle))
         self._least_disk = min(course.disk for course in courses)
         self._most_disk = max(course.disk for course in courses)
 
@@ -76,12 +86,10 @@ class Forecast:
         require_room(folder, self._least_disk - stored, "lower --train-tokens or --private")
 
     def sentence(self, folder: Path) -> str:
-        least, most = duration(self.shortest.seconds), duration(self.longest.seconds)
-        time = f"about {most}" if least == most else f"{least} to {most}, as the search goes,"
         memory = self._memory()
         text = (
-            f"Estimate: {time} without benchmarks, {memory / 2**30:.1f} GiB of memory per process, "
-            f"and {disk_size(self._most_disk)} of disk."
+            f"Estimate: about {duration(self.usual.seconds)} without benchmarks, "
+            f"{memory / 2**30:.1f} GiB of memory per process, and {disk_size(self._most_disk)} of disk."
         )
         if memory > (free := free_bytes(self._hardware.world.device)):
             text += f" Only {free / 2**30:.1f} GiB of memory is free: try --private, --recompute or torchrun."
@@ -89,17 +97,28 @@ class Forecast:
             text += f" Only {disk_size(free)} of disk is free, which may not last."
         return text
 
-    def _course(self, prefixes: list[int]) -> _Course:
-        """`prefixes` are the numbers of layers that it trains, in order."""
+    def _search(self, needed: int) -> _Course:
+        """If it takes `needed` layers to keep enough."""
+        depth = self._model.depth
+        before = [depth] if self._pair.tuned is None else []
+        tried = tried_prefixes(depth, needed)
+        if not has_trials(self._options, self._texts.tokens):
+            return self._course([*before, *tried])
+        return self._course([*before, min(needed, depth - 1)], tried if depth > 2 else ())
+
+    def _course(self, prefixes: list[int], trials: Sequence[int] = ()) -> _Course:
+        """The numbers of layers that it trains in full, and those that it tries in a short run."""
+        if self._options.curve:
+            prefixes = list(dict.fromkeys([*prefixes, *curve_prefixes(self._model.depth)]))
         work = {
             SAMPLING: self._sampling(),
             TEACHING: self._teaching(),
-            TRAINING: self._training(prefixes),
-            SCORING: self._scoring(prefixes),
+            TRAINING: self._training(prefixes, trials),
+            SCORING: self._scoring(prefixes, trials),
             # The written model is read back, and compared with the base.
             "writing": Work(1, 4 * self._reading_seconds),
         }
-        return _Course(work, self._disk(prefixes))
+        return _Course(work, self._disk(prefixes), max([*prefixes, *trials]))
 
     def _sampling(self) -> Work:
         options = self._options
@@ -122,12 +141,15 @@ class Forecast:
         tokens = self._texts.tokens
         return Work(tokens, tokens * self._times.forward + self._reading_seconds)
 
-    def _training(self, prefixes: list[int]) -> Work:
+    def _training(self, prefixes: list[int], trials: Sequence[int]) -> Work:
         options = self._options
         tokens = self._texts.tokens
         runs: list[tuple[int, float]] = [(count, options.training.epochs * tokens) for count in prefixes]
+        if trials:
+            runs += [(count, probe_tokens(options, tokens)) for count in trials]
+            runs.append((trials[-1], _CHANCE_OF_A_SECOND_RUN * options.training.epochs * tokens))
         if not options.training.learning_rate:
-            runs += [(prefixes[0], probe_tokens(options, tokens))] * _USUAL_PROBES
+            runs += [((trials or prefixes)[0], probe_tokens(options, tokens))] * _USUAL_PROBES
         times = self._times
         # The logits, the gradient of the states, and the teacher's logits.
         head = times.head * (2 if options.from_base else 3)
@@ -138,11 +160,11 @@ class Forecast:
             seconds += steps * self._trained(count) * times.update + self._reading_seconds
         return Work(sum(run_tokens for _, run_tokens in runs), seconds)
 
-    def _scoring(self, prefixes: list[int]) -> Work:
-        # The base, the fine-tune and each trained prefix. Then each of those untrained, and each quarter untrained.
-        models = 2 + len(prefixes)
+    def _scoring(self, prefixes: list[int], trials: Sequence[int]) -> Work:
+        # The base, the fine-tune and each run. Then each of those prefixes untrained, and each quarter untrained.
+        models = 2 + len(prefixes) + len(trials)
         if not self._options.from_base:
-            models += len(prefixes) + 3
+            models += len({*prefixes, *trials, *quarter_prefixes(self._model.depth)})
         tokens = models * self._held_out_tokens()
         return Work(tokens, tokens * (self._times.forward + 2 * self._times.head) + models * self._reading_seconds)
 

@@ -23,6 +23,8 @@ from holdback.training.head_loss import Teacher
 
 SAME_MODEL = 1e-5
 """A divergence, in nats per token, that only rounding explains."""
+_MOST_CHUNK_TOKENS_ON_CPU = 128
+"""Each chunk's logits are read several times, so with a small vocabulary they should stay in the nearest cache."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,11 @@ class HeldOutScorer:
         else:
             own = Teacher(read_head(weights.architecture, PartCache(0).shell(weights)), self._states(weights))
         ids = torch.tensor([token for each in self._own.values() for token in each.ids[1:]], device=own.states.device)
-        for start in range(0, len(ids), own.head.chunk_tokens):
-            chunk = slice(start, start + own.head.chunk_tokens)
+        step = own.head.chunk_tokens
+        if own.states.is_cpu:
+            step = min(step, _MOST_CHUNK_TOKENS_ON_CPU)
+        for start in range(0, len(ids), step):
+            chunk = slice(start, start + step)
             found = own.head.logits(own.states[chunk]).log_softmax(-1)
             loss = -found.gather(1, ids[chunk, None])[:, 0]
             divergence = torch.zeros_like(loss)

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from holdback.core.cache import Cache
 from holdback.core.countdown import Countdown
-from holdback.core.progress import Progress
+from holdback.core.progress import Advance, Progress
 from holdback.core.tensor_files import write_tensors
 from holdback.data import Corpus, Example, load_corpus
 from holdback.data.tokenising import count_tokens
@@ -23,16 +24,19 @@ from holdback.training.objectives import DistillationLoss, NextTokenLoss, Object
 from holdback.training.queries import TextSampler, within
 from holdback.training.schedule import Schedule, Step, steps_by_tokens
 from holdback.training.trainee import Hardware, Trainee
-from holdback.training.trainer import DivergedError, Trainer, mean_loss, search_rate
+from holdback.training.trainer import FACTOR, Probe, Trainer, mean_loss, search_rate
 
 _MAX_ROWS = 1_000_000
 SAMPLED_ROW_TOKENS = 128
 _FIRST_RATE = 3e-4
 _FIRST_RATE_WIDTH = 512
 """The search starts lower for a wider model."""
+_NARROW_WIDTH = 128
+"""The search starts one step higher for a model that is no wider."""
 _PROBE_SHARE = 1 / 16
 _MIN_PROBE_STEPS = 8
 _CHECK_STEPS = 3
+_MOST_TRIAL_SHARE = 1 / 4
 SAMPLING, TEACHING, TRAINING, SCORING = "sampling", "teaching", "training", "scoring"
 """The kinds of work in a run's forecast."""
 
@@ -79,10 +83,14 @@ def step_tokens(options: HardenOptions, tokens: int) -> int:
 
 
 def probe_tokens(options: HardenOptions, tokens: int) -> float:
-    """About how many one short run of the search for a learning rate goes through."""
-    step = step_tokens(options, tokens)
-    trained = max(_MIN_PROBE_STEPS * step, _PROBE_SHARE * options.training.epochs * tokens)
-    return min(tokens, trained + _CHECK_STEPS * step / 2)
+    """About how many a short run trains on, to try a learning rate or a prefix."""
+    trained = max(_MIN_PROBE_STEPS * step_tokens(options, tokens), _PROBE_SHARE * options.training.epochs * tokens)
+    return min(tokens, trained)
+
+
+def has_trials(options: HardenOptions, tokens: int) -> bool:
+    """Whether a short run is so much shorter than a full one that it pays to try a prefix first."""
+    return probe_tokens(options, tokens) <= _MOST_TRIAL_SHARE * options.training.epochs * tokens
 
 
 def sampler_of(
@@ -141,50 +149,87 @@ class PrefixTrainer:
             self._countdown.skip(TRAINING, self._options.training.epochs * self._texts.tokens)
         return self._pair.with_prefix(path)
 
+    @contextmanager
+    def trial(self, count: int) -> Iterator[Checkpoint]:
+        """The prefix after a short run. Its file lasts as long as the context."""
+        steps, _ = self._short_run
+        trained = self._run(count, steps, self._rate(count), f"Trying {self._share(count)}", None).gather()
+        folder = self._cache / "trial"
+        if self._world.is_main:
+            write_tensors(folder.path / "prefix.safetensors", self._pair.as_stored(self.start(count), count, trained))
+        del trained
+        self._world.barrier()
+        yield self._pair.with_prefix(folder.path / "prefix.safetensors")
+        folder.drop()
+
     def forget_teacher(self) -> None:
         (self._cache / "teacher").drop()
 
     def _train(self, count: int) -> Trainee:
-        rows = range(len(self._objective.rows))
-        steps = [step for epoch in range(self._options.training.epochs) for step in self._steps(rows, str(epoch))]
-        rate = self._cache.once("learning-rate", float, lambda: self._search_rate(count, len(steps)))
         folder = self._cache.path / "checkpoints" / str(count)
-        return self._run(count, steps, rate, f"Training {count} of {self._pair.base.architecture.depth} layers", folder)
+        return self._run(count, self._full_run, self._rate(count), f"Training {self._share(count)}", folder)
 
-    def _search_rate(self, count: int, steps: int) -> float:
-        """Short runs, judged on training rows that they did not see. The held-out rows choose nothing here."""
-        if self._options.training.learning_rate:
-            return self._options.training.learning_rate
+    def _share(self, count: int) -> str:
+        return f"{count} of {self._pair.base.architecture.depth} layers"
+
+    @functools.cached_property
+    def _full_run(self) -> list[Step]:
+        rows = range(len(self._objective.rows))
+        return [step for epoch in range(self._options.training.epochs) for step in self._steps(rows, str(epoch))]
+
+    @functools.cached_property
+    def _short_run(self) -> tuple[list[Step], list[int]]:
+        """Its steps, and training rows that it does not see."""
         every = self._steps(range(len(self._objective.rows)), "probe")
         check_steps = min(_CHECK_STEPS, len(every) // 2)
-        probe_steps = max(_MIN_PROBE_STEPS, round(_PROBE_SHARE * steps))
-        probe = every[check_steps : check_steps + probe_steps]
+        steps = max(_MIN_PROBE_STEPS, round(_PROBE_SHARE * len(self._full_run)))
         # With one step in all, it is both trained on and judged on.
         check = [row for step in every[: max(1, check_steps)] for row in step]
+        return every[check_steps : check_steps + steps], check
+
+    def _rate(self, count: int) -> float:
+        """It is searched for on the first prefix that needs one, and serves all."""
+        given = self._options.training.learning_rate
+        return self._cache.once("learning-rate", float, lambda: given or self._search_rate(count))
+
+    def _search_rate(self, count: int) -> float:
+        """Short runs, judged on training rows that they did not see. The held-out rows choose nothing here."""
+        steps, check = self._short_run
+        done = [Probe()]
+
+        def probe(rate: float) -> Probe:
+            trainee = self._trainee(count)
+            trainer = Trainer(trainee, self._objective, steps, Schedule(rate))
+            best = min(done, key=lambda each: each.final)
+            with self._bar(f"Trying the learning rate {rate:.1g}", trainer, steps) as advance:
+                return Probe.of(trainer, len(steps), lambda: mean_loss(trainee, self._objective, check), best, advance)
 
         def loss_at(rate: float) -> float:
-            try:
-                trainee = self._run(count, probe, rate, f"Trying the learning rate {rate:.1g}", None)
-            except DivergedError:
-                return math.inf
-            return mean_loss(trainee, self._objective, check)
+            done.append((self._cache / "probes").once(f"{count}-{rate:.3g}", Probe, lambda: probe(rate)))
+            return done[-1].final
 
-        def stored_loss_at(rate: float) -> float:
-            return (self._cache / "probes").once(f"{count}-{rate:.3g}", float, lambda: loss_at(rate))
-
-        first = _FIRST_RATE * min(1, math.sqrt(_FIRST_RATE_WIDTH / self._pair.base.architecture.width))
-        return search_rate(first, stored_loss_at)
+        width = self._pair.base.architecture.width
+        first = _FIRST_RATE * (FACTOR if width <= _NARROW_WIDTH else min(1, math.sqrt(_FIRST_RATE_WIDTH / width)))
+        return search_rate(first, loss_at)
 
     def _run(self, count: int, steps: Sequence[Step], rate: float, label: str, folder: Path | None) -> Trainee:
-        trainee = Trainee.of(StitchedModel.whole(self.start(count)), range(count), self._hardware)
+        trainee = self._trainee(count)
         trainer = Trainer(trainee, self._objective, steps, Schedule(rate), folder)
+        with self._bar(label, trainer, steps) as advance:
+            trainer.run_to(len(steps), advance)
+        return trainee
+
+    def _trainee(self, count: int) -> Trainee:
+        return Trainee.of(StitchedModel.whole(self.start(count)), range(count), self._hardware)
+
+    @contextmanager
+    def _bar(self, label: str, trainer: Trainer, steps: Sequence[Step]) -> Iterator[Advance]:
+        """It counts tokens, and what it yields is to be called after each of the trainer's steps."""
         tokens = [sum(len(self._objective.rows[row]) for row in step) for step in steps]
+        self._countdown.expect(TRAINING, sum(tokens))
         with self._countdown.timing(TRAINING), self._progress.bar(label, sum(tokens)) as advance:
             advance(sum(tokens[: trainer.done]))
-            for number in range(trainer.done, len(steps)):
-                trainer.run_to(number + 1)
-                advance(tokens[number])
-        return trainee
+            yield lambda _: advance(tokens[trainer.done - 1])
 
     def _steps(self, rows: range, name: str) -> list[Step]:
         return steps_by_tokens(self._objective.rows, rows, self._batch_tokens, f"{self._options.seed} {name}")

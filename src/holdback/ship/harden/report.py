@@ -116,8 +116,12 @@ def _interval(interval: tuple[float, float] | None) -> str:
 def _curve_table(result: HardenResult) -> Table:
     untrained = {point.layers: point.gain_kept for point in result.untrained_curve}
     trained = {point.layers: point for point in result.curve}
+    trials = {point.layers: point for point in result.trials}
 
-    def cells(point: PrefixGain | None) -> tuple[str, ...]:
+    def cells(count: int) -> tuple[str, ...]:
+        point = trained.get(count)
+        if point is None and count in trials:
+            return (f"{percent(trials[count].gain_kept)} in a short trial", "", "", "")
         if point is None:
             return ("not trained", "", "", "")
         return percent(point.gain_kept), _interval(point.interval), percent(point.divergence_closed), number(point.loss)
@@ -126,8 +130,8 @@ def _curve_table(result: HardenResult) -> Table:
         title="Each prefix",
         header=("Private", "With no training", "Gain kept", "95% interval", "KL closed", "Loss"),
         rows=[
-            (f"{count} of {result.base.depth}", percent(untrained.get(count)), *cells(trained.get(count)))
-            for count in sorted(trained | untrained)
+            (f"{count} of {result.base.depth}", percent(untrained.get(count)), *cells(count))
+            for count in sorted({*trained, *trials, *untrained})
         ],
     )
 

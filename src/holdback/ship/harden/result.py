@@ -62,7 +62,9 @@ class HardenResult(Result):
     tuned_loss: float | None
     scoring_rows: int
     curve: tuple[PrefixGain, ...]
-    """Each prefix that was trained."""
+    """Each prefix that was trained in full."""
+    trials: tuple[PrefixGain, ...] = ()
+    """Each prefix after a short run, by which the search chose what to train in full."""
     untrained_curve: tuple[PrefixGain, ...]
     """The fine-tune's own first layers, as they are."""
     learning_rate: float | None

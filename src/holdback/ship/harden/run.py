@@ -15,6 +15,7 @@ from holdback.core.words import name_layers, parse_layers
 from holdback.data import check_sources
 from holdback.data.tokenising import count_tokens
 from holdback.decide.lm_eval import RowScores, Suite
+from holdback.decide.step_times import StepTimes
 from holdback.defences.hardened import compare_with_base
 from holdback.model.devices import HARMLESS_ROUNDING, choose_device, fast_matmul, has_native_bfloat16
 from holdback.model.folders import refuse_to_overwrite
@@ -26,14 +27,14 @@ from holdback.ship.harden.forecast import Forecast
 from holdback.ship.harden.gain import SAME_MODEL, Gain, HeldOutScorer, HeldOutScores, benchmark_gains
 from holdback.ship.harden.models import ModelPair
 from holdback.ship.harden.options import HardenOptions
-from holdback.ship.harden.prefixes import SCORING, HardeningRows, PrefixTrainer
+from holdback.ship.harden.prefixes import SCORING, HardeningRows, PrefixTrainer, has_trials
 from holdback.ship.harden.result import BenchmarkGain, HardenResult, PrefixGain
-from holdback.ship.harden.search import curve_prefixes, shortest_prefix
+from holdback.ship.harden.search import GuidedSearch, curve_prefixes, quarter_prefixes, shortest_prefix
 from holdback.training.fidelity import FidelityScorer
 from holdback.training.trainee import Hardware
 
 MODEL_FOLDER = "model"
-_REVISION = 2
+_REVISION = 3
 _SHAPES_TRAINING = ("from_base", "seed", "epochs", "learning_rate", "batch_tokens", "scoring_rows", "max_tokens")
 
 
@@ -88,9 +89,10 @@ class _Hardening:
         self._scorer = HeldOutScorer(self._trainer.held_out, teacher, world, self._cache / "scores")
         self._gain = self._measure_gain()
         self._prefixes: dict[int, _Prefix] = {}
+        self._trials: dict[int, PrefixGain] = {}
 
     def result(self) -> HardenResult:
-        count = self._fixed or shortest_prefix(self._depth, self._keeps_enough)
+        count = self._fixed or self._search()
         chosen = self._prefix(count) if count else None
         if self._options.curve:
             for layers in curve_prefixes(self._depth):
@@ -110,7 +112,7 @@ class _Hardening:
         return HardenResult(
             command=self._options.command("harden"),
             versions=Versions.installed(),
-            not_tried=self._not_tried(),
+            not_tried=self._not_tried(count),
             settings=self._options.settings(),
             model=self._pair.given.summary,
             base=self._pair.base.summary,
@@ -125,6 +127,7 @@ class _Hardening:
             tuned_loss=gain.loss(gain.tuned) if gain.tuned else None,
             scoring_rows=len(gain.examples),
             curve=tuple(self._prefixes[layers].gain for layers in sorted(self._prefixes)),
+            trials=tuple(self._trials[layers] for layers in sorted(self._trials)),
             untrained_curve=untrained_curve,
             learning_rate=self._trainer.learning_rate,
             training_tokens=self._texts.tokens if was_trained else 0,
@@ -168,11 +171,16 @@ class _Hardening:
 
     def _announce(self) -> Countdown:
         """Say what the run will take, or refuse it if the disk cannot hold it."""
-        forecast = Forecast(self._options, self._pair, self._texts, self._hardware, self._fixed)
+        base = self._pair.base
+        if self._progress.shown:
+            times = StepTimes.of(base.weights, self._hardware)
+        else:
+            times = StepTimes.from_matrix_rate(base.architecture, self._hardware)
+        forecast = Forecast(self._options, self._pair, self._texts, self._hardware, times, self._fixed)
         if not self._target.exists():
             forecast.require_room(self._target.parent, bytes_in(self._cache.path))
         self._progress.note(forecast.sentence(self._target.parent))
-        return Countdown(forecast.longest.work, self._progress, at_most=self._fixed is None)
+        return Countdown(forecast.usual.work, self._progress)
 
     def _score(self, name: str, weights: Weights) -> HeldOutScores:
         tokens = count_tokens(self._scorer.examples)
@@ -199,9 +207,33 @@ class _Hardening:
                 )
         return Gain(self._scorer.examples, base, tuned, sampled=not self._options.data.sources)
 
-    def _keeps_enough(self, count: int) -> bool:
-        kept = self._prefix(count).gain.gain_kept
-        return kept is not None and kept >= self._options.keep
+    def _search(self) -> int | None:
+        keep = self._options.keep
+        if has_trials(self._options, self._texts.tokens):
+            return GuidedSearch(self._depth, keep, self._kept_in_trial, self._kept_in_full).shortest()
+        return shortest_prefix(self._depth, lambda count: self._kept_in_full(count) >= keep)
+
+    def _kept_in_full(self, count: int) -> float:
+        return self._prefix(count).gain.gain_kept or 0.0
+
+    def _kept_in_trial(self, count: int) -> float:
+        """The fine-tune's own layers need no trial if they are enough, and count if the trial ends behind them."""
+        untrained = 0.0
+        if not self._options.from_base:
+            scores = self._score_untrained(count)
+            untrained = self._gain.of_prefix(count, scores).gain_kept or 0.0
+            if untrained >= self._options.keep or self._gain.divergence(scores) < SAME_MODEL:
+                return untrained
+        if count not in self._trials:
+            self._trials[count] = (self._cache / "trials").once(str(count), PrefixGain, lambda: self._try(count))
+        return max(untrained, self._trials[count].gain_kept or 0.0)
+
+    def _try(self, count: int) -> PrefixGain:
+        with self._trainer.trial(count) as weights:
+            gain = self._gain.of_prefix(count, self._score(f"{count}-trial", weights))
+        if gain.gain_kept is not None:
+            self._progress.note(f"A short trial with {name_layers(range(count))} private keeps {gain.gain_kept:.1%}")
+        return gain
 
     def _prefix(self, count: int) -> _Prefix:
         """Each length is trained once."""
@@ -234,11 +266,10 @@ class _Hardening:
         return self._score(f"{count}-untrained", self._trainer.start(count))
 
     def _untrained_curve(self) -> tuple[PrefixGain, ...]:
-        """What the fine-tune's own first layers keep, at each length that was trained and at each quarter."""
+        """What the fine-tune's own first layers keep, at each length that was tried and at each quarter."""
         if self._options.from_base:
             return ()
-        quarters = [max(1, self._depth * quarter // 4) for quarter in (1, 2, 3)]
-        counts = sorted({*self._prefixes, *quarters})
+        counts = sorted({*self._prefixes, *self._trials, *quarter_prefixes(self._depth)})
         return tuple(self._gain.of_prefix(count, self._score_untrained(count)) for count in counts)
 
     def _write(self, prefix: _Prefix) -> Model:
@@ -268,11 +299,15 @@ class _Hardening:
         tuned = score(self._pair.tuned) if self._pair.tuned else None
         return tuple(benchmark_gains(base, tuned, score(hardened)))
 
-    def _not_tried(self) -> tuple[str, ...]:
+    def _not_tried(self, chosen: int | None) -> tuple[str, ...]:
+        shorter = []
+        if chosen and chosen - 1 in self._trials and chosen - 1 not in self._prefixes:
+            shorter.append("a shorter prefix in full: a short trial put it below --keep; --private trains any")
         benchmarks = self._suite.not_tried if self._suite else ["none were asked for with --benchmarks"]
         return (
             "attacks: a customer who gets hidden states can copy the private layers; `holdback verify` measures that",
             "other text: the gain was measured only on rows like those that were trained on",
+            *shorter,
             *(f"benchmarks: {sentence}" for sentence in benchmarks),
         )
 
