@@ -121,7 +121,9 @@ class Workload:
         training = self._training(stage, share * method.epochs * method.query_tokens, exact=exact)
         if not stage.reaches_head:
             training += Work(0, training.seconds * _SOLVING_PASSES / stage.passes(self._model))
-        return (training + scoring) * method.seeds
+        # Each pass up to a scoring ends with a step that is not full.
+        short_steps = Work((scorings - 1) * stage.passes(self._model) / 2, 0)
+        return (training + short_steps + scoring) * method.seeds
 
     def _training(self, stage: Stage, query_tokens: float, *, exact: bool = False) -> Work:
         architecture = self._architecture
