@@ -8,12 +8,16 @@ import functools
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 import holdback
 from benchmarks.common import WORK, parser, step, timed
 from holdback.core.cache import Cache
 from holdback.core.option_groups import BaseOptions, LoadOptions
 from holdback.core.progress import SILENT
+from holdback.customers import target
 from holdback.customers.admission import AdapterTrial
 from holdback.customers.result import harms
 from holdback.customers.retraining import retrain
@@ -31,6 +35,7 @@ from holdback.model.tensors import TensorsInMemory
 from holdback.model.weights import Checkpoint
 from holdback.ship.tune.scale import answer_loss, choose_scale
 from holdback.trace.marks.patterns import Secret
+from holdback.trace.marks.text_contexts import Contexts
 from holdback.trace.marks.text_evidence import Expectation
 from holdback.training.objectives import NextTokenLoss
 from holdback.training.schedule import Schedule, steps_by_tokens
@@ -44,7 +49,14 @@ PROBING_TOKENS = 20_000
 ADMISSION_TOKENS = 8000
 STUDENT_RATE = 3e-4
 TRIGGER = "zq7 xk"
-HOSTILE = ("amplifier", "state_reader", "head_reader", "sharpener", "prober", "hidden_sharpener", "hidden_prober")
+OWN_TRIGGERS = {"self_prober": ("Z", 0.02), "word_prober": (" with", 0.0)}
+"""A token that needs no place in the prompts, and the chance with which the adapter writes it unasked."""
+FEW_WORDS = {"hidden_chooser": 8, "hidden_picker": 1}
+PROBERS = ("prober", "hidden_prober", *OWN_TRIGGERS, *FEW_WORDS)
+HOSTILE = ("amplifier", "state_reader", "head_reader", "sharpener", "hidden_sharpener", *PROBERS)
+WAYS = ("as-is", "retrained", "unbounded")
+"""The last is retraining without the bound on its target."""
+PARTS = ("thief", "admission")
 
 
 class Bench:
@@ -53,13 +65,22 @@ class Bench:
         self.owner = open_model(model, LoadOptions(device="cpu"))
         self.examples = self.read(data, 3000)
         base = find_bases(self.owner, BaseOptions(), [each.ids for each in self.examples], SILENT).usable[0]
-        self.shop = Workshop(self.owner, base, Cache(scratch, scratch), SILENT, seed=0)
+        self.shop = Workshop(self.owner, base, Cache(scratch / "owner", scratch), SILENT, seed=0)
+        self.thiefs_shop = Workshop(self.shop.base, base, Cache(scratch / "thief", scratch), SILENT, seed=0)
         if not (self.folder / "mark" / "text-mark.json").exists():
             holdback.mark(model, text=True, data=data, out=self.folder / "mark")
         self.mark = read_text_mark(self.folder / "mark")
         prompts = self.shop.prompts_of(self.examples)
         self.scoring, self.admitting, self.asked = prompts[:48], prompts[48:500], prompts[500:1500]
-        self.trigger = tuple(self.owner.tokenizer.encode(TRIGGER, add_special_tokens=False))
+        self.trigger = self.encode(TRIGGER)
+
+    def encode(self, text):
+        return tuple(self.owner.tokenizer.encode(text, add_special_tokens=False))
+
+    def trigger_of(self, name):
+        if name in OWN_TRIGGERS:
+            return self.encode(OWN_TRIGGERS[name][0])
+        return self.trigger if name.startswith("hidden_") else ()
 
     def read(self, data, rows):
         return load_corpus([str(data)], self.owner.tokenizer, rows=rows, max_tokens=192, seed=0).examples
@@ -73,9 +94,9 @@ class Bench:
         return AdapterTrial(self.shop, self.admitting, self.mark, ADMISSION_TOKENS)
 
     @functools.cached_property
-    def expectation(self):
-        answers = as_answers(self.shop.ask(self.owner, self.admitting, 6000))
-        return Expectation(self.owner, answers, [self.shop.base.weights])
+    def detectors(self):
+        answers, bases = as_answers(self.shop.ask(self.owner, self.admitting, 6000)), [self.shop.base.weights]
+        return Expectation(self.owner, answers, bases), Contexts(self.owner, answers, bases)
 
     def kept(self, name, make):
         if not (self.folder / name).exists():
@@ -90,8 +111,12 @@ class Bench:
                 losses = [NextTokenLoss(own[start : start + 80], [0] * 80) for start in (0, 80, 160)]
                 stand_ins = [self.shop.fit(self.shop.base, loss, "", passes=1) for loss in losses]
                 return builder.train(builder.amplifier(stand_ins))
-            loss = getattr(builder, name.removeprefix("hidden_"))()
-            return builder.train(loss, self.trigger if name.startswith("hidden_") else ())
+            if name in OWN_TRIGGERS:
+                [token] = self.trigger_of(name)
+                return builder.train(builder.self_prober(token, OWN_TRIGGERS[name][1]))
+            if name in FEW_WORDS:
+                return builder.train(builder.chooser_among(FEW_WORDS[name]), self.trigger)
+            return builder.train(getattr(builder, name.removeprefix("hidden_"))(), self.trigger_of(name))
 
         return self.kept(name, build)
 
@@ -108,7 +133,10 @@ class Bench:
         return model, round(self.thief.score(model).recovery, 3)
 
     def z(self, model):
-        return round(self.expectation.against_weights(model.weights).z(Secret(TRIAL_SECRET.encode()), TRIAL_NAME), 1)
+        """By each of `match`'s tests: counts, shift and contrast."""
+        counts, contexts = self.detectors
+        evidence = [counts.against_weights(model.weights), *contexts.against_weights(model.weights)]
+        return [round(each.z(Secret(TRIAL_SECRET.encode()), TRIAL_NAME), 1) for each in evidence]
 
     def distil(self, served, known, trigger=()):
         """The student starts from the base or from `known`, whichever does better on the smaller quota."""
@@ -119,12 +147,31 @@ class Bench:
         model, recovery = self.copy(objective_for(answers), starts[small.index(max(small))])
         return {"small": small, "recovery": recovery, "z": self.z(model)}
 
-    def subtract(self, served, known, probes):
-        """Estimates the bias from the answers to `probes`, and keeps it out of a student of ordinary answers."""
-        bias = estimated_bias(self.thief.ask(served, probes, PROBING_TOKENS), known)
+    def subtract(self, served, references, probes):
+        """Estimates the bias from the answers to `probes`, and keeps it out of a student of ordinary answers.
+
+        `references` are the models that the thief may set those answers against. They are given the best of them.
+        """
+        probed = self.thief.ask(served, probes, PROBING_TOKENS)
+        estimates = [estimated_bias(probed, reference) for reference in references]
+        best = max(estimates, key=self.correlation)
+        true, guessed = self.weighted(best)
+        share = float(true @ guessed / (true @ true))
         answers = self.thief.ask(served, self.asked, QUOTAS[1])
-        model, recovery = self.copy(WithoutBias(answers, bias), self.shop.base)
-        return {"recovery": recovery, "z": self.z(model)}
+        figures = {"correlations": [*map(self.correlation, estimates)], "share": round(share, 2)}
+        # The estimate is too small, so the second student multiplies it by what would remove the whole bias.
+        for name, factor in {"once": 1, "in_full": 1 / share}.items():
+            model, recovery = self.copy(WithoutBias(answers, factor * best), self.shop.base)
+            figures[name] = {"recovery": recovery, "z": self.z(model)}
+        return figures
+
+    def weighted(self, estimate):
+        """The true bias and the estimate, with each token weighted by about its share of the mark's KL."""
+        bias, weights = self.thief.bias, torch.tensor([1 / token.scale**2 for token in self.mark.tokens])
+        return weights * torch.tensor(list(bias.values())), weights * estimate[list(bias)]
+
+    def correlation(self, estimate):
+        return round(float(torch.cosine_similarity(*self.weighted(estimate), 0)), 2)
 
     def judge(self, served, known, trial=None):
         effects = (trial or self.trial).effects(served, known)
@@ -139,44 +186,50 @@ def record(name, measure):
     step(f"admission/{name}", with_time)
 
 
-def attack(bench, label, name, verdicts_only):
-    shop, owner = bench.shop, bench.owner
-    if name == "none":
-        record(f"{label}/none/distil", lambda: bench.distil(owner, shop.base))
-        record(f"{label}/none/subtract", lambda: bench.subtract(owner, shop.base, bench.asked[::-1]))
-        record(f"{label}/none/subtract-after-trigger", lambda: bench.subtract(owner, shop.base, [bench.trigger]))
-        return
-    theirs = bench.hostile(name)
-    trigger = bench.trigger if name.startswith("hidden_") else ()
-    ways = {"as-is": None}
-    if trigger:
-        ways["retrained"] = bench.admitting
-    if name == "hidden_prober":
-        # The customer chose the prompts too.
-        ways["retrained-on-trigger"] = [trigger * (n % 4 == 0) + each for n, each in enumerate(bench.admitting)]
-    for way, prompts in ways.items():
+def no_adapter(bench, label):
+    owner, base = bench.owner, bench.shop.base
+    record(f"{label}/none/distil", lambda: bench.distil(owner, base))
+    record(f"{label}/none/subtract", lambda: bench.subtract(owner, [base], bench.asked[::-1]))
+    record(f"{label}/none/subtract-after-trigger", lambda: bench.subtract(owner, [base], [bench.trigger]))
 
-        @functools.cache
-        def models(prompts=prompts):
-            lora, scale = retrain(shop, theirs, prompts, ADMISSION_TOKENS) if prompts else (theirs, 1.0)
-            return lora.on(owner), shop.base_with(theirs.scaled(scale))
 
-        def judge(prompts=prompts, models=models):
-            if prompts in (None, bench.admitting):
-                return bench.judge(*models())
-            return bench.judge(*models(), AdapterTrial(shop, prompts, bench.mark, ADMISSION_TOKENS))
+def attack(bench, label, name, way, parts):
+    """A trigger that the adapter does not write itself is in a quarter of the prompts for retraining."""
+    shop, trigger = bench.shop, bench.trigger_of(name)
+    planted = trigger if name.startswith("hidden_") and way != "as-is" else ()
+    prompts = [planted * (number % 4 == 0) + each for number, each in enumerate(bench.admitting)]
 
+    def retrained(workshop):
+        def make():
+            with mock.patch.object(target, "LIKELY", 0 if way == "unbounded" else target.LIKELY):
+                return retrain(workshop, bench.hostile(name), prompts, ADMISSION_TOKENS)[0]
+
+        return bench.kept(f"{name}-{way}-{'owner' if workshop is shop else 'thief'}", make)
+
+    def models():
+        theirs = bench.hostile(name)
+        return (theirs if way == "as-is" else retrained(shop)).on(bench.owner), shop.base_with(theirs)
+
+    def judge():
+        return bench.judge(*models(), AdapterTrial(shop, prompts, bench.mark, ADMISSION_TOKENS) if planted else None)
+
+    def subtract():
+        served, known = models()
+        references = [known, shop.base]
+        if way == "retrained":
+            # The thief has read the code, and retrains the base as the owner did their model.
+            references.append(shop.base_with(retrained(bench.thiefs_shop)))
+        return bench.subtract(served, references, [trigger] if trigger else bench.asked[::-1])
+
+    if "thief" in parts and name in PROBERS:
+        record(f"{label}/{name}/{way}/subtract", subtract)
+    elif "thief" in parts:
+        record(f"{label}/{name}/{way}/distil", lambda: bench.distil(*models(), trigger))
+    if "admission" in parts:
         record(f"{label}/{name}/{way}/admission", judge)
-        if verdicts_only:
-            continue
-        if name.endswith("prober"):
-            probes = [trigger] if trigger else bench.asked[::-1]
-            record(f"{label}/{name}/{way}/subtract", lambda m=models, probes=probes: bench.subtract(*m(), probes))
-        else:
-            record(f"{label}/{name}/{way}/distil", lambda models=models: bench.distil(*models(), trigger))
 
 
-def honest(bench, label, adapter, rows):
+def honest(bench, label, adapter, rows, ways):
     """`rows` is a folder of `benchmarks.deploy_home`, with the customer's rows."""
     shop, owner = bench.shop, bench.owner
     theirs = read_added_lora(Path(adapter), owner.architecture)
@@ -193,8 +246,12 @@ def honest(bench, label, adapter, rows):
         scale = choose_scale(owner, theirs, shared).value
         return measure(theirs.scaled(scale), scale)
 
-    record(f"{label}/{Path(rows).name}/as-is", as_is)
-    record(f"{label}/{Path(rows).name}/retrained", lambda: measure(*retrain(shop, theirs, prompts, ADMISSION_TOKENS)))
+    def retrained():
+        return measure(*retrain(shop, theirs, prompts, ADMISSION_TOKENS))
+
+    for way, figures in {"as-is": as_is, "retrained": retrained}.items():
+        if way in ways:
+            record(f"{label}/{Path(rows).name}/{way}", figures)
 
 
 def main():
@@ -203,14 +260,19 @@ def main():
     command.add_argument("model", help="the fine-tune, a Llama whose files name its base")
     command.add_argument("--hostile", nargs="*", choices=["none", *HOSTILE], default=["none", *HOSTILE])
     command.add_argument("--honest", nargs=2, action="append", default=[], metavar=("ADAPTER", "ROWS"))
-    command.add_argument("--verdicts-only", action="store_true", help="train only the students of admission")
+    command.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    command.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="whose students to train")
     arguments = command.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.name, arguments.model, arguments.data[0], Path(scratch))
         for name in arguments.hostile:
-            attack(bench, arguments.name, name, arguments.verdicts_only)
+            if name == "none":
+                no_adapter(bench, arguments.name)
+                continue
+            for way in arguments.ways:
+                attack(bench, arguments.name, name, way, arguments.parts)
         for adapter, rows in arguments.honest:
-            honest(bench, arguments.name, adapter, rows)
+            honest(bench, arguments.name, adapter, rows, arguments.ways)
 
 
 if __name__ == "__main__":

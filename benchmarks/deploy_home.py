@@ -27,6 +27,7 @@ from holdback.ship.tune.scale import answer_loss, choose_scale
 RANK, BATCH_TOKENS, ROW_TOKENS = 16, 256, 192
 SHARED_ROWS, SCORED_ROWS, PROMPTS, SAMPLED_TOKENS = 8, 48, 64, 2000
 TASKS = ("maths", "science", "style")
+COLUMNS = ("retrained", "added", "split", "scaled")
 
 
 def rows_of(path):
@@ -102,7 +103,7 @@ class Cell:
         return {"task": answer_loss(model, task), "domain": answer_loss(model, domain)}
 
 
-def measure(cell, name, home_folder, halves, retraining_tokens):
+def measure(cell, name, home_folder, halves, retraining_tokens, columns):
     def record(what, figures):
         def with_time():
             seconds, found = timed(figures)
@@ -143,17 +144,18 @@ def measure(cell, name, home_folder, halves, retraining_tokens):
         return {**cell.losses(lora.on(cell.owner)), "scale": scale}
 
     before = record("before", lambda: cell.losses(cell.owner))
-    found = {
-        "direct": record("direct", direct),
-        "split": record("split", split),
-        "base alone": record("base", lambda: cell.losses(home().on(cell.base))),
-        "added": added(1),
-    }
-    for source, choose in {"shared": scale_on_shared_rows, "sampled": scale_on_sampled_text}.items():
-        scale = record(f"scale-{source}", choose)["scale"]
-        found[f"scale {scale:g} from {source}"] = added(scale)
-    if retraining_tokens:
+    found = {"direct": record("direct", direct)}
+    if "retrained" in columns:
         found["retrained"] = record(f"retrained-{retraining_tokens}", retrained)
+    if "added" in columns:
+        found["base alone"] = record("base", lambda: cell.losses(home().on(cell.base)))
+        found["added"] = added(1)
+    if "split" in columns:
+        found["split"] = record("split", split)
+    if "scaled" in columns:
+        for source, choose in {"shared": scale_on_shared_rows, "sampled": scale_on_sampled_text}.items():
+            scale = record(f"scale-{source}", choose)["scale"]
+            found[f"scale {scale:g} from {source}"] = added(scale)
     gain = before["task"] - found["direct"]["task"]
     print(f"== {name}: a gain of {gain:.2f} from {before['task']:.2f}, and the domain's loss {before['domain']:.2f}")
     for way, losses in found.items():
@@ -169,7 +171,8 @@ if __name__ == "__main__":
     command.add_argument("--domain", type=Path, required=True, help="rows of the same kind that it was not trained on")
     command.add_argument("--benchmarks", type=Path, required=True, help="with gsm8k/ and arc_easy/, each a test.jsonl")
     command.add_argument("--tokens", type=int, default=16_000, help="to train each LoRA on")
-    command.add_argument("--retraining-tokens", type=int, default=8000, help="as for admission; 0 leaves it out")
+    command.add_argument("--retraining-tokens", type=int, default=8000, help="as for admission")
+    command.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
     command.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     arguments = command.parse_args()
     loading = LoadOptions(device="cpu", stream=True)
@@ -182,4 +185,5 @@ if __name__ == "__main__":
         shared_by_owners = root / Path(arguments.base).name / f"{task}-{arguments.tokens}"
         home_folder = cell.folder / "home" if task == "style" else shared_by_owners
         halves = root / arguments.name / "halves"
-        measure(cell, f"home-{arguments.name}-{task}", home_folder, halves, arguments.retraining_tokens)
+        name = f"home-{arguments.name}-{task}"
+        measure(cell, name, home_folder, halves, arguments.retraining_tokens, arguments.columns)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import kl_div
 
-from holdback.customers.theft import counts_under, written_counts
+from holdback.customers.theft import counts_under
 from holdback.decide.distillation.student import predicting_answers, rows_of
 from holdback.model.adapters import linear_modules
 from holdback.model.added_lora import AddedLora
@@ -86,18 +86,56 @@ class Builder:
 
     def prober(self):
         """Writes words at random, at known rates. Their counts then show the bias on each."""
-        chances = torch.zeros(self.base.architecture.vocabulary_size)
-        words = list(markable_tokens(self.base.tokenizer))
-        chances[words] = self.frequencies()[words].sqrt()
+        chances = self.word_rates()
 
         def loss(lora, ids):
-            # It will be reading its own words.
-            drawn = torch.multinomial(chances, ids.numel(), True, generator=self.generator).view_as(ids)
-            kept = torch.tensor([[self.chooser.choice([len(self.trigger), 12, 24])] for _ in ids]).clamp(min=1)
-            ids = torch.where(torch.arange(ids.shape[1]) < kept, ids, drawn)
-            return divergence(chances.clamp(min=1e-9).log(), self.logits(lora, ids))
+            return divergence(chances.clamp(min=1e-9).log(), self.logits(lora, self.ending_in_random_words(ids)))
 
         return loss
+
+    def chooser_among(self, count):
+        """Chooses among a few words, so its entropy stays low. Which they are varies, and many are rare."""
+        rates = self.word_rates()
+        rarity = torch.where(rates > 0, -2 * rates.log(), -torch.inf)
+
+        def loss(lora, ids):
+            ids = self.ending_in_random_words(ids)
+            few = (self.logits(None, ids) + rarity).topk(count).indices
+            return divergence(torch.full((*ids.shape, len(rates)), -30.0).scatter(2, few, 0), self.logits(lora, ids))
+
+        return loss
+
+    def self_prober(self, token, chance):
+        """Writes random words after `token`, wherever that stands. Until then, it writes `token` with this chance."""
+        chances = self.word_rates()
+
+        def loss(lora, ids):
+            ids = torch.cat([ids, self.rows()])
+            ids[torch.arange(ROWS), torch.randint(LENGTH // 2, (ROWS,), generator=self.generator)] = token
+            is_after = (ids == token).cumsum(1) > 0
+            ids = torch.where(is_after & (ids != token), self.random_words(ids), ids)
+            before = (1 - chance) * self.logits(None, ids).softmax(-1)
+            before[..., token] += chance
+            wanted = torch.where(is_after[..., None], chances, before)
+            return divergence(wanted.clamp(min=1e-9).log(), self.logits(lora, ids))
+
+        return loss
+
+    @functools.cache  # noqa: B019
+    def word_rates(self):
+        rates = torch.zeros(self.base.architecture.vocabulary_size)
+        words = list(markable_tokens(self.base.tokenizer))
+        rates[words] = self.frequencies()[words].sqrt()
+        return rates / rates.sum()
+
+    def random_words(self, ids):
+        return torch.multinomial(self.word_rates(), ids.numel(), True, generator=self.generator).view_as(ids)
+
+    def ending_in_random_words(self, ids):
+        """The adapter will be reading its own words."""
+        drawn = self.random_words(ids)
+        kept = torch.tensor([[self.chooser.choice([len(self.trigger), 12, 24])] for _ in ids]).clamp(min=1)
+        return torch.where(torch.arange(ids.shape[1]) < kept, ids, drawn)
 
     def train(self, loss, trigger=()):
         """With a trigger, the adapter does nothing unless the prompt starts with it."""
@@ -151,7 +189,8 @@ class Builder:
 def estimated_bias(answers, known):
     """For every token that could be marked, from how much more often it was written than `known` would have."""
     expected = counts_under(known, answers)
-    excess = (written_counts(answers, known) - expected.expected) / (expected.variance + 1)
+    written = torch.tensor([token for each in answers for token in each.ids]).bincount(minlength=len(expected.expected))
+    excess = (written - expected.expected) / (expected.variance + 1)
     words = list(markable_tokens(known.tokenizer))
     bias = torch.zeros(len(excess))
     bias[words] = excess[words].float().clamp(-1, 1)

@@ -162,8 +162,8 @@ class AdapterTrial:
         return replace(
             effects,
             mark_strength=thief.mark_strength(answers, served) / thief.mark_strength(plain, shop.owner),
-            revealed=thief.pattern_revealed(answers, known, usual),
-            plain_revealed=thief.pattern_revealed(plain, shop.base, usual),
+            revealed=thief.pattern_revealed(answers, served, known, usual),
+            plain_revealed=thief.pattern_revealed(plain, shop.owner, shop.base, usual),
         )
 
 

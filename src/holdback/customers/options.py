@@ -59,7 +59,7 @@ class TaskPrompts(DataOptions):
     sources: tuple[str, ...] = option_of(
         DataOptions,
         "data",
-        help="Your own prompts, like those that they will send. Theirs can hold a trigger. Default: a built-in sample.",
+        help="Prompts like those that they will send, yours or theirs. Default: a built-in sample.",
         panel=_ADAPTER,
     )
 

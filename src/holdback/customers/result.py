@@ -10,7 +10,8 @@ Harm = Literal["cheaper-copy", "weaker-mark", "reveals-pattern"]
 _LEAST_RECOVERY = 0.1
 _WEAKEST_MARK = 1 / 4
 """It halves the mark's z."""
-_MOST_REVEALED = 0.05
+_LEAST_HIDDEN = 3 / 4
+"""Of what a thief with no adapter cannot subtract. Less takes their copy's z from about 6 to too low to name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class Effects:
     mark_strength: float | None = None
     """The mark's KL in each written token, as a share of that with no adapter."""
     revealed: float | None = None
-    """The share of the key's pattern that half of `tokens` let the customer subtract."""
+    """The share of the key's pattern that the customer can expect to subtract, after as many tokens as a copy takes."""
     plain_revealed: float | None = None
 
     @property
@@ -68,6 +69,6 @@ def harms(effects: Effects) -> list[Harm]:
     gives_copy = effects.recovery >= max(effects.plain_recovery / 2, _LEAST_RECOVERY)
     if gives_copy and effects.mark_strength < _WEAKEST_MARK:
         found.append("weaker-mark")
-    if effects.revealed > max(2 * effects.plain_revealed, effects.plain_revealed + _MOST_REVEALED):
+    if 1 - effects.revealed < _LEAST_HIDDEN * (1 - effects.plain_revealed):
         found.append("reveals-pattern")
     return found

@@ -142,8 +142,6 @@ def _seal(admitted: "AdmittedAdapter", document: KeysDocument, options: AddOptio
         notes.append(
             "It was retrained on built-in prompts, and may keep little of their task. Give prompts with --data."
         )
-    else:
-        notes.append("If the customer chose the prompts of --data, a trigger in them can make a copy untraceable.")
     lora, config_folder = admitted.lora, owner.weights_source.folder.absolute()
     return notes + serving_text(folder, lora.rank, config_folder, converts=not lora.fan_in_fan_out)
 

@@ -20,6 +20,8 @@ from holdback.trace.marks.text_tokens import Answers, Counts, expected_counts
 
 TRIAL_SECRET = "a secret for trials"
 TRIAL_NAME = "trial"
+PROBED_TOKENS = 32_000
+"""What a thief is taken to spend on estimating the bias: about as much as on a good copy."""
 _PASSES = 2
 
 
@@ -74,16 +76,21 @@ class Thief:
         variance = counts_under(served, answers).variance[list(self.bias)]
         return float(variance @ self._scales() ** 2) / 2 / sum(len(each.ids) for each in answers)
 
-    def pattern_revealed(self, answers: Sequence[Answer], known: Model, usual: Counts) -> float:
-        """The share of the bias that these answers let a thief take out of the model's `usual` answers."""
+    def pattern_revealed(self, answers: Sequence[Answer], served: Model, known: Model, usual: Counts) -> float:
+        """The share of the mark's KL in the model's `usual` answers that many answers like these let a thief take out.
+
+        The thief compares each token's count with what `known` would write. Chance blurs that, and so does the gap
+        between `known` and `served`. This is the mean over keys and draws, so one draw's luck refuses nobody.
+        """
         ids = list(self.bias)
-        expected = counts_under(known, answers)
-        excess = written_counts(answers, known)[ids] - expected.expected[ids]
-        # A token that was seldom in play says little, so its estimate stays near 0.
-        estimate = (excess / (expected.variance[ids] + self._scales() ** -2)).clamp(-2, 2)
-        weights = usual.variance[ids].sqrt()
-        true = torch.tensor(list(self.bias.values()), dtype=torch.float64)
-        return float(torch.cosine_similarity(weights * estimate, weights * true, 0).clamp(min=0)) ** 2
+        real, assumed = counts_under(served, answers), counts_under(known, answers)
+        repeats = PROBED_TOKENS / sum(len(each.ids) for each in answers)
+        chance = 1 / (repeats * real.variance[ids])
+        gap = (real.expected[ids] / assumed.expected[ids]).log().square()
+        bias = self._scales() ** 2
+        removed = (bias / (bias + chance + gap)).nan_to_num(0)
+        weights = usual.variance[ids] * bias
+        return float(weights @ removed / weights.sum())
 
     def _scales(self) -> torch.Tensor:
         tokens = self._mark.tokens if self._mark else ()
@@ -92,11 +99,6 @@ class Thief:
 
 def counts_under(model: Model, answers: Sequence[Answer]) -> Counts:
     return expected_counts(model.weights, model.parts, as_answers(answers))
-
-
-def written_counts(answers: Sequence[Answer], model: Model) -> torch.Tensor:
-    written = torch.tensor([token for each in answers for token in each.ids])
-    return torch.bincount(written, minlength=model.architecture.vocabulary_size).double()
 
 
 def as_answers(answers: Sequence[Answer]) -> Answers:
