@@ -31,6 +31,8 @@ _TOKENS_PER_WIDTH = 32
 """More tokens than this many times the model's width change the solution little."""
 _CHECK_SHARE = 1 / 8
 _MOST_CHECK_ROWS = 16
+_LEAST_PROGRESS = 0.05
+"""The share of its first loss that training must have removed by itself."""
 
 
 class _Equations:
@@ -112,6 +114,25 @@ class LeastSquares:
                 if by_layer[index].linear is call["linear"]:
                     by_layer[index].add(inputs, wanted - call["output"], error_weights(wanted, batch))
         return list(by_layer.values())
+
+
+class AfterTraining(LeastSquares):
+    """It solves only once training has lowered the loss.
+
+    The solution alone learns enough to pass for a fair attack, so it would let one whose training is broken "hold".
+    """
+
+    def __init__(
+        self, trainee: Trainee, objective: Objective, handed_on: Mapping[int, RowStates], rows: Sequence[int]
+    ) -> None:
+        """`trainee` must be untrained, and `rows` are in the order that it will train on them."""
+        super().__init__(trainee, objective, handed_on)
+        self._first_rows = rows[:_MOST_CHECK_ROWS]
+        self._first_loss = mean_loss(trainee, objective, self._first_rows)
+
+    def solve(self, rows: Sequence[int]) -> None:
+        if mean_loss(self._trainee, self._objective, self._first_rows) < (1 - _LEAST_PROGRESS) * self._first_loss:
+            super().solve(rows)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 from torch import nn
 
 from holdback.attacks.attack import ChosenQueries, QueryBudget, Stage
-from holdback.attacks.least_squares import LeastSquares
+from holdback.attacks.least_squares import AfterTraining, LeastSquares
 from holdback.attacks.measures import MATCHES_VICTIM
 from holdback.attacks.oracle import Oracle
 from holdback.core.cache import Cache
@@ -302,9 +302,11 @@ class SurrogateTrainer:
             return _StageRun([before])
 
         steps = [step for leg in legs for step in leg]
+        rows = list(dict.fromkeys(row for step in steps for row in step))
+        # Before the trainer, which may load a checkpoint.
+        solver = None if stage.reaches_head else AfterTraining(trainee, objective, training.oracle.boundary(), rows)
         checkpoints = (self._cache / "checkpoints").keyed(key).path
         trainer = self._trainer(trainee, objective, stage, steps, rate, checkpoints, exact=training.exact)
-        solver = None if stage.reaches_head else LeastSquares(trainee, objective, training.oracle.boundary())
         label = f"{training.label}: training at {rate:.1g}, seed {training.seed}"
         with self._progress.bar(label, len(steps)) as advance:
             after_legs = self._train_legs(trainer, trainee, legs, solver, advance)
