@@ -1,5 +1,6 @@
 """A report drawn on a terminal, or as one HTML page that has no script and fetches nothing."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -86,6 +87,7 @@ def page_of(report: Report, results: Sequence[Result]) -> str:
     return environment.get_template("page.html").render(results=results, report=report, not_tried=not_tried, date=date)
 
 
+@functools.cache
 def templates_of(package: str) -> "jinja2.Environment":
     """Every page is drawn through this, so that users' text is escaped on all of them."""
     import jinja2

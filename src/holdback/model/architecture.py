@@ -8,7 +8,7 @@ import copy
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -187,8 +187,23 @@ def _weightless() -> Iterator[None]:
             return None
         return internals.left_uninitialised(nn.Parameter(parameter.to("meta"), parameter.requires_grad))
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
+        _no_draw_on_meta(nn.Linear),
+        _no_draw_on_meta(nn.Embedding),
+    ):
         yield
+
+
+def _no_draw_on_meta(kind: Any) -> AbstractContextManager[object]:
+    """torch's own modules draw their first values. On the meta device that gives none, and is slow."""
+    draw = kind.reset_parameters
+
+    def draw_unless_meta(module: nn.Module) -> None:
+        if not module.weight.is_meta:
+            draw(module)
+
+    return mock.patch.object(kind, "reset_parameters", draw_unless_meta)
 
 
 @contextmanager

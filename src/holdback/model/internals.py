@@ -22,13 +22,21 @@ Network: TypeAlias = Any
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hold back transformers' bars and warnings: what they warn of is an error here, or does not apply."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
+    # Setting a logger's own level visits every logger in the process, which costs as much as a small model's step.
+    logger = logging.get_logger()
+    levels = {handler: handler.level for handler in logger.handlers}
+    propagates = logger.propagate
+    bars = logging.is_progress_bar_enabled()
+    for handler, level in levels.items():
+        handler.setLevel(max(level, logging.ERROR))
+    logger.propagate = False
     logging.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        for handler, level in levels.items():
+            handler.setLevel(level)
+        logger.propagate = propagates
         if bars:
             logging.enable_progress_bar()
 
