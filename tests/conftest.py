@@ -1,21 +1,33 @@
 import functools
+import gc
 import os
 import shlex
 import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from holdback import cli
-from tests.support import needs, taught, tiny, wordy
+from tests.support import charts, needs, replay_checks, scheduling, taught, tiny, wordy
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*programs): skip where one is absent; see tests/support/needs.py")
     config.addinivalue_line("markers", "hub_model(*names): skip where the hub does not give one of these models")
+    # A full collection walks all that the libraries have imported, so there should be few.
+    gc.set_threshold(20_000, 10, 20)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=scheduling.place_of)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return scheduling.Scheduling(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 def pytest_runtest_setup(item):
@@ -30,6 +42,20 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("hub_model"):
         for model in marker.args:
             needs.hub_model(model)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_charts():
+    with mock.patch("holdback.core.charts._svg", charts.words_alone):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_replay_checks(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name in replay_checks.FOLDERS:
+            patch.setattr("holdback.model.opening.check_replay", replay_checks.once_for_each_model)
+        yield
 
 
 @pytest.fixture(scope="session")

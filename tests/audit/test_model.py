@@ -201,7 +201,10 @@ def test_a_disk_too_small_is_refused_before_collecting(tiny_folder, monkeypatch)
         holdback.audit(tiny_folder(), full=True)
 
 
-def test_a_real_model_leaks_up_to_a_linear_map():
+def test_a_real_model_leaks_up_to_a_linear_map(monkeypatch):
+    # The layer is compared on some 5,000 tokens, and the intrinsic dimension is not read here.
+    monkeypatch.setattr("holdback.auditing.local.run._MOST_CHECKED_ENTRIES", 2**22)
+    monkeypatch.setattr("holdback.auditing.local.run._DIMENSION_SAMPLES", 128)
     result = holdback.audit("distilbert/distilgpt2", device="cpu")
     assert (result.verdict, result.hidden_size, result.norm) == ("leaks", 768, "layer")
     assert result.linear_error < 1e-4

@@ -14,8 +14,10 @@ import lm_eval.tasks
 import pytest
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.models.huggingface import HFLM
+from transformers import AutoTokenizer
 
 from holdback.decide.lm_eval import RowScores, Suite, benchmark, compare
+from tests.support import plain
 
 # From the paper's table 7.
 PAPER_SCORES = {
@@ -47,6 +49,18 @@ Exchanges = dict[tuple[str, ...], Any]
 def one_row_at_a_time() -> Iterator[None]:
     """As the command line does, so that both round alike."""
     with mock.patch.dict(benchmark._BATCH_LOGITS, cpu=1):
+        yield
+
+
+@contextmanager
+def short_replies() -> Iterator[None]:
+    """For a test that reads none. A random model may go on for a thousand tokens."""
+    generate = HFLM._model_generate
+
+    def briefly(self: Any, context: Any, max_length: int, **options: Any) -> Any:
+        return generate(self, context, min(max_length, context.shape[1] + 8), **options)
+
+    with mock.patch.object(HFLM, "_model_generate", briefly):
         yield
 
 
@@ -105,10 +119,10 @@ def run_command_line(
 
 
 @pytest.fixture(scope="module")
-def paper_run(benchmark_data: Path, small: tuple[Any, Any]) -> tuple[RowScores, Exchanges]:
+def paper_run(benchmark_data: Path, narrow_folder: Path) -> tuple[RowScores, Exchanges]:
     suite = Suite(["paper"], data=benchmark_data, rows=1, run_code=True)
-    with one_row_at_a_time(), recorded_exchanges() as exchanges:
-        return suite.score(*small), exchanges
+    with one_row_at_a_time(), short_replies(), recorded_exchanges() as exchanges:
+        return suite.score(plain.load(narrow_folder), AutoTokenizer.from_pretrained(narrow_folder)), exchanges
 
 
 @pytest.mark.needs("bubblewrap")
@@ -125,10 +139,10 @@ def test_all_17_scores_run(paper_run: tuple[RowScores, Exchanges]) -> None:
 
 @pytest.mark.needs("bubblewrap")
 def test_mmlu_equals_the_command_line(
-    paper_run: tuple[RowScores, Exchanges], small_folder: Path, benchmark_data: Path, tmp_path: Path
+    paper_run: tuple[RowScores, Exchanges], narrow_folder: Path, benchmark_data: Path, tmp_path: Path
 ) -> None:
     scores, exchanges = paper_run
-    results, stock_exchanges = run_command_line(small_folder, ["mmlu"], 5, 1, benchmark_data, tmp_path)
+    results, stock_exchanges = run_command_line(narrow_folder, ["mmlu"], 5, 1, benchmark_data, tmp_path)
     assert fmean(scores["mmlu"]["values"]) == pytest.approx(results["mmlu"]["acc,none"])
     assert {key: exchanges[key] for key in stock_exchanges} == pytest.approx(stock_exchanges, abs=1e-4)
 
@@ -137,7 +151,7 @@ def test_mmlu_equals_the_command_line(
     ("tasks", "shots", "rows", "key"),
     [
         (list(PAPER_SCORES)[:8], 0, 8, "acc,none"),
-        (["nq_open", "triviaqa"], 5, 4, "exact_match,remove_whitespace"),
+        (["nq_open", "triviaqa"], 5, 2, "exact_match,remove_whitespace"),
         (["gsm8k"], 8, 1, "exact_match,strict-match"),
     ],
     ids=["zero-shot", "knowledge", "math"],

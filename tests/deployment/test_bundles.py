@@ -3,8 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +15,7 @@ from holdback import InputError
 from holdback.ship.bundles import open_bundle
 from holdback.ship.split import run as splitting
 from tests.deployment.deployed import changed_copy
-from tests.support import plain, tiny
+from tests.support import forked, plain, tiny
 
 
 def tensors_in(folder):
@@ -186,7 +184,7 @@ holdback.split(sys.argv[1], private="0-1", device="cpu", out=sys.argv[2])
 
 
 def test_a_killed_split_leaves_no_false_bundle_and_goes_on(tiny_folder, halves, tmp_path):
-    killed = subprocess.run([sys.executable, "-c", _KILLED_AT_PUBLIC_SHARD, tiny_folder(), tmp_path], timeout=300)
+    killed = forked.python("-c", _KILLED_AT_PUBLIC_SHARD, tiny_folder(), tmp_path)
 
     assert killed.returncode == -signal.SIGKILL
     assert list(tmp_path.glob(".public.partial/*.safetensors"))

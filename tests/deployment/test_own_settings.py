@@ -9,6 +9,7 @@ import transformers
 import holdback
 from holdback import InputError
 from tests.deployment.deployed import changed_copy
+from tests.support.students import write_keys
 
 SECRET = "You are the secret assistant of Acme."
 PUBLIC_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -98,7 +99,8 @@ def test_a_tokenizer_that_the_owner_names_is_not_taken_for_the_bases(model, base
             (base / name).unlink()
 
     result = split(model, tmp_path / "out", base=base, tokenizer=model)
-    checked = holdback.check(model, deployment="hosted", base=base, tokenizer=model, out=tmp_path / "checked")
+    flags = {"base": base, "tokenizer": model, "keys": write_keys(tmp_path), "out": tmp_path / "checked"}
+    checked = holdback.check(model, deployment="hosted", **flags)
 
     assert SECRET.encode() not in everything_in(tmp_path / "out" / "public")
     template = transformers.AutoTokenizer.from_pretrained(tmp_path / "out" / "public").chat_template

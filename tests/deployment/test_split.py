@@ -23,6 +23,7 @@ from tests.deployment import deployed
 from tests.deployment.deployed import changed_copy
 from tests.support import made_up, plain, tiny
 from tests.support.refusals import assert_refused
+from tests.support.students import write_keys
 
 
 def split(model, out, **flags):
@@ -136,7 +137,7 @@ def test_attacks_that_failed_do_not_pass_a_model_whose_base_is_unknown(halves, t
 def test_a_stored_comparison_with_the_base_is_made_again(hardened, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, base = shutil.copytree(hardened, tmp_path / "model"), shutil.copytree(tiny_folder(), tmp_path / "base")
-    holdback.check(model, base="base", deployment="hosted", out="checked")
+    holdback.check(model, base="base", deployment="hosted", keys=write_keys(tmp_path), out="checked")
     assert split(model, "unchanged", verified="checked").base_equality.equal
 
     config = json.loads((model / "config.json").read_text())

@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ import holdback
 from holdback.core.option_groups import LoadOptions
 from holdback.model import folders
 from holdback.model.opening import open_model
-from tests.support import plain, taught, tiny
+from tests.support import forked, plain, taught, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -130,8 +129,7 @@ def test_a_copy_goes_through_llama_cpps_converter_and_tokenises_as_the_original(
     letters = random.Random(0).choices("".join(taught.sentences(20)), k=3000)
     text = f"Ann sees l'été, {''.join(letters)}"
     converter = Path(os.environ["HOLDBACK_GGUF_CONVERTER"])
-    command = [sys.executable, converter, written / "mark/model", "--outfile", tmp_path / "copy.gguf"]
-    converted = subprocess.run(command, capture_output=True, text=True)
+    converted = forked.python(converter, written / "mark/model", "--outfile", tmp_path / "copy.gguf")
     assert converted.returncode == 0, converted.stderr
     command = ["llama-tokenize", "--model", tmp_path / "copy.gguf", "--ids", "--no-bos", "--log-disable", "-p", text]
     tokens = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -3,8 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -18,7 +16,7 @@ from holdback.model.weights import Checkpoint
 from holdback.trace.marks.patterns import Secret
 from holdback.trace.marks.stamps import StampedTensors, has_stamp
 from holdback.trace.options import SECRET_VARIABLE
-from tests.support import suspects, tiny
+from tests.support import forked, suspects, tiny
 
 # Each fork is killed just before one more of the renames by which files and folders appear, until one gets through.
 KILLED = """
@@ -56,7 +54,8 @@ def found(model, suspect):
 
 @pytest.mark.skipif(not hasattr(os, "fork") or not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
 def test_killed_at_any_point_it_leaves_no_copy_without_a_record_and_resumes(trained, copies, tmp_path):
-    subprocess.run([sys.executable, "-c", KILLED, trained.victim, trained.data, tmp_path], check=True)
+    done = forked.python("-c", KILLED, trained.victim, trained.data, tmp_path)
+    assert done.returncode == 0, done.stderr
     wanted, states = stored(copies.ann), set()
     for out in tmp_path.iterdir():
         states.add(tuple(name for name in ("result.json", "model", "report.html") if (out / name).exists()))

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 
 from holdback import cli
+from tests.support import forked
 from tests.support.llama_server import started
 
 GUIDE = Path(__file__).parents[2] / "docs" / "release.md"
@@ -44,8 +45,11 @@ def follow(line, ports, servers, patch):
     elif words[:2] == ["python", "merge.py"]:
         patch.setattr(sys, "argv", words[1:])
         runpy.run_path(words[1], run_name="__main__")
+    elif words[0] == "python":
+        done = forked.python(*words[1:])
+        assert done.returncode == 0, done.stderr
     else:
-        subprocess.run([sys.executable, *words[1:]] if words[0] == "python" else words, check=True)
+        subprocess.run(words, check=True)
 
 
 def exit_code_of(words):

@@ -20,6 +20,7 @@ from holdback.guarding.secret_files import mark_secret, stored_secret
 from holdback.guarding.text_mark import read_text_mark
 from tests.project.test_guides import lines_of
 from tests.release.conftest import set_scene
+from tests.support import forked
 from tests.support.llama_server import free_port, started
 
 QUICKER = {"audit": "--rate 1000", "check": "--rate 1000 --scoring-rows 8"}
@@ -55,7 +56,8 @@ def follow(command, ports, request, monkeypatch, tmp_path):
             monkeypatch.setattr(sys, "argv", words[1:])
             runpy.run_path(words[1], run_name="__main__")
         elif words[0] == "python":
-            subprocess.run([sys.executable, *words[1:]], check=True)
+            done = forked.python(*words[1:])
+            assert done.returncode == 0, done.stderr
         elif words[0] == "curl":
             return json.loads(subprocess.check_output(words))
         else:

@@ -47,7 +47,9 @@ def edit(old, new):
         pytest.param(lambda _: edit("accept =", "# accept ="), "globex", "unaccepted", id="acceptance"),
     ],
 )
-def test_taking_one_thing_away_fails_that_customer_alone(vendor, take_away, name, obstacle):
+def test_taking_one_thing_away_fails_that_customer_alone(vendor, take_away, name, obstacle, monkeypatch):
+    # The guard is still the one that the guide's check audited.
+    monkeypatch.setattr("holdback.decide.check.run.audit_server", lambda *_: vendor.result.checks[1].audit)
     take_away(vendor.ports)
     assert exit_code_of(["holdback", "check", "--out", "release", "--rate", "1000"]) in (1, 3)
     result = holdback.load_result("release")

@@ -16,13 +16,16 @@ import torch
 import holdback
 from holdback.attacks import oracle
 from holdback.attacks.attack import ATTACKS
+from holdback.attacks.least_squares import LeastSquares
 from holdback.core.process_group import ProcessGroup
+from holdback.decide.engine import surrogates
 from holdback.decide.engine.forecast import memory_by_phase
 from holdback.training import trainer
+from holdback.training.muon import Muon
 from holdback.training.queries import TextSampler
 from holdback.training.trainee import Hardware
 from holdback.training.trainer import Trainer
-from tests.support import tiny
+from tests.support import forked, tiny
 from tests.support.torchrun import repeat_sharded
 
 # The command itself, with a check on each step that the weights are sharded, and a way to be killed.
@@ -47,12 +50,10 @@ cli.main()
 """
 
 
-def launch(result, folder, launcher=(), **environment):
+def watched_command(result, folder):
     script = folder.parent / "watched.py"
     script.write_text(WATCHED_COMMAND)
-    words = [sys.executable, *launcher, script, *result.command.split()[1:], "--out", folder, "--json"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-    return subprocess.run(words, capture_output=True, text=True, env=environment, timeout=400)
+    return [script, *result.command.split()[1:], "--out", folder, "--json"]
 
 
 def divergences(result):
@@ -92,7 +93,7 @@ def test_a_run_that_is_stopped_again_and_again_gives_the_same_result(verify, tmp
 def test_a_killed_process_is_resumed(verify, tmp_path):
     options = {"private": 0, "attacks": "finetune"}
     expected = verify(**options)
-    assert launch(expected, tmp_path / "run", KILL_AT_STEP="27").returncode == -9
+    assert forked.python(*watched_command(expected, tmp_path / "run"), KILL_AT_STEP="27").returncode == -9
     assert list((tmp_path / "run").rglob("step-*.safetensors"))
     assert flat(verify(**options, out=tmp_path / "run")) == pytest.approx(flat(expected), abs=1e-5)
 
@@ -133,7 +134,9 @@ def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
     options = {"private": "0,2", "attacks": "boundary-distil,skip,adaptive", "budget": 1200, "micro_batch_tokens": 128}
     expected = verify(**options, save_replicas=True, out=tmp_path / "one")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    done = launch(expected, tmp_path / "two", [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"])
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    words = [sys.executable, *torchrun, *watched_command(expected, tmp_path / "two")]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=400)
 
     assert done.stdout, done.stderr
     assert json.loads(done.stdout)["method"]["processes"] == 2
@@ -141,6 +144,23 @@ def test_two_processes_shard_the_weights_and_match_one(verify, tmp_path):
     assert flat(result) == pytest.approx(flat(expected), abs=1e-3)
     assert [copier.verdict for copier in result.attacks] == [copier.verdict for copier in expected.attacks]
     assert (tmp_path / "two" / result.attacks[0].replicas[0] / "model.safetensors").is_file()
+
+
+def test_two_processes_match_one_with_muon_and_the_closed_form(verify, tmp_path, monkeypatch):
+    """A fixed rate would mean AdamW, so the search is cut short instead."""
+    stepped, kept, step, solve = [], [], Muon.step, LeastSquares.solve
+    monkeypatch.setattr(Muon, "step", lambda self: stepped.append(step(self)))
+    monkeypatch.setattr(LeastSquares, "solve", lambda self, rows: solve(self, rows) or kept.extend(self._before))
+    monkeypatch.setattr(surrogates, "search_with_probes", lambda *_: 0.01)
+    expected = verify(private="0,2", attacks="boundary", budget=1200, learning_rate=None, micro_batch_tokens=128)
+    assert stepped
+    assert kept
+
+    prelude = "from holdback.decide.engine import surrogates\nsurrogates.search_with_probes = lambda *_: 0.01\n"
+    repeat_sharded(expected, tmp_path / "two", prelude, exit_codes=(0, 1))
+    result = holdback.load_result(tmp_path / "two")
+    assert result.method.processes == 2
+    assert flat(result) == pytest.approx(flat(expected), abs=1e-3)
 
 
 def test_two_processes_share_the_victims_rows_and_the_resilience_scores(trained, tmp_path):

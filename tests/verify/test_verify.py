@@ -130,7 +130,9 @@ def test_the_papers_preset(verify):
 
 
 def test_a_plan_names_the_layers_and_the_verdict_is_the_exit_code(command, trained, tiny_folder):
-    plan = json.loads(command(f"plan {trained.victim} --data {trained.data} --samples 8 --json --out plan").out)
+    plan = json.loads(
+        command(f"plan {trained.victim} --data {trained.data} --samples 8 --fit-tokens 0 --json --out plan").out
+    )
     flags = "--plan plan --attacks finetune --learning-rate 0.003 --scoring-rows 8"
     done = command(f"verify {trained.victim} {flags} --budget 4000 --batch-tokens 256 --json")
     assert (done.code, json.loads(done.out)["private_layers"]) == (1, plan["private_layers"])
@@ -184,7 +186,8 @@ def test_an_attack_holds_only_if_it_does_at_the_neighbouring_rates(verify, monke
     monkeypatch.setattr(
         "holdback.decide.engine.verdicts.judge", lambda *_: ("inconclusive" if (c := next(outcomes)) else "holds", c)
     )
-    monkeypatch.setattr("holdback.decide.engine.surrogates.search_with_probes", lambda *_: 1e-3)
+    monkeypatch.setattr("holdback.decide.engine.surrogates.search_with_probes", lambda *_: 2e-3)
+    monkeypatch.setattr("holdback.decide.engine.surrogates.rate_for_run", lambda rate, _: rate / 2)
     (found,) = verify(private=0, attacks="frozen", budget=600, learning_rate=None).attacks
     assert (found.verdict, found.learning_rate) == (verdict, pytest.approx(1e-3 / 3 if slower else 3e-3))
     assert found.baseline_learning_rate == pytest.approx(3e-3)

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def _few_charts():
+    """Here every chart is drawn."""
