@@ -23,7 +23,8 @@ from holdback.core.progress import SILENT
 from holdback.data import load_corpus
 from holdback.decide.distillation.answers import Answer, AnswerSource, Prompts
 from holdback.decide.distillation.measures import ExactDivergence
-from holdback.decide.distillation.search import Search, Tutor, first_recipe
+from holdback.decide.distillation.result import Recipe
+from holdback.decide.distillation.search import Search, Tutor
 from holdback.decide.plan.boundary_fit import fit_private_layers
 from holdback.model.decoding import AnswerRequest
 from holdback.model.opening import open_model
@@ -35,6 +36,8 @@ from tests.support import plain_student
 
 SCORING_ROWS = 12
 BOUNDARY_PASSES = 2
+RATES = (3e-4, 1e-3, 3e-3)
+"""The plain loop's on answers. holdback's search starts from the middle one."""
 
 
 def temporary_cache(folder):
@@ -129,7 +132,7 @@ def boundary():
 
 
 def answers():
-    """Training the base on answers with their top five log-probabilities, of which the plain loop uses the text."""
+    """Training the whole base on answers with five log-probabilities each. The plain loop uses only their text."""
     given = arguments(answers.__doc__, 0.5)
     case = Case(given.model, given.data[0])
     victim, student = case.victim, case.student
@@ -145,7 +148,7 @@ def answers():
     def ours(tokens):
         with tempfile.TemporaryDirectory() as folder:
             tutor = Tutor(hardware=Hardware(ProcessGroup(torch.device("cpu"))), cache=temporary_cache(folder), **shared)
-            search = Search(tutor, source.worth(tokens), tokens, first_recipe(student, 2))
+            search = Search(tutor, source.worth(tokens), tokens, Recipe(lora_rank=0, learning_rate=RATES[1], passes=2))
             start_gap = float(tutor.start_gaps().sum())
             # As in `distil`, the search goes on only while the student is not good enough.
             if 1 - search.best.gap / start_gap < given.recovery:
@@ -153,7 +156,7 @@ def answers():
             return 1 - search.best.gap / start_gap
 
     def plain(tokens):
-        students = (plain_student.train(start, source.worth(tokens), tokens, rate) for rate in (3e-4, 1e-3, 3e-3))
+        students = (plain_student.train(start, source.worth(tokens), tokens, rate) for rate in RATES)
         return max(map(recovery, students))
 
     race(f"answers-{given.model}", given, ours, plain, 500)
