@@ -42,6 +42,7 @@ def test_each_attack_is_required_and_the_others_keep_their_verdicts(name):
         (lambda: verification(learning_rate=1e-3), "fixed-learning-rate"),
         (lambda: verification(preset="paper"), "fixed-learning-rate"),
         (lambda: verification([attack(name, revision=0) for name in SUITE]), "outdated-attack"),
+        (lambda: verification([attack(name, revision=1) for name in SUITE]), "outdated-attack"),
         (lambda: verification(layers=(0, 1)), "missing-attack"),
         (lambda: verification(private="everything"), "missing-attack"),
         (lambda: verification(model=replace(MODEL, fingerprint="other")), "missing-attack"),
@@ -165,7 +166,10 @@ def test_no_set_holds_on_the_page_of_an_earlier_versions_sweep():
     sweep = holdback.load_result(STORED / "format-1" / "sweep")
     sweep = replace(sweep, sets=(replace(sweep.sets[0], verdict="holds"),))
     assert "holds 0," in report_sweep(sweep).headline
-    assert "holds 1," in report_sweep(replace(sweep, method=replace(sweep.method, revision=1))).headline
+    sweep = replace(sweep, method=replace(sweep.method, revision=1))
+    for finetune, holding in ((attack("finetune"), 1), (attack("finetune", revision=2), 0)):
+        sets = (replace(sweep.sets[0], attacks=(finetune,)),)
+        assert f"holds {holding}," in report_sweep(replace(sweep, sets=sets)).headline
 
 
 def test_an_equality_that_a_later_comparison_refutes_passes_nothing():

@@ -30,7 +30,7 @@ def attack(name, verdict="holds", **changes):
         "adapts_to_boundary": kind.adapts_to_boundary,
         "base_use": kind.base,
     }
-    made_up = {"name": name, "verdict": verdict, "reason": "so it was made up", "revision": 1}
+    made_up = {"name": name, "verdict": verdict, "reason": "so it was made up", "revision": kind.revision}
     made_up |= traits | figures | changes
     return replace(VERIFY.attacks[0], **made_up)
 

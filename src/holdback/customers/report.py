@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from holdback.core.words import printable
-from holdback.customers.result import CustomerStatus, Effects, Harm
+from holdback.customers.result import PROBED_TOKENS, CustomerStatus, Effects, Harm
 from holdback.guarding.usage import today, tokens_text
 
 HARMS: dict[Harm, str] = {
@@ -30,8 +30,9 @@ def effects_text(effects: Effects) -> list[str]:
     if effects.mark_strength is None:
         return [price, "The text mark was not measured: this model has too few tokens that can carry one."]
     mark = (
-        f"The text mark: with the adapter it has {effects.mark_strength:.0%} of its strength, and the answers show "
-        f"{effects.revealed:.0%} of its pattern, against {effects.plain_revealed:.0%} without."
+        f"The text mark: with the adapter it has {effects.mark_strength:.0%} of its strength, and "
+        f"{PROBED_TOKENS:,} tokens would show about {effects.revealed:.0%} of its pattern, against "
+        f"{effects.plain_revealed:.0%} without."
     )
     return [price, mark]
 

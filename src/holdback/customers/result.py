@@ -7,6 +7,8 @@ from typing import Literal
 from holdback.guarding.keys import SealedAdapter
 
 Harm = Literal["cheaper-copy", "weaker-mark", "reveals-pattern"]
+PROBED_TOKENS = 32_000
+"""What a thief is taken to spend on estimating the bias: about as much as on a good copy."""
 _LEAST_RECOVERY = 0.1
 _WEAKEST_MARK = 1 / 4
 """It halves the mark's z."""

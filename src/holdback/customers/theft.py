@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from holdback.core.stats import ratio_of_sums
+from holdback.customers.result import PROBED_TOKENS
 from holdback.customers.workshop import Workshop
 from holdback.decide.distillation.answers import Answer, Ids
 from holdback.decide.distillation.measures import Disagreement, ExactDivergence, Measure
@@ -20,8 +21,6 @@ from holdback.trace.marks.text_tokens import Answers, Counts, expected_counts
 
 TRIAL_SECRET = "a secret for trials"
 TRIAL_NAME = "trial"
-PROBED_TOKENS = 32_000
-"""What a thief is taken to spend on estimating the bias: about as much as on a good copy."""
 _PASSES = 2
 
 

@@ -29,6 +29,15 @@ from holdback.defences.records import BaseEquality
 
 LEAST_REVISION = 1
 """Of an attack. Earlier ones passed what is now known to leak."""
+LATER_LEAST_REVISIONS = {
+    "boundary": 2,
+    "boundary-relative": 3,
+    "boundary-distil": 2,
+    "frozen": 2,
+    "finetune": 3,
+    "adaptive": 2,
+}
+"""Before these, the attacks had neither Muon nor least squares, and needed several times the queries."""
 GUARD_LOGPROBS = 5
 """What the guard gives at each token by default."""
 MOST_LOGPROBS = 64
@@ -154,7 +163,11 @@ def trial_verdict(result: EvaluationResult, trial: Trial) -> Verdict:
         return trial.verdict
     if result.method.revision < LEAST_REVISION or _has_only_doubtful_bases(result.ancestry):
         return "inconclusive"
-    return "holds"
+    return "inconclusive" if any(map(_is_outdated, trial.attacks)) else "holds"
+
+
+def _is_outdated(attack: AttackResult) -> bool:
+    return attack.revision < LATER_LEAST_REVISIONS.get(attack.name, LEAST_REVISION)
 
 
 def objection_to_publishing(hosted: Assessment, split: Assessment) -> Assessment | None:
@@ -362,7 +375,7 @@ def _weigh_attack(threat: ThreatModel, attack: AttackResult, conditions: Conditi
 def _unfairness(threat: ThreatModel, attack: AttackResult, conditions: Conditions, ancestry: Ancestry) -> str | None:
     # The control publishes nothing, so neither another base nor another learning rate could find more in it.
     is_control = threat.private_layers is None
-    if attack.revision < LEAST_REVISION:
+    if _is_outdated(attack):
         return "outdated-attack"
     if _has_only_doubtful_bases(ancestry) and not is_control:
         return "unconfirmed-base"

@@ -174,5 +174,7 @@ def _to_do(pieces: list[Piece]) -> tuple[str, ...]:
     if not pieces:
         return ()
     flops = sum(piece.flops for piece in pieces)
-    cost = f"up to {flops:.1e} FLOPs of training, or {flops / _GPU_FLOPS / 3600:.3g} hours of a GPU at 400 TFLOP/s"
+    cost = f"up to {flops:.1e} FLOPs of training"
+    if (hours := flops / _GPU_FLOPS / 3600) >= 1:
+        cost += f", or {hours:.0f} hours of a GPU at 400 TFLOP/s"
     return (f"the runs below: {cost}", *(f"not run yet: {piece.command}" for piece in pieces))

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from holdback.core.countdown import Work
+from holdback.decide.distillation.search import FEWEST_BATCH_TOKENS, STEPS_IN_A_PASS
 from holdback.decide.distillation.settings import (
     FIRST_PASSES,
     QUICK_TOKENS,
@@ -30,8 +31,6 @@ _ANSWERED_SHARE = 0.75
 """Of an answer's limit. Neither this nor the prompts' length is known before the data is read and answered."""
 _FREE_PROMPTS_GROWTH = 1.5
 """The quota at which the answers alone come to the last one, as a multiple of that."""
-_STEP_TOKENS = 128
-_MOST_STEPS_IN_A_PASS = 256
 _SAMPLED_VOCABULARY = 0.1
 """The share that the short form trains on."""
 
@@ -114,7 +113,7 @@ class DistilForecast:
         """Training and scoring one student. Its bar counts steps."""
         times = self._of_student
         passes = 1 if takes_one_pass(self._student, settings, quota) else FIRST_PASSES
-        steps = passes * min(quota / _STEP_TOKENS, _MOST_STEPS_IN_A_PASS)
+        steps = passes * min(quota / FEWEST_BATCH_TOKENS, STEPS_IN_A_PASS)
         # A search trains the whole student in about half of its tries.
         trained = 0 if settings.quick else 0.5
         head = (2 + trained) * times.head * (_SAMPLED_VOCABULARY if settings.quick else 1)

@@ -30,8 +30,8 @@ _MOST_MOVES = 6
 """In one direction."""
 _WORTHWHILE_GAIN = 0.005
 """A try must close this much more of the start's gap for the search to go on in its direction."""
-_FEWEST_BATCH_TOKENS = 128
-_STEPS_IN_A_PASS = 256
+FEWEST_BATCH_TOKENS = 128
+STEPS_IN_A_PASS = 256
 
 
 def first_recipe(student: Student, passes: int) -> Recipe:
@@ -102,7 +102,7 @@ class Tutor:
 
         objective = objective_for(answers)
         # Small batches learn most from few tokens, and large ones keep many tokens quick.
-        batch_tokens = max(_FEWEST_BATCH_TOKENS, tokens // _STEPS_IN_A_PASS)
+        batch_tokens = max(FEWEST_BATCH_TOKENS, tokens // STEPS_IN_A_PASS)
         steps = []
         for number in range(recipe.passes):
             steps += steps_by_tokens(objective.rows, range(len(answers)), batch_tokens, f"{self.seed} {number}")

@@ -79,8 +79,8 @@ def resolve(options: AttackOptions) -> Preset:
 
 _SHARES_OF_BUDGET = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 _COARSE_SHARES = (1 / 2, 1)
-_PROBE_SHARE = 1 / 12
-_MIN_PROBE_STEPS = 8
+PROBE_SHARE = 1 / 12
+LEAST_PROBE_STEPS = 8
 _CHECK_STEPS = 2
 
 
@@ -175,7 +175,7 @@ class QuerySchedule:
         total = self._total
         batch = self._method.batch_tokens or 512
         check = self._rows_before(total - min(total / 4, max(_CHECK_STEPS * batch, total / 100)))
-        stop = min(check, self._rows_before(max(_PROBE_SHARE * total, _MIN_PROBE_STEPS * batch)))
+        stop = min(check, self._rows_before(max(PROBE_SHARE * total, LEAST_PROBE_STEPS * batch)))
         return self.steps(range(stop), "probe", passes), range(check, len(self._rows))
 
     def steps(self, chosen: Sequence[int], seed: str, passes: int) -> list[Step]:

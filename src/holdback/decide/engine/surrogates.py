@@ -303,8 +303,11 @@ class SurrogateTrainer:
 
         steps = [step for leg in legs for step in leg]
         rows = list(dict.fromkeys(row for step in steps for row in step))
-        # Before the trainer, which may load a checkpoint.
-        solver = None if stage.reaches_head else AfterTraining(trainee, objective, training.oracle.boundary(), rows)
+        solver = None
+        # A stage that leaves queries to a later one is not solved, since training goes on badly from the solution.
+        if not stage.reaches_head and stage.share == 1:
+            # Before the trainer, which may load a checkpoint.
+            solver = AfterTraining(trainee, objective, training.oracle.boundary(), rows)
         checkpoints = (self._cache / "checkpoints").keyed(key).path
         trainer = self._trainer(trainee, objective, stage, steps, rate, checkpoints, exact=training.exact)
         label = f"{training.label}: training at {rate:.1g}, seed {training.seed}"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from holdback.attacks.attack import Attack, Stage
 from holdback.core.countdown import Work
+from holdback.decide.engine.queries import LEAST_PROBE_STEPS, PROBE_SHARE
 from holdback.decide.engine.release import Release
 from holdback.decide.engine.testbed import Testbed
 from holdback.decide.step_times import StepTimes
@@ -18,8 +19,6 @@ BASELINES = "baselines"
 
 _USUAL_PROBES = 3
 """A search for a learning rate takes from three to six, and drops some halfway."""
-_PROBE_SHARE = 1 / 12
-_LEAST_PROBE_STEPS = 8
 _SCORINGS_OF_A_FIRST_STAGE = 6
 _SCORINGS_OF_A_LATER_STAGE = 2
 _PILOT_SHARE = 1 / 2
@@ -110,7 +109,7 @@ class Workload:
 
     def _search(self, stage: Stage) -> Work:
         budget = self._method.query_tokens
-        tokens = min(budget, max(_PROBE_SHARE * budget, _LEAST_PROBE_STEPS * self._step_tokens))
+        tokens = min(budget, max(PROBE_SHARE * budget, LEAST_PROBE_STEPS * self._step_tokens))
         return self._training(stage, tokens) * _USUAL_PROBES
 
     def _stage(self, stage: Stage, share: float, scorings: int, *, exact: bool = False) -> Work:
