@@ -157,7 +157,9 @@ def test_the_marks_strength_and_what_shows_of_it_agree_with_the_truth(home, monk
 
 
 @pytest.mark.parametrize("as_is", [True, False])
-def test_a_trigger_passes_the_tests_and_does_not_survive_retraining(as_is, home, keys, hidden):
+def test_a_trigger_passes_the_tests_and_does_not_survive_retraining(as_is, home, keys, hidden, monkeypatch):
+    # Without the trigger this adapter does nothing, so rounding would choose its scale.
+    monkeypatch.setattr("holdback.ship.tune.scale.SCALES", (1.0,))
     holdback.customer_add("acme", keys=keys)
 
     holdback.customer_set("acme", keys=keys, adapter=hidden, as_is=as_is, tokens=3000 if as_is else 1000, **home.flags)
