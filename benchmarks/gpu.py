@@ -1,11 +1,14 @@
-"""What needs a GPU, most wanted first. For the trainer, run `benchmarks.training speed --device cuda`."""
+"""The price and the text mark at any size, for a GPU.
 
-import functools
+Before it, run `benchmarks.audit rotation MODEL --device cuda` on EleutherAI's pythia-410m, pythia-1b and pythia-6.9b.
+Their widths are 1,024, 2,048 and 4,096, and their samples take 6, 48 and 384 GiB of disk. After it, run
+`benchmarks.training speed --device cuda`.
+"""
+
 import os
 from dataclasses import asdict
 
 import holdback
-from benchmarks.audit import solved_rotation
 from benchmarks.common import WORK, parser, run_part, step
 from benchmarks.trace_students import CUSTOMERS, SECRET
 from benchmarks.trace_text import named
@@ -19,18 +22,6 @@ from holdback.guarding.text_mark import read_text_mark
 from holdback.model.base_models import find_bases
 from holdback.model.opening import open_model
 from holdback.trace.options import SECRET_VARIABLE
-
-OF_WIDTH_1024_2048_4096 = ("EleutherAI/pythia-410m", "EleutherAI/pythia-1b", "EleutherAI/pythia-6.9b")
-
-
-def solver():
-    """The last layer up to a rotation. The samples alone take 6, 48 and 384 GiB of disk for the three models."""
-    command = parser(solver.__doc__, data=False)
-    command.add_argument("models", nargs="*", default=OF_WIDTH_1024_2048_4096)
-    command.add_argument("--device", default="cuda")
-    given = command.parse_args()
-    for model in given.models:
-        step(f"audit-rotation-{model}-{given.device}", functools.partial(solved_rotation, model, given.device))
 
 
 def theft():
@@ -66,4 +57,4 @@ def theft():
 
 
 if __name__ == "__main__":
-    run_part(__doc__, solver, theft)
+    run_part(__doc__, theft)

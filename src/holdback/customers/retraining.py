@@ -123,9 +123,10 @@ def _with_best_scale(target: Target, models: Sequence[Model], examples: Sequence
         start, size = max(1, example.answer_start), target.own.chunk_tokens
         answer = torch.tensor(example.ids[start:], device=states.device)
         for some, wanted in zip(states[start - 1 : -1].split(size), answer.split(size), strict=True):
+            # The chances are linear in the scale.
+            without, whole = (replace(target, scale=end).asked(some).gather(1, wanted[:, None]) for end in (0.0, 1.0))
             for scale in SCALES:
-                asked = replace(target, scale=scale).asked(some)
-                losses[scale] -= float(asked.gather(1, wanted[:, None]).clamp(min=_LEAST_CHANCE).log().sum())
+                losses[scale] -= float(torch.lerp(without, whole, scale).clamp(min=_LEAST_CHANCE).log().sum())
     return replace(target, scale=min(losses, key=losses.__getitem__))
 
 

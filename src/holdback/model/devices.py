@@ -71,12 +71,13 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-_AVAILABLE = (
-    torch.backends.mkl.is_available()
-    and torch.backends.mkldnn.is_available()
+HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+_AVAILABLE = (
+    HAS_ONEDNN and torch.backends.mkl.is_available() and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 )
 _LEAST_PRODUCTS = 2**23
 """Below this, setting up a kernel for each new shape costs more than it saves."""

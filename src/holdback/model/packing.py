@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from holdback.model.architecture import Architecture
-from holdback.model.devices import fuse_activations
+from holdback.model.devices import HAS_ONEDNN, fuse_activations
 from holdback.model.internals import Network
 
 _MOST_PACKED_PARAMETERS = 2**29
@@ -17,12 +17,7 @@ _SMALL_MATRIX = 2**19
 _LEAST_PRODUCTS = 2**24
 """With a small matrix and fewer multiplications than this, a call to oneDNN costs more than it saves."""
 _USUAL_ROWS = 64
-_HAS_ONEDNN = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-)
+_CAN_PACK = HAS_ONEDNN and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 
 
 def packed_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
@@ -51,7 +46,7 @@ def pack_for_decoding(network: Network) -> Network:
 
 
 def _suits(dtype: torch.dtype, device: torch.device) -> bool:
-    return _HAS_ONEDNN and device.type == "cpu" and dtype == torch.float32
+    return _CAN_PACK and device.type == "cpu" and dtype == torch.float32
 
 
 class _Product:

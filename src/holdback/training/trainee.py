@@ -19,8 +19,6 @@ from holdback.model.internals import Network
 from holdback.model.stitching import StitchedModel, new_layers
 
 Outcome = TypeVar("Outcome")
-_SHARE_OF_PEAK = 0.35
-"""What training reached of the bare rate of matrix products, on small models and a CPU."""
 _TIMED_SECONDS = 0.05
 _NUMBERS_PER_STATE = 30
 """What a layer keeps for its gradient, per token and unit of width."""
@@ -43,7 +41,7 @@ class Hardware:
         """Otherwise the backward pass would keep a bfloat16 copy of every layer, whole, on each process."""
         return self.recompute or (self.bfloat16 and self.world.size > 1)
 
-    def seconds_for(self, flops: float, share_of_peak: float = _SHARE_OF_PEAK) -> float:
+    def seconds_for(self, flops: float, share_of_peak: float) -> float:
         """An estimate for all processes together, from a timed matrix product."""
         side = 768 if self.world.device.type == "cpu" else 4096
         matrix = torch.ones(side, side, device=self.world.device).to(torch.bfloat16 if self.bfloat16 else torch.float32)

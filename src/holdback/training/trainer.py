@@ -196,6 +196,8 @@ def _losses(trainee: Trainee, objective: Objective, rows: Sequence[int]) -> Iter
 
 FACTOR = 3.0
 MOST_PROBES = 6
+USUAL_PROBES = 3
+"""For forecasts. A search takes at least three, and drops some halfway."""
 _INERTIA = 0.25
 """Probes are short and noisy, so each step from the first rate must win by this share of that one's late gain."""
 

@@ -13,12 +13,11 @@ from holdback.decide.verify.result import Method
 from holdback.model.stitching import StitchedModel
 from holdback.training.objectives import head_costs
 from holdback.training.queries import TextSampler
+from holdback.training.trainer import USUAL_PROBES
 
 SAMPLING = "sampling"
 BASELINES = "baselines"
 
-_USUAL_PROBES = 3
-"""A search for a learning rate takes from three to six, and drops some halfway."""
 _SCORINGS_OF_A_FIRST_STAGE = 6
 _SCORINGS_OF_A_LATER_STAGE = 2
 _PILOT_SHARE = 1 / 2
@@ -110,7 +109,7 @@ class Workload:
     def _search(self, stage: Stage) -> Work:
         budget = self._method.query_tokens
         tokens = min(budget, max(PROBE_SHARE * budget, LEAST_PROBE_STEPS * self._step_tokens))
-        return self._training(stage, tokens) * _USUAL_PROBES
+        return self._training(stage, tokens) * USUAL_PROBES
 
     def _stage(self, stage: Stage, share: float, scorings: int, *, exact: bool = False) -> Work:
         method = self._method

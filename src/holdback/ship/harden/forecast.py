@@ -27,10 +27,8 @@ from holdback.ship.harden.prefixes import (
 )
 from holdback.ship.harden.search import curve_prefixes, quarter_prefixes, tried_prefixes
 from holdback.training.trainee import Hardware
-from holdback.training.trainer import CHECKPOINT_BYTES
+from holdback.training.trainer import CHECKPOINT_BYTES, USUAL_PROBES
 
-_USUAL_PROBES = 3
-"""The search for a learning rate takes from three to six, and drops some halfway."""
 _CHANCE_OF_A_SECOND_RUN = 0.5
 """That trials lead the search to train a second prefix in full."""
 _FILE_BYTES_PER_SECOND = 500e6
@@ -149,7 +147,7 @@ class Forecast:
             runs += [(count, probe_tokens(options, tokens)) for count in trials]
             runs.append((trials[-1], _CHANCE_OF_A_SECOND_RUN * options.training.epochs * tokens))
         if not options.training.learning_rate:
-            runs += [((trials or prefixes)[0], probe_tokens(options, tokens))] * _USUAL_PROBES
+            runs += [((trials or prefixes)[0], probe_tokens(options, tokens))] * USUAL_PROBES
         times = self._times
         # The logits, the gradient of the states, and the teacher's logits.
         head = times.head * (2 if options.from_base else 3)
